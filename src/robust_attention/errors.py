@@ -1,0 +1,17 @@
+"""The error that a user can mend."""
+
+
+class UserError(ValueError):
+    """Bad input. The message is one line that names the cause and the fix; commands print only that."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def some_of(names: list[str], shown: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    rest = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -1,0 +1,62 @@
+"""Checks of option values, with messages that name the option."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+from robust_attention.errors import UserError
+
+T = TypeVar("T")
+
+
+def require_integer(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise UserError(f"{name} is {value!r}; give a whole number of at least {minimum}.")
+    return value
+
+
+def require_number(name: str, value: object, interval: str) -> float:
+    """`interval` is written as in mathematics: "[0, 1)" or "(0, inf]"."""
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    number = float(value) if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+    above = number > low or (number == low and interval[0] == "[")
+    below = number < high or (number == high and interval[-1] == "]")
+    if not (above and below):
+        raise UserError(f"{name} is {value!r}; give a number in {interval}.")
+    return number
+
+
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise UserError(f"{name} is {value!r}; give true or false.")
+    return value
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise UserError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
+    return value
+
+
+def require_known(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise UserError(f"{owner} has no option '{name}'; its options are {', '.join(known)}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """For options that take one value or several."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def from_options(build: Callable[..., T], owner: str, options: object) -> T:
+    """Call `build(**options)`, naming an option that it lacks or misses."""
+    if not isinstance(options, Mapping):
+        raise UserError(f"{owner} is a group of options, not {options!r}; set them as {owner}.<option>=...")
+    parameters = inspect.signature(build).parameters
+    require_known(owner, options, parameters)
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in options:
+            raise UserError(f"{owner}.{name} is not set; give it a value.")
+    return build(**options)
