@@ -1,0 +1,81 @@
+"""The fused RPC kernels as PyTorch operators, so that autograd and `torch.compile` know them.
+
+τ comes in as a tensor with a value for each row, and gets a gradient. The kernels therefore serve
+every threshold rule, and autograd carries τ's gradient back to the keys.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_HEAD_WIDTH = 128
+
+
+def pursue(k: Tensor, v: Tensor, tau: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    """The fused twin of `rpc_reference.pursue`."""
+    keep = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
+    out, shrunk, *_ = rpc_forward(k, v, tau, iterations, keep)
+    return out, shrunk
+
+
+def _forward_outputs(
+    k: Tensor, v: Tensor, tau: Tensor, iterations: int, keep: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    batch, heads, tokens, width = k.shape
+    kept = iterations if keep else 0
+    # Token-major, so that the output projection reads it without a copy.
+    out = k.new_empty(batch, tokens, heads, width).transpose(1, 2)
+    shrunk = k.new_empty(batch, heads, tokens, dtype=torch.float32)
+    cleaned = k.new_empty(iterations if keep else min(iterations, 2), *k.shape)
+    # The backward pass subtracts gL·L from nearly equal numbers, which a 16-bit L would ruin.
+    low_rank = k.new_empty(kept, *k.shape, dtype=torch.float32)
+    # Each row's largest score and 1/Σexp. One log-sum-exp would lose float32 digits at large scores.
+    normalisers = k.new_empty(kept, batch, heads, 2, tokens, dtype=torch.float32)
+    signs = k.new_empty(kept, *k.shape, dtype=torch.int8)
+    return out, shrunk, cleaned, low_rank, normalisers, signs
+
+
+def _backward_outputs(grad_out: Tensor, v: Tensor, *saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return v.new_empty(v.shape), v.new_empty(v.shape), v.new_empty(v.shape[:3], dtype=torch.float32)
+
+
+@torch.library.custom_op("robust_attention::rpc_forward", mutates_args=())
+def rpc_forward(
+    k: Tensor, v: Tensor, tau: Tensor, iterations: int, keep: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The output, each row's count of shrunk entries and, if `keep`, what the backward pass needs."""
+    from robust_attention.ops import rpc_launch
+
+    outputs = _forward_outputs(k, v, tau, iterations, keep)
+    rpc_launch.forward(k, v, tau, iterations, keep, *outputs)
+    return outputs
+
+
+@torch.library.custom_op("robust_attention::rpc_backward", mutates_args=())
+def rpc_backward(
+    grad_out: Tensor, v: Tensor, cleaned: Tensor, low_rank: Tensor, normalisers: Tensor, signs: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of k (τ held fixed), v and τ."""
+    from robust_attention.ops import rpc_launch
+
+    gradients = _backward_outputs(grad_out, v)
+    rpc_launch.backward(grad_out, v, cleaned, low_rank, normalisers, signs, *gradients)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(inputs[1], *output[2:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad_out is None:
+        return (None,) * 5
+    return *rpc_backward(grad_out, *ctx.saved_tensors), None, None
+
+
+rpc_forward.register_fake(_forward_outputs)
+rpc_backward.register_fake(_backward_outputs)
+rpc_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,230 @@
+"""Triton kernels for RPC-Attention. docs/kernel.md has the mathematics, in these letters.
+
+    A = K − L + U      W = clamp(A, ±τ) + L      X = W − 2U      L ← softmax(X Xᵀ/√D) V      U ← W − L
+
+Only the attention product mixes rows. So an iteration is one flash-attention pass, whose epilogue
+writes the next X. A tensor without stride arguments is contiguous [B·H, N, D] or [B·H, N].
+"""
+
+import triton
+import triton.language as tl
+
+from robust_attention.ops.tiles import head_start, narrow, own_rows, product, tile
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _shrink(a: tl.tensor, tau: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """clamp(a, ±τ), and the side on which it acted. A NaN passes through."""
+    above, below = a > tau[:, None], a < -tau[:, None]
+    clamped = tl.where(above, tau[:, None], tl.where(below, -tau[:, None], a))
+    return clamped, above.to(tl.int32) - below.to(tl.int32)
+
+
+@triton.jit
+def start_forward(
+    K: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_row: tl.tensor,
+    Tau: tl.tensor, X: tl.tensor, Signs: tl.tensor, Shrunk: tl.tensor,
+    heads: tl.tensor, tokens: tl.tensor,
+    KEEP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first X, for which L = U = 0."""
+    head, rows = own_rows(tokens, ROWS)
+    per_row, real = head * tokens + rows, rows < tokens
+    start = head * tokens * WIDTH
+    own, inside = tile(rows, WIDTH, tokens, WIDTH, PADDED)
+    in_k, _ = tile(rows, k_row, tokens, WIDTH, PADDED)
+
+    k = tl.load(K + head_start(head, heads, k_batch, k_head) + in_k, inside, 0.0).to(tl.float32)
+    x, sign = _shrink(k, tl.load(Tau + per_row, real, 0.0))
+    tl.store(X + start + own, narrow(x, X.dtype.element_ty), inside)
+    tl.store(Shrunk + per_row, tl.sum(sign * sign, 1).to(tl.float32), real)
+    if KEEP:
+        tl.store(Signs + start + own, sign.to(tl.int8), inside)
+
+
+@triton.jit
+def step_forward(
+    K: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_row: tl.tensor,
+    V: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_row: tl.tensor,
+    Out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
+    Tau: tl.tensor, X: tl.tensor, W: tl.tensor, L: tl.tensor, Normalisers: tl.tensor,
+    NextX: tl.tensor, NextSigns: tl.tensor, Shrunk: tl.tensor,
+    heads: tl.tensor, tokens: tl.tensor,
+    FIRST: tl.constexpr, LAST: tl.constexpr, KEEP: tl.constexpr,
+    SCALE: tl.constexpr, PRECISION: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One iteration: L from X, and then the next X, or the output."""
+    dtype: tl.constexpr = X.dtype.element_ty
+    head, rows = own_rows(tokens, ROWS)
+    per_row, real = head * tokens + rows, rows < tokens
+    start = head * tokens * WIDTH
+    own, inside = tile(rows, WIDTH, tokens, WIDTH, PADDED)
+    V += head_start(head, heads, v_batch, v_head)
+
+    x = tl.load(X + start + own, inside, 0.0)
+    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    low_rank = tl.zeros([ROWS, PADDED], tl.float32)
+    for first_column in range(0, tokens, COLUMNS):
+        columns = first_column + tl.arange(0, COLUMNS)
+        other, present = tile(columns, WIDTH, tokens, WIDTH, PADDED)
+        in_v, _ = tile(columns, v_row, tokens, WIDTH, PADDED)
+        scores = product(x, tl.trans(tl.load(X + start + other, present, 0.0)), PRECISION)
+        scores = tl.where(columns[None, :] < tokens, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        p = tl.exp2((scores - new_peak[:, None]) * (SCALE * LOG2_E))
+        fade = tl.exp2((peak - new_peak) * (SCALE * LOG2_E))
+        total = total * fade + tl.sum(p, 1)
+        low_rank = low_rank * fade[:, None]
+        low_rank += product(narrow(p, dtype), tl.load(V + in_v, present, 0.0), PRECISION)
+        peak = new_peak
+    low_rank = low_rank / total[:, None]
+
+    if KEEP:
+        tl.store(L + start + own, low_rank, inside)
+        tl.store(Normalisers + head * 2 * tokens + rows, peak, real)
+        tl.store(Normalisers + (head * 2 + 1) * tokens + rows, 1 / total, real)
+    if LAST:
+        in_out, _ = tile(rows, out_row, tokens, WIDTH, PADDED)
+        tl.store(Out + head_start(head, heads, out_batch, out_head) + in_out, narrow(low_rank, dtype), inside)
+    else:
+        in_k, _ = tile(rows, k_row, tokens, WIDTH, PADDED)
+        k = tl.load(K + head_start(head, heads, k_batch, k_head) + in_k, inside, 0.0).to(tl.float32)
+        tau = tl.load(Tau + per_row, real, 0.0)
+        if FIRST:
+            w, _ = _shrink(k, tau)
+        else:
+            w = tl.load(W + start + own, inside, 0.0)
+        shrunk = tl.load(Shrunk + per_row, real, 0.0)
+        # Several threads may hold one element: none may overwrite it before all have read it.
+        tl.debug_barrier()
+
+        dual = w - low_rank
+        clamped, sign = _shrink(k - low_rank + dual, tau)
+        w = clamped + low_rank
+        tl.store(W + start + own, w, inside)
+        tl.store(NextX + start + own, narrow(w - 2 * dual, dtype), inside)
+        tl.store(Shrunk + per_row, shrunk + tl.sum(sign * sign, 1).to(tl.float32), real)
+        if KEEP:
+            tl.store(NextSigns + start + own, sign.to(tl.int8), inside)
+
+
+@triton.jit
+def _hand_back(
+    g_l: tl.tensor, GradL: tl.tensor, L: tl.tensor, Delta: tl.tensor, inside: tl.tensor, real: tl.tensor
+) -> None:
+    """Store gL and δ = gL·L. δ is taken from gL as rounded, or it would not cancel against gL·V."""
+    g_l = narrow(g_l, GradL.dtype.element_ty)
+    tl.store(GradL, g_l, inside)
+    tl.store(Delta, tl.sum(g_l.to(tl.float32) * tl.load(L, inside, 0.0), 1), real)
+
+
+@triton.jit
+def start_backward(
+    GradOut: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
+    L: tl.tensor, GradL: tl.tensor, Delta: tl.tensor,
+    heads: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """gL and δ of the last iteration."""
+    head, rows = own_rows(tokens, ROWS)
+    start = head * tokens * WIDTH
+    own, inside = tile(rows, WIDTH, tokens, WIDTH, PADDED)
+    in_out, _ = tile(rows, out_row, tokens, WIDTH, PADDED)
+    g_l = tl.load(GradOut + head_start(head, heads, out_batch, out_head) + in_out, inside, 0.0).to(tl.float32)
+    _hand_back(g_l, GradL + start + own, L + start + own, Delta + head * tokens + rows, inside, rows < tokens)
+
+
+@triton.jit
+def step_backward(
+    V: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_row: tl.tensor,
+    X: tl.tensor, Normalisers: tl.tensor, Signs: tl.tensor, GradL: tl.tensor, Delta: tl.tensor,
+    EarlierL: tl.tensor, EarlierGradL: tl.tensor, EarlierDelta: tl.tensor,
+    GradW: tl.tensor, SumK: tl.tensor, SumV: tl.tensor,
+    GradK: tl.tensor, GradV: tl.tensor, GradTau: tl.tensor,
+    heads: tl.tensor, tokens: tl.tensor,
+    FIRST: tl.constexpr, LAST: tl.constexpr,
+    SCALE: tl.constexpr, PRECISION: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One iteration's gradients. FIRST and LAST count as in the forward pass, so LAST runs first.
+
+    The scores are symmetric, so one tile of them gives P_ij and P_ji. A program thus finds all that
+    flows into its own rows, without atomics, and the same bits on every run.
+    """
+    dtype: tl.constexpr = X.dtype.element_ty
+    head, rows = own_rows(tokens, ROWS)
+    per_row, real = head * tokens + rows, rows < tokens
+    start = head * tokens * WIDTH
+    own, inside = tile(rows, WIDTH, tokens, WIDTH, PADDED)
+    own_v, _ = tile(rows, v_row, tokens, WIDTH, PADDED)
+    V += head_start(head, heads, v_batch, v_head)
+    Peaks = Normalisers + head * 2 * tokens
+    Reciprocals = Peaks + tokens
+
+    x_i = tl.load(X + start + own, inside, 0.0)
+    v_i = tl.load(V + own_v, inside, 0.0)
+    g_l_i = tl.load(GradL + start + own, inside, 0.0)
+    # Rows past the end have X = 0, so they add nothing. No peak is below their score of 0, so P stays finite.
+    peak_i = tl.load(Peaks + rows, real, 0.0)
+    reciprocal_i = tl.load(Reciprocals + rows, real, 0.0)
+    delta_i = tl.load(Delta + per_row, real, 0.0)
+    g_x = tl.zeros([ROWS, PADDED], tl.float32)
+    g_v = tl.zeros([ROWS, PADDED], tl.float32)
+    g_diagonal = tl.zeros([ROWS], tl.float32)
+    for first_column in range(0, tokens, COLUMNS):
+        columns = first_column + tl.arange(0, COLUMNS)
+        other, present = tile(columns, WIDTH, tokens, WIDTH, PADDED)
+        other_v, _ = tile(columns, v_row, tokens, WIDTH, PADDED)
+        x_j = tl.load(X + start + other, present, 0.0)
+        v_j = tl.load(V + other_v, present, 0.0)
+        g_l_j = tl.load(GradL + start + other, present, 0.0)
+        peak_j = tl.load(Peaks + columns, columns < tokens, 0.0)
+        reciprocal_j = tl.load(Reciprocals + columns, columns < tokens, 0.0)
+        delta_j = tl.load(Delta + head * tokens + columns, columns < tokens, 0.0)
+
+        scores = product(x_i, tl.trans(x_j), PRECISION)
+        p_ij = tl.exp2((scores - peak_i[:, None]) * (SCALE * LOG2_E)) * reciprocal_i[:, None]
+        p_ji = tl.exp2((scores - peak_j[None, :]) * (SCALE * LOG2_E)) * reciprocal_j[None, :]
+        g_scores = p_ij * (product(g_l_i, tl.trans(v_j), PRECISION) - delta_i[:, None])
+        if dtype == tl.float32:
+            # Where a row attends only to itself, dP − δ on the diagonal is all rounding error. A row of
+            # this gradient sums to zero, so the diagonal is minus the rest. 16-bit inputs hide the error.
+            diagonal = rows[:, None] == columns[None, :]
+            g_diagonal -= tl.sum(tl.where(diagonal | (columns[None, :] >= tokens), 0.0, g_scores), 1)
+        g_scores += p_ji * (product(v_i, tl.trans(g_l_j), PRECISION) - delta_j[None, :])
+        if dtype == tl.float32:
+            g_scores = tl.where(diagonal, 0.0, g_scores)
+        g_x += product(narrow(g_scores, dtype), x_j, PRECISION)
+        g_v += product(narrow(p_ji, dtype), g_l_j, PRECISION)
+    if dtype == tl.float32:
+        g_x += 2 * g_diagonal[:, None] * x_i
+    g_x *= SCALE
+
+    g = g_x
+    if not LAST:
+        g += tl.load(GradW + start + own, inside, 0.0)
+    sign = tl.load(Signs + start + own, inside, 0).to(tl.float32)
+    g_a = tl.where(sign == 0, g, 0.0)
+    g_tau = tl.sum(g * sign, 1)
+    g_k = g_a
+    if not LAST:
+        g_tau += tl.load(GradTau + per_row, real, 0.0)
+        g_k += tl.load(SumK + start + own, inside, 0.0)
+        g_v += tl.load(SumV + start + own, inside, 0.0)
+        tl.debug_barrier()  # As in the forward pass.
+
+    tl.store(GradTau + per_row, g_tau, real)
+    if FIRST:
+        tl.store(GradK + start + own, narrow(g_k, dtype), inside)
+        tl.store(GradV + start + own, narrow(g_v, dtype), inside)
+    else:
+        g_w = g_a - 2 * g_x
+        tl.store(SumK + start + own, g_k, inside)
+        tl.store(SumV + start + own, g_v, inside)
+        tl.store(GradW + start + own, g_w, inside)
+        g_l = g - g_a - g_w
+        _hand_back(g_l, EarlierGradL + start + own, EarlierL + start + own, EarlierDelta + per_row, inside, real)

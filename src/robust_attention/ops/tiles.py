@@ -1,0 +1,50 @@
+"""Triton device functions for kernels in which each program owns a tile of one head's rows."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def own_rows(tokens: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's head, counted over B·H, and its row numbers. A head's tiles are neighbours."""
+    tiles = tl.cdiv(tokens, ROWS)
+    program = tl.program_id(0)
+    return (program // tiles).to(tl.int64), (program % tiles) * ROWS + tl.arange(0, ROWS)
+
+
+@triton.jit
+def head_start(
+    head: tl.tensor, heads: tl.tensor, batch_stride: tl.tensor, head_stride: tl.tensor
+) -> tl.tensor:
+    return (head // heads) * batch_stride + (head % heads) * head_stride
+
+
+@triton.jit
+def tile(
+    rows: tl.tensor, row_stride: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets of some rows within a head, and which of them exist. PADDED is a power of two."""
+    features = tl.arange(0, PADDED)
+    offsets = rows[:, None] * row_stride + features[None, :]
+    return offsets, (rows[:, None] < tokens) & (features[None, :] < WIDTH)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest value of `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        # The interpreter truncates where a GPU rounds to nearest even.
+        bits = x.to(tl.uint32, bitcast=True)
+        x = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """a @ b, summed in float32."""
+    if INTERPRETED:
+        # The interpreter multiplies the raw bits of bfloat16.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, input_precision=PRECISION)
