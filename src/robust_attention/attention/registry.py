@@ -1,0 +1,49 @@
+"""Variants by name."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from robust_attention.attention.interface import Variant
+from robust_attention.errors import UserError
+
+V = TypeVar("V", bound=type[Variant])
+
+HOST_SETTINGS = ("name", "layers", "share_qk")
+
+_variants: dict[str, type[Variant]] = {}
+
+
+def register(name: str) -> Callable[[V], V]:
+    """A class decorator that makes `attention=<name>` work."""
+    if not isinstance(name, str):
+        raise UserError('@register needs a name; write @register("my_variant").')
+
+    def add(variant: V) -> V:
+        if not (isinstance(variant, type) and issubclass(variant, Variant)):
+            raise UserError(f"'{name}' is not a variant; derive it from robust_attention.attention.Variant.")
+        if name in _variants:
+            raise UserError(f"'{name}' is already registered by {_variants[name].__module__}; rename one.")
+        for option in variant_options(variant):
+            if option in HOST_SETTINGS:
+                raise UserError(f"The option '{option}' of '{name}' is a setting of the host; rename it.")
+        _variants[name] = variant
+        return variant
+
+    return add
+
+
+def variant_names() -> list[str]:
+    return sorted(_variants)
+
+
+def variant_class(name: object) -> type[Variant]:
+    if not isinstance(name, str) or name not in _variants:
+        raise UserError(f"There is no attention variant {name!r}; choose from {', '.join(variant_names())}.")
+    return _variants[name]
+
+
+def variant_options(variant: type[Variant]) -> dict[str, Any]:
+    """A variant's own options and their defaults, `inspect.Parameter.empty` where there is none."""
+    _site, *options = inspect.signature(variant).parameters.values()
+    return {option.name: option.default for option in options}

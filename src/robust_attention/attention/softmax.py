@@ -1,0 +1,15 @@
+"""Softmax attention (Vaswani et al., arXiv:1706.03762)."""
+
+from torch import Tensor
+
+from robust_attention.attention.interface import Context, Variant
+from robust_attention.attention.registry import register
+from robust_attention.ops import softmax_attention
+
+
+@register("softmax")
+class Softmax(Variant):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        return softmax_attention(
+            q, k, v, causal=self.site.causal, key_padding_mask=context.key_padding_mask, dropout=context.dropout
+        )

@@ -1,0 +1,62 @@
+"""The transformer block, and the loop that hands values and statistics from block to block."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from timm.layers import DropPath, Mlp
+from torch import Tensor, nn
+
+from robust_attention.attention import Attended, AttentionLayer
+
+NORM_EPS = 1e-6
+
+
+class Extras(NamedTuple):
+    """The variants' statistics, as `layer<i>/<name>`, and the sum of their auxiliary losses."""
+
+    statistics: dict[str, Tensor]
+    auxiliary_loss: Tensor | None
+
+
+class Block(nn.Module):
+    """timm's pre-norm block, which also passes on what attention returns beside its output."""
+
+    def __init__(self, attention: AttentionLayer, mlp_ratio: float, dropout: float, drop_path: float) -> None:
+        super().__init__()
+        width = attention.proj.out_features
+        self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.attn = attention
+        self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.mlp = Mlp(width, int(width * mlp_ratio), drop=dropout)
+        self.drop = nn.Dropout(dropout)
+        self.drop_path = DropPath(drop_path)
+
+    def forward(
+        self, x: Tensor, key_padding_mask: Tensor | None = None, previous_values: Tensor | None = None
+    ) -> tuple[Attended, Tensor]:
+        attended, values = self.attn(self.norm1(x), key_padding_mask, previous_values)
+        x = x + self.drop_path(self.drop(attended.output))
+        x = x + self.drop_path(self.mlp(self.norm2(x)))
+        return Attended(x, attended.statistics, attended.auxiliary_loss), values
+
+
+def run_blocks(
+    blocks: Iterable[nn.Module], x: Tensor, key_padding_mask: Tensor | None = None
+) -> tuple[Tensor, Extras]:
+    values = auxiliary_loss = None
+    statistics = {}
+    for index, block in enumerate(blocks):
+        (x, named, loss), values = block(x, key_padding_mask, values)
+        for name, value in (named or {}).items():
+            statistics[f"layer{index}/{name}"] = value.detach()
+        if loss is not None:
+            auxiliary_loss = loss if auxiliary_loss is None else auxiliary_loss + loss
+    return x, Extras(statistics, auxiliary_loss)
+
+
+def describe_attention(model: nn.Module, device: torch.device, dtype: torch.dtype, training: bool) -> list[str]:
+    """What the model's variants have to say about running there, each line once."""
+    layers = (module for module in model.modules() if isinstance(module, AttentionLayer))
+    lines = (layer.variant.describe(device, dtype, layer.dropout if training else 0.0) for layer in layers)
+    return [line for line in dict.fromkeys(lines) if line]

@@ -1,0 +1,128 @@
+"""The checkpoint format: what makes a file enough to rebuild its model."""
+
+import hashlib
+import os
+import pickle
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from robust_attention.errors import UserError, some_of
+from robust_attention.models.classifier import ImageClassifier, Preprocessing
+from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model
+from robust_attention.models.vit import VisionTransformer, ViTShape
+from robust_attention.options import require_choice
+
+FORMAT_VERSION = 1
+WEIGHTS_KEYS = {"raw": "state_dict", "ema": "ema_state_dict"}
+
+
+def load_model(path: str | os.PathLike[str], *, weights: str = "raw", backend: str = "auto") -> ImageClassifier:
+    """A model in eval mode, on the CPU. It takes RGB in [0, 1], and has `classes` and `preprocessing`.
+
+    Args:
+        path: a run folder (meaning its `last.ckpt`), a checkpoint, or `timm/<name>`.
+        weights: "raw", or "ema" if the run kept a moving average.
+        backend: for a variant that has several. The one that it was trained on does not matter.
+    """
+    if names_timm_model(path):
+        require_choice("weights of a timm model", weights, ["raw"])
+        return load_timm_model(str(path))
+    file = checkpoint_file(Path(path))
+    return model_from_checkpoint(read_checkpoint(file), file, weights=weights, backend=backend)
+
+
+def names_timm_model(path: str | os.PathLike[str]) -> bool:
+    return str(path).startswith(TIMM_PREFIX) and not Path(path).exists()
+
+
+def checkpoint_file(path: Path) -> Path:
+    path = path.expanduser()
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise UserError(f"{path} does not exist; give a run folder, a checkpoint or timm/<name>.")
+    last = path / "checkpoints" / "last.ckpt"
+    if not last.is_file():
+        raise UserError(f"{path} has no checkpoints/last.ckpt; give a run that has saved one, or a checkpoint.")
+    return last
+
+
+def model_entries(model: ImageClassifier) -> dict[str, Any]:
+    """The part of a checkpoint that `model_from_checkpoint` reads."""
+    network = model.network
+    assert isinstance(network, VisionTransformer)
+    return {
+        "format_version": FORMAT_VERSION,
+        "state_dict": network.state_dict(),
+        "model": {
+            "architecture": "vit",
+            "shape": asdict(network.shape),
+            "attention": network.plan.settings(),
+            "classes": list(model.classes),
+            "preprocessing": asdict(model.preprocessing),
+        },
+    }
+
+
+def read_checkpoint(file: Path) -> dict[str, Any]:
+    """Tensors and plain data only: nothing in the file is run."""
+    foreign = UserError(f"{file} is not a robust-attention checkpoint; give one that train.py wrote.")
+    damaged = UserError(f"{file} is cut short or damaged; copy it again, or use the run's other checkpoint.")
+    with file.open("rb") as stream:
+        if not b"PK\x03\x04".startswith(stream.read(4)):
+            raise foreign
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # torch.load ignores the checksums, and would return damaged weights without a word.
+            if archive.testzip() is not None:
+                raise damaged
+    except (zipfile.BadZipFile, EOFError, OSError) as error:
+        raise damaged from error
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise foreign from error
+    if not isinstance(checkpoint, dict) or not {"format_version", "model", "state_dict"} <= checkpoint.keys():
+        raise foreign
+    if checkpoint["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{file} has format version {checkpoint['format_version']}, and this release reads "
+            f"{FORMAT_VERSION}; upgrade robust-attention."
+        )
+    return checkpoint
+
+
+def model_from_checkpoint(
+    checkpoint: dict[str, Any], file: Path, *, weights: str = "raw", backend: str = "auto"
+) -> ImageClassifier:
+    state = checkpoint.get(WEIGHTS_KEYS[require_choice("weights", weights, WEIGHTS_KEYS)])
+    if state is None:
+        raise UserError(f"{file} has no EMA weights; use weights=raw, or train with ema.enabled=true.")
+    stored = checkpoint["model"]
+    attention = dict(stored["attention"])
+    if "backend" in attention or backend != "auto":
+        attention["backend"] = backend
+    # Loading must not move the caller's random numbers on.
+    with torch.random.fork_rng(devices=[]):
+        network = VisionTransformer(ViTShape(**stored["shape"]), len(stored["classes"]), attention)
+
+    wanted = {name: tensor.shape for name, tensor in network.state_dict().items()}
+    found = {name: tensor.shape for name, tensor in state.items()}
+    if misfits := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+        raise UserError(f"The weights in {file} do not fit its model ({some_of(misfits)}); use an unedited copy.")
+    network.load_state_dict(state)
+    return ImageClassifier(network, stored["classes"], Preprocessing(**stored["preprocessing"])).eval()
+
+
+def weights_hash(network: nn.Module) -> str:
+    """The same for equal weights, whichever file or device holds them."""
+    content = hashlib.sha256()
+    for name, tensor in sorted(network.state_dict().items()):
+        content.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        content.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
+    return content.hexdigest()[:16]

@@ -1,0 +1,101 @@
+"""The vision transformer of DeiT (Touvron et al., arXiv:2012.12877), from timm's parts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from timm.layers import PatchEmbed, trunc_normal_
+from torch import Tensor, nn
+
+from robust_attention.attention import AttentionLayer, AttentionPlan, Site, Variant
+from robust_attention.errors import UserError
+from robust_attention.models.blocks import NORM_EPS, Block, Extras, run_blocks
+from robust_attention.options import require_choice, require_integer, require_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViTShape:
+    """The `model.*` options; the defaults are DeiT-tiny's."""
+
+    image_size: int = 224
+    patch_size: int = 16
+    width: int = 192
+    depth: int = 12
+    heads: int = 3
+    mlp_ratio: float = 4.0
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    drop_path: float = 0.1
+    init: str = "timm"
+
+    def __post_init__(self) -> None:
+        for name in ("image_size", "patch_size", "width", "depth", "heads"):
+            require_integer(f"model.{name}", getattr(self, name))
+        for name in ("dropout", "attention_dropout", "drop_path"):
+            require_number(f"model.{name}", getattr(self, name), "[0, 1)")
+        require_number("model.mlp_ratio", self.mlp_ratio, "(0, inf)")
+        require_choice("model.init", self.init, ("timm", "torch"))
+        for whole, part in (("width", "heads"), ("image_size", "patch_size")):
+            if getattr(self, whole) % getattr(self, part):
+                raise UserError(
+                    f"model.{whole}={getattr(self, whole)} is no multiple of "
+                    f"model.{part}={getattr(self, part)}; change one of them."
+                )
+
+    def site(self, layer: int) -> Site:
+        tokens = (self.image_size // self.patch_size) ** 2 + 1
+        return Site(self.heads, self.width // self.heads, tokens, layer)
+
+
+class VisionTransformer(nn.Module):
+    """Takes normalised images. With softmax attention it is timm's model, parameter names included."""
+
+    def __init__(self, shape: ViTShape, num_classes: int, attention: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.shape = shape
+        self.plan = AttentionPlan(shape.depth, **attention)
+        self.patch_embed = PatchEmbed(shape.image_size, shape.patch_size, embed_dim=shape.width)
+        self.cls_token = nn.Parameter(torch.empty(1, 1, shape.width))
+        self.pos_embed = nn.Parameter(torch.empty(1, shape.site(0).tokens, shape.width))
+        self.pos_drop = nn.Dropout(shape.dropout)
+        self.blocks = nn.ModuleList(
+            Block(
+                AttentionLayer(shape.site(layer), self.plan, dropout=shape.attention_dropout),
+                shape.mlp_ratio,
+                shape.dropout,
+                drop_path=shape.drop_path * layer / max(shape.depth - 1, 1),
+            )
+            for layer in range(shape.depth)
+        )
+        self.norm = nn.LayerNorm(shape.width, eps=NORM_EPS)
+        self.head = nn.Linear(shape.width, num_classes)
+
+        trunc_normal_(self.pos_embed, std=0.02)
+        if shape.init == "timm":
+            nn.init.normal_(self.cls_token, std=1e-6)
+            _initialise_as_timm(self)
+        else:
+            trunc_normal_(self.cls_token, std=0.02)
+
+    def no_weight_decay(self) -> set[str]:
+        return {"pos_embed", "cls_token"}
+
+    def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
+        patches = self.patch_embed(images)
+        x = torch.cat([self.cls_token.expand(patches.shape[0], -1, -1), patches], dim=1)
+        x, extras = run_blocks(self.blocks, self.pos_drop(x + self.pos_embed))
+        return self.head(self.norm(x[:, 0])), extras
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.forward_with_extras(images)[0]
+
+
+def _initialise_as_timm(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        trunc_normal_(module.weight, std=0.02)
+        nn.init.zeros_(module.bias)
+    for child in module.children():
+        # A variant's own parameters keep the start that its author chose.
+        if not isinstance(child, Variant):
+            _initialise_as_timm(child)
