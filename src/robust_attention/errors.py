@@ -5,6 +5,13 @@ class UserError(ValueError):
     """Bad input. The message is one line that names the cause and the fix; commands print only that."""
 
 
+def explain(error: BaseException) -> str:
+    """An error in one line. A loader's worker sends ours back as the last line of its traceback."""
+    if isinstance(error, UserError):
+        return " ".join(str(error).rpartition(f"{UserError.__name__}: ")[2].strip().splitlines())
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -1,8 +1,10 @@
 """Writing files whole or not at all, and the folder for caches."""
 
+import gzip
 import json
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,11 +50,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
-    """A user's text file, with or without a byte-order mark, with any line ends."""
+    """A user's text file, with or without a byte-order mark, with any line ends, and perhaps gzipped."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
+            return stream.read()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is cut short or damaged; fetch it again.") from error
 
 
 def cache_folder() -> Path:

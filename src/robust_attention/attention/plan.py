@@ -34,9 +34,7 @@ class AttentionPlan:
 
         self.layers = _layer_indices(variant.default_layers if layers is None else layers, depth)
         self._everywhere = len(self.layers) == depth
-        self.share_qk = require_flag(
-            "attention.share_qk", variant.default_share_qk if share_qk is None else share_qk
-        )
+        self.share_qk = require_flag("attention.share_qk", variant.default_share_qk if share_qk is None else share_qk)
         if self._everywhere and not self.share_qk and not variant.uses_queries:
             raise UserError(
                 f"attention.share_qk=false would change nothing, for {name} uses no queries and is in "
@@ -50,6 +48,16 @@ class AttentionPlan:
         """Every setting spelled out, in one form, so that equal plans have equal settings."""
         layers = "all" if self._everywhere else self.layers
         return {"name": self.name, "layers": layers, "share_qk": self.share_qk, **self.options}
+
+    def changed_settings(self) -> dict[str, Any]:
+        """The settings that differ from the variant's defaults."""
+        variant = self._variant
+        layers = variant.default_layers
+        if layers != "all":
+            layers = "all" if self._everywhere and self.layers == list(layers) else list(layers)
+        defaults = {"name": self.name, "layers": layers, "share_qk": variant.default_share_qk}
+        defaults |= variant_options(variant)
+        return {key: value for key, value in self.settings().items() if value != defaults[key]}
 
 
 def _typed_like(default: Any, value: Any) -> Any:

@@ -11,5 +11,10 @@ from robust_attention.ops import softmax_attention
 class Softmax(Variant):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         return softmax_attention(
-            q, k, v, causal=self.site.causal, key_padding_mask=context.key_padding_mask, dropout=context.dropout
+            q,
+            k,
+            v,
+            causal=self.site.causal,
+            key_padding_mask=context.key_padding_mask,
+            dropout=context.dropout,
         )

@@ -41,9 +41,7 @@ class Block(nn.Module):
         return Attended(x, attended.statistics, attended.auxiliary_loss), values
 
 
-def run_blocks(
-    blocks: Iterable[nn.Module], x: Tensor, key_padding_mask: Tensor | None = None
-) -> tuple[Tensor, Extras]:
+def run_blocks(blocks: Iterable[nn.Module], x: Tensor, key_padding_mask: Tensor | None = None) -> tuple[Tensor, Extras]:
     values = auxiliary_loss = None
     statistics = {}
     for index, block in enumerate(blocks):

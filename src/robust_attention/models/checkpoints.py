@@ -4,12 +4,13 @@ import hashlib
 import os
 import pickle
 import zipfile
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
@@ -120,9 +121,13 @@ def model_from_checkpoint(
 
 
 def weights_hash(network: nn.Module) -> str:
+    return state_hash(network.state_dict())
+
+
+def state_hash(state: Mapping[str, Tensor]) -> str:
     """The same for equal weights, whichever file or device holds them."""
     content = hashlib.sha256()
-    for name, tensor in sorted(network.state_dict().items()):
+    for name, tensor in sorted(state.items()):
         content.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         content.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
     return content.hexdigest()[:16]

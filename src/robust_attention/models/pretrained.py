@@ -32,7 +32,12 @@ def load_timm_model(path: str) -> ImageClassifier:
     if height != width:
         raise UserError(f"{path} takes {height}×{width} images; choose a model with square input.")
     preprocessing = Preprocessing(
-        height, config["crop_pct"], config["interpolation"], config["crop_mode"], config["mean"], config["std"]
+        height,
+        config["crop_pct"],
+        config["interpolation"],
+        config["crop_mode"],
+        config["mean"],
+        config["std"],
     )
     return ImageClassifier(network, _classes(network, path), preprocessing).eval()
 

@@ -19,9 +19,7 @@ class Backend(NamedTuple):
     reason: str
 
 
-def choose_backend(
-    requested: str, device: torch.device, dtype: torch.dtype, unsupported: str | None = None
-) -> Backend:
+def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, unsupported: str | None = None) -> Backend:
     """`unsupported` says why this call is beyond the kernel, if it is."""
     if requested == "reference":
         return Backend("reference", "asked for")

@@ -65,9 +65,7 @@ def rpc_attention_with_shrinkage(
     k, v = _autocast(k), _autocast(v)
     _check_tensors(k, v, key_padding_mask)
 
-    tau = rpc_reference.shrinkage_threshold(
-        k, lam, threshold, causal=causal, key_padding_mask=key_padding_mask
-    )
+    tau = rpc_reference.shrinkage_threshold(k, lam, threshold, causal=causal, key_padding_mask=key_padding_mask)
     masked = causal or key_padding_mask is not None
     if rpc_backend(backend, k.device, k.dtype, k.shape[-1], masked, dropout).name == "triton":
         out, shrunk = rpc_fused.pursue(k, v, tau, iterations)

@@ -15,9 +15,7 @@ def own_rows(tokens: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
-def head_start(
-    head: tl.tensor, heads: tl.tensor, batch_stride: tl.tensor, head_stride: tl.tensor
-) -> tl.tensor:
+def head_start(head: tl.tensor, heads: tl.tensor, batch_stride: tl.tensor, head_stride: tl.tensor) -> tl.tensor:
     return (head // heads) * batch_stride + (head % heads) * head_stride
 
 

@@ -1,0 +1,1 @@
+"""Readers, subsets, samplers and augmentation. Nothing here knows of models."""

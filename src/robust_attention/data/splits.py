@@ -1,0 +1,95 @@
+"""The `data.*` options of an image task, and the training and validation images that they select."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from robust_attention.data.digits import DigitsReader
+from robust_attention.data.hub import VALIDATION_NAMES
+from robust_attention.data.images import LabelledImages
+from robust_attention.data.layouts import SplitReader, open_layout
+from robust_attention.data.subsets import choose_classes, split_off
+from robust_attention.errors import UserError, some_of
+from robust_attention.options import require_choice, require_integer, require_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageData:
+    source: str = "files"
+    root: str | None = None
+    train_split: str = "train"
+    val_split: str | None = None
+    classes: int | str | Sequence[str | int] | None = None
+    fraction: float = 1.0
+    holdout: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_choice("data.source", self.source, ("files", "digits"))
+        require_number("data.fraction", self.fraction, "(0, 1]")
+        require_number("data.holdout", self.holdout, "[0, 1)")
+        if not isinstance(self.classes, Sequence | None):
+            require_integer("data.classes", self.classes, minimum=2)
+        if self.source == "digits" and self.root is not None:
+            raise UserError("The digits need no data.root; for your own images, train with task=imagenet.")
+        if self.holdout and self.val_split is not None:
+            raise UserError("data.holdout takes the place of data.val_split; set only one of them.")
+
+    def for_training(self) -> tuple[LabelledImages, LabelledImages]:
+        """Training and validation images, with the same classes."""
+        train = self._chosen_train()
+        if len(train.classes) < 2:
+            raise UserError(f"The data has one class, {train.classes[0]}; a classifier needs two or more.")
+        if self.holdout:
+            validation, train = self._hold_out(train)
+        else:
+            validation = self._reader.read(self._val_names)
+            self._require_same_classes(train.classes, validation.classes)
+            validation = validation.with_classes(train.classes)
+        if self.fraction < 1:
+            train, _ = split_off(train, self.fraction, "fraction")
+        return train, validation
+
+    def validation(self) -> LabelledImages:
+        """The validation images of every class. A class's holdout does not depend on the other classes."""
+        if self.holdout:
+            return split_off(self._reader.read([self.train_split]), self.holdout, "holdout")[0]
+        return self._reader.read(self._val_names)
+
+    @property
+    def _val_names(self) -> Sequence[str]:
+        return VALIDATION_NAMES if self.val_split is None else [self.val_split]
+
+    @cached_property
+    def _reader(self) -> SplitReader:
+        if self.source == "digits":
+            return DigitsReader()
+        if self.root is None:
+            raise UserError("data.root is not set; give the data's folder, or set DATA_ROOT to its parent.")
+        return open_layout(self.root, self.train_split, self._val_names)
+
+    def _chosen_train(self) -> LabelledImages:
+        train = self._reader.read([self.train_split])
+        if self.classes is None:
+            return train
+        return train.with_classes(choose_classes(self.classes, train.classes))
+
+    def _hold_out(self, train: LabelledImages) -> tuple[LabelledImages, LabelledImages]:
+        held_out, rest = split_off(train, self.holdout, "holdout")
+        if len(emptied := np.setdiff1d(train.labels, rest.labels)):
+            raise UserError(
+                f"data.holdout={self.holdout} leaves no training image of "
+                f"{some_of([train.classes[label] for label in emptied])}; lower it, or add images."
+            )
+        return held_out, rest
+
+    def _require_same_classes(self, train: Sequence[str], validation: Sequence[str]) -> None:
+        only = {"train": set(train) - set(validation)}
+        if self.classes is None:
+            only["validation"] = set(validation) - set(train)
+        if differences := [f"only {split} has {some_of(sorted(names))}" for split, names in only.items() if names]:
+            raise UserError(
+                f"The training and validation classes of {self.root} differ: {'; '.join(differences)}. "
+                "Give both the same classes, or list shared ones in data.classes."
+            )

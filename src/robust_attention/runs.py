@@ -1,0 +1,86 @@
+"""Where things lie in a run's folder, and how to find such folders."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from robust_attention.errors import UserError
+from robust_attention.files import read_json, write_json
+
+FORMAT_VERSION = 1
+
+
+def read_versioned(file: Path) -> dict[str, Any]:
+    content = read_json(file)
+    if "format_version" not in content:
+        raise UserError(f"{file} was not written by robust-attention; move it away, or choose another folder.")
+    if content["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{file} has format version {content['format_version']}, and this release reads "
+            f"{FORMAT_VERSION}; upgrade robust-attention."
+        )
+    return content
+
+
+def write_versioned(file: Path, content: dict[str, Any]) -> None:
+    write_json(file, {"format_version": FORMAT_VERSION, **content})
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def best_checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "best.ckpt"
+
+    @property
+    def results_file(self) -> Path:
+        return self.path / "results.json"
+
+    @property
+    def status_file(self) -> Path:
+        return self.path / "status.json"
+
+    def exists(self) -> bool:
+        return any(file.is_file() for file in (self.status_file, self.results_file, self.last_checkpoint))
+
+    def status(self) -> dict[str, Any] | None:
+        """How far training got. A folder that only holds scores has none."""
+        return read_versioned(self.status_file) if self.status_file.is_file() else None
+
+    def results(self) -> dict[str, Any] | None:
+        return read_versioned(self.results_file) if self.results_file.is_file() else None
+
+
+def expand(pattern: str) -> list[Path]:
+    """The path itself if it exists, whatever characters it has, or else what it matches as a glob."""
+    path = Path(pattern).expanduser()
+    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+
+
+def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
+    """Every run at or below those paths, once."""
+    found = {run.path.resolve(): run for path in paths for run in _runs_below(path)}
+    return list(found.values())
+
+
+def _runs_below(path: Path) -> Iterator[RunFolder]:
+    seen = set()
+    for folder, inner, _ in os.walk(path, followlinks=True):
+        run = RunFolder(Path(folder))
+        inner[:] = [] if run.path.resolve() in seen else sorted(n for n in inner if not n.startswith("."))
+        seen.add(run.path.resolve())
+        if run.exists():
+            yield run
