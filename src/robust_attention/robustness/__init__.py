@@ -1,0 +1,1 @@
+"""Suites, attacks, the records of their scores, and reports over many runs."""

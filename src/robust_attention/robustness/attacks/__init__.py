@@ -1,0 +1,1 @@
+"""Adversarial attacks, as functions of a model and a batch."""

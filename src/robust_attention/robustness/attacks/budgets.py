@@ -1,0 +1,24 @@
+"""L∞ budgets, as people write them: 4/255."""
+
+from fractions import Fraction
+
+from robust_attention.errors import UserError
+
+
+def parse_budget(name: str, value: object) -> float:
+    try:
+        budget = float(Fraction(str(value).replace(" ", "")))
+    except (ValueError, ZeroDivisionError):
+        raise UserError(f"{name} is {value!r}; give a budget such as 4/255, or a list of them.") from None
+    if budget < 0:
+        raise UserError(f"{name} is {value}; give a budget that is not negative, such as 4/255.")
+    if budget >= 1:
+        raise UserError(
+            f"{name} is {value}, but pixels range from 0 to 1; for {budget:g} grey levels write {budget:g}/255."
+        )
+    return budget
+
+
+def spell_budget(budget: float) -> str:
+    levels = round(budget * 255, 9)
+    return f"{levels:g}/255" if (levels * 4).is_integer() else f"{budget:g}"

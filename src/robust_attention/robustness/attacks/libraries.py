@@ -1,0 +1,76 @@
+"""Attacks that Foolbox and pyautoattack carry out."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robust_attention.robustness.attacks.target import Target
+
+
+class _AsModule(nn.Module):
+    def __init__(self, model: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Both libraries fail on logits that are cut off from their input.
+        return self.model(images) + 0 * images.flatten(1)[:, :1]
+
+
+def _foolbox() -> Any:
+    os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # Its model zoo would insist on git.
+    import foolbox
+
+    return foolbox
+
+
+def _run_foolbox(attack: Any, target: Target, radius: float) -> tuple[Tensor, Tensor, Tensor]:
+    model = _foolbox().PyTorchModel(_AsModule(target.model), target.bounds, target.images.device)
+    with torch.enable_grad():
+        return attack(model, target.images, target.labels, epsilons=radius)
+
+
+def sparse_l1_descent(target: Target, radius: float, *, steps: int, step_size: float, quantile: float) -> Tensor:
+    """Tramèr and Boneh, arXiv:1904.13000. `step_size` is a share of `radius`."""
+    attack = _foolbox().attacks.SparseL1DescentAttack(quantile=quantile, rel_stepsize=step_size, steps=steps)
+    return _run_foolbox(attack, target, radius)[1].detach()
+
+
+def carlini_wagner(
+    target: Target,
+    radius: float,
+    *,
+    steps: int,
+    searches: int,
+    lr: float,
+    first_constant: float,
+    confidence: float,
+) -> Tensor:
+    """Carlini and Wagner, arXiv:1608.04644. It seeks the nearest fooling image, which is then cut to `radius`."""
+    # Stopping early would depend on the whole batch's loss.
+    attack = _foolbox().attacks.L2CarliniWagnerAttack(searches, steps, lr, confidence, first_constant, False)
+    nearest, within_radius, _ = _run_foolbox(attack, target, radius)
+    # Foolbox returns a black image where it found nothing.
+    found = nearest.flatten(1).any(1).view(-1, 1, 1, 1)
+    return torch.where(found, within_radius, target.images).detach()
+
+
+def autoattack(target: Target, eps: float) -> Tensor:
+    """Croce and Hein, arXiv:2003.01690: the standard version. It draws for a whole batch at a time."""
+    from pyautoattack import AutoAttack
+
+    device = target.images.device
+    attack = AutoAttack(_AsModule(target.model), eps=eps, seed=target.generators[0].initial_seed(), device=device)
+    with torch.no_grad():
+        rivals = target.model(target.images[:1]).shape[1] - 1
+    for targeted in (attack.apgd_targeted, attack.fab):
+        targeted.n_target_classes = min(targeted.n_target_classes, rivals)
+    # It would repeat its advice for every batch; the record has our own check of the gradients.
+    attack.logger.setLevel(logging.ERROR)
+    with torch.enable_grad():
+        found, _ = attack.run_standard_evaluation(target.images, target.labels, batch_size=len(target.images))
+    return target.project(found.detach(), eps)

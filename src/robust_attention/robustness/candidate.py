@@ -1,0 +1,70 @@
+"""The weights that an evaluation scores, with what is known of how they were made."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from robust_attention.errors import UserError
+from robust_attention.models import ImageClassifier, load_model
+from robust_attention.models.checkpoints import (
+    checkpoint_file,
+    model_from_checkpoint,
+    names_timm_model,
+    read_checkpoint,
+    weights_hash,
+)
+from robust_attention.runs import RunFolder
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: ImageClassifier
+    file: Path | None
+    weights: dict[str, Any]  # which weights these are
+    run: dict[str, Any]  # the head of `results.json`
+    config: dict[str, Any]  # of the training run; empty for a timm model
+
+    @classmethod
+    def load(cls, checkpoint: str, weights: str = "raw", backend: str = "auto") -> Self:
+        if names_timm_model(checkpoint):
+            if backend != "auto":
+                raise UserError(f"{checkpoint} has no back ends to choose from; leave attention.backend out.")
+            model = load_model(checkpoint, weights=weights)
+            run = {
+                "task": "imagenet",
+                "attention": None,
+                "seed": None,
+                "settings": {"pretrained": checkpoint},
+            }
+            which = {"hash": weights_hash(model.network), "kind": weights, "checkpoint": checkpoint}
+            return cls(model, None, which, run, {})
+
+        file = checkpoint_file(Path(checkpoint))
+        content = read_checkpoint(file)
+        model = model_from_checkpoint(content, file, weights=weights, backend=backend)
+        made, progress = content["run"], content["progress"]
+        which = {
+            "hash": weights_hash(model.network),
+            "kind": weights,
+            "checkpoint": file.name,
+            "step": progress["step"],
+            "total_steps": progress["total_steps"],
+            "chosen_by": content["chosen_by"],
+        }
+        run = {
+            "task": made["settings"]["task"],
+            "attention": made["settings"]["attention"],
+            "seed": made["seed"],
+            "settings": made["settings"],
+            "training": {**progress, "environment": made["environment"]},
+        }
+        return cls(model, file, which, run, made["config"])
+
+    def own_folder(self, runs_root: Path) -> RunFolder:
+        """Where its scores go unless the user says otherwise."""
+        if self.file is None:
+            return RunFolder(runs_root / "imagenet" / self.weights["checkpoint"].replace("/", "-"))
+        file = self.file.absolute()
+        if file.parent.name == "checkpoints":
+            return RunFolder(self.file.parent.parent if len(self.file.parts) > 2 else file.parent.parent)
+        return RunFolder(self.file.with_name(f"{file.stem}-scores"))

@@ -1,0 +1,35 @@
+"""A model's size, and the arithmetic of its forward pass."""
+
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from robust_attention.models import ImageClassifier
+
+
+def _attention_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+    batch, heads, queries, width = q
+    return 2 * batch * heads * queries * k[2] * (width + v[3])
+
+
+def _rpc_flops(k: torch.Size, v: torch.Size, tau: torch.Size, iterations: int, *_: Any, **__: Any) -> int:
+    return iterations * _attention_flops(k, k, v)
+
+
+# PyTorch counts an operator without a formula as zero, its own attention on a CPU among them.
+_FORMULAS = {
+    torch.ops.robust_attention.rpc_forward: _rpc_flops,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+}
+
+
+def model_cost(model: ImageClassifier) -> dict[str, int]:
+    """`macs` counts the multiply-adds of matrix products and convolutions, for one image."""
+    size = model.preprocessing.image_size
+    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter:
+        model(torch.zeros(1, 3, size, size, device=model.mean.device))
+    return {
+        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "macs": counter.get_total_flops() // 2,
+    }

@@ -1,0 +1,77 @@
+"""A run's scores on disk: finished cells, one record for each score, and the summary in `results.json`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from robust_attention.errors import UserError, some_of
+from robust_attention.hashing import digest
+from robust_attention.robustness.trials import Outcome
+from robust_attention.runs import RunFolder, read_versioned, write_versioned
+from robust_attention.settings import canonical, differences
+
+Record = dict[str, Any]
+
+
+def protocol_hash(record: Record) -> str:
+    return digest(canonical(record["protocol"]), 8)
+
+
+@dataclass(frozen=True)
+class ScoreBook:
+    folder: RunFolder
+
+    def require_owner(self, run: dict[str, Any]) -> None:
+        """Two models' scores never share a folder."""
+        owner = self.folder.status() or self.folder.results()
+        if owner is None:
+            return
+        old, new = ({"seed": entry.get("seed"), **entry.get("settings", {})} for entry in (owner, run))
+        if changes := differences(old, new):
+            raise UserError(f"{self.folder.path} holds another run: {some_of(changes)}. Give another run_dir.")
+
+    def read_cell(self, key: str) -> Outcome | None:
+        file = self._cell_file(key)
+        return Outcome(**read_versioned(file)["outcome"]) if file.is_file() else None
+
+    def write_cell(self, key: str, outcome: Outcome) -> None:
+        write_versioned(self._cell_file(key), {"outcome": asdict(outcome)})
+
+    def _cell_file(self, key: str) -> Path:
+        return self.folder.path / "cells" / f"{key}.json"
+
+    def records(self) -> list[Record]:
+        """Oldest first."""
+        files = sorted((self.folder.path / "records").glob("[!.]*.json"))
+        return sorted(map(read_versioned, files), key=lambda record: record["created"])
+
+    def write_record(self, record: Record) -> None:
+        write_versioned(self.folder.path / self._record_name(record), record)
+
+    @staticmethod
+    def _record_name(record: Record) -> str:
+        weights = record["weights"]
+        # best.ckpt may hold the final weights, and is still a score of its own.
+        chosen = "-best" if weights.get("chosen_by") else ""
+        return f"records/{record['suite']}-{weights['hash']}{chosen}-{protocol_hash(record)}.json"
+
+    @contextmanager
+    def updating(self, head: dict[str, Any]) -> Iterator[None]:
+        """Change records under a lock; `results.json` is then made anew from all of them."""
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder.path / ".results.lock"):
+            self.require_owner(head)
+            yield
+            earlier = (self.folder.results() or {}).get("training")
+            if earlier and earlier["step"] > head.get("training", earlier)["step"]:
+                head = head | {"training": earlier}
+            suites = {record["suite"]: self._summary(record) for record in self.records()}
+            write_versioned(self.folder.results_file, {**head, "suites": suites})
+
+    def _summary(self, record: Record) -> Record:
+        kept = {key: value for key, value in record.items() if key not in ("format_version", "suite", "per_sample")}
+        return kept | {"record": self._record_name(record)}

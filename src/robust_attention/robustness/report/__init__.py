@@ -1,0 +1,1 @@
+"""Turns run folders into the tables and plots of a paper."""

@@ -1,0 +1,176 @@
+"""A report's tables and notes as plain text, for each format to escape in its own way."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple, Self
+
+from robust_attention.errors import UserError
+from robust_attention.robustness.report.collect import collect
+from robust_attention.robustness.report.comparison import Comparison, Entry, Row, Score
+from robust_attention.robustness.report.intervals import Estimate
+from robust_attention.robustness.titles import LOWER_IS_BETTER, METRIC_NAMES
+from robust_attention.settings import flatten, spell
+
+HEADLINE_METRICS = ("top1", "mce", "relative_mce", "aupr", "auroc")
+ABSENT = "–"
+
+
+class Text(NamedTuple):
+    text: str
+    bold: bool = False
+
+
+class Table(NamedTuple):
+    title: str
+    head: list[str]
+    rows: list[list[Text]]
+
+
+@dataclass(frozen=True)
+class Report:
+    comparisons: list[Comparison]
+    left_out: list[str]
+    metrics: Sequence[str]
+
+    @classmethod
+    def of(cls, patterns: Sequence[str], baseline: str | None = None, metrics: Sequence[str] | None = None) -> Self:
+        runs, left_out = collect(patterns)
+        by_task = defaultdict(list)
+        for run in runs:
+            by_task[run.results["task"]].append(run)
+        comparisons = [Comparison(task, members) for task, members in sorted(by_task.items())]
+        if baseline is not None and not sum(one.choose_baseline(baseline) for one in comparisons):
+            labels = "; ".join(row.label for one in comparisons for row in one.rows)
+            raise UserError(f"No row fits the baseline '{baseline}'; the rows are {labels}.")
+        known = sorted({metric for one in comparisons for score in one.scores for metric in score.metrics})
+        for metric in set(metrics or ()) - set(known):
+            raise UserError(f"No score has the metric '{metric}'; choose from {', '.join(known)}.")
+        left_out += [text for one in comparisons for text in one.left_out]
+        return cls(comparisons, left_out, metrics or HEADLINE_METRICS)
+
+    def columns(self, comparison: Comparison) -> list[tuple[Score, str]]:
+        return [(score, metric) for score in comparison.scores for metric in score.metrics if metric in self.metrics]
+
+    def tables(self, comparison: Comparison) -> Iterator[Table]:
+        columns, task = self.columns(comparison), comparison.task
+        head = ["model", *(column_title(score, metric) for score, metric in columns)]
+        entries = {row: [comparison.entry(row, *column) for column in columns] for row in comparison.rows}
+        means = [[Text(row.label), *(mean_text(row, entry) for entry in entries[row])] for row in comparison.rows]
+        yield Table(f"{task}: mean ± 95% interval over seeds", head, means)
+        others = [row for row in comparison.rows if row is not comparison.baseline]
+        if others:
+            differences = [[Text(row.label), *map(difference_text, entries[row])] for row in others]
+            yield Table(f"{task}: difference from {comparison.baseline.label} ± 95% interval", head, differences)
+        yield cost_table(comparison)
+
+    def notes(self) -> dict[str, list[str]]:
+        """Sentences under headings."""
+        sections = {
+            "Left out": self.left_out,
+            "Warnings": [text for one in self.comparisons for text in _warnings(one)],
+            "Reading the tables": self._legend(),
+            "Protocols": [_protocol_note(score) for one in self.comparisons for score in one.scores],
+            "Runs": [
+                f"{row.label}: {', '.join(run.name for run in row.runs)}"
+                for one in self.comparisons
+                for row in one.rows
+            ],
+        }
+        return {heading: list(dict.fromkeys(texts)) for heading, texts in sections.items() if texts}
+
+    def _legend(self) -> list[str]:
+        found = [
+            entry
+            for one in self.comparisons
+            for row in one.rows
+            for column in self.columns(one)
+            if (entry := one.entry(row, *column))
+        ]
+        legend = {
+            "Scores are in percent. Intervals are Student's over seeds, and Welch's for differences; they are "
+            "not widened for the number of columns.": True,
+            "* marks a winner: its 95% interval against every other row excludes zero.": any(e.winner for e in found),
+            "No column has a winner: no row's 95% interval against every other excludes zero.": not any(
+                entry.winner for entry in found
+            ),
+            "With one seed there is no interval, and so no winner.": any(entry.seeds == 1 for entry in found),
+            "† These weights were chosen on the scored split, which flatters them; they cannot win.": any(
+                entry.chosen_on_scored_split for entry in found
+            ),
+            "! This score has a warning.": any(entry.warned for entry in found),
+        }
+        return [text for text, applies in legend.items() if applies]
+
+
+def column_title(score: Score, metric: str) -> str:
+    name = METRIC_NAMES.get(metric, metric) + " ↓" * (metric in LOWER_IS_BETTER)
+    return f"{score.title}{', partial' * score.example['partial']}: {name}"
+
+
+def mean_text(row: Row, entry: Entry | None) -> Text:
+    if entry is None:
+        return Text(ABSENT)
+    fewer = entry.seeds == 1 or entry.seeds < len(row.one_run_per_seed())
+    seeds = f" ({entry.seeds} seed{'s' * (entry.seeds > 1)})" * fewer
+    marks = " *" * entry.winner + " †" * entry.chosen_on_scored_split + " !" * entry.warned
+    return Text(_spell(entry.mean, "") + seeds + marks, entry.winner)
+
+
+def difference_text(entry: Entry | None) -> Text:
+    if entry is None or entry.difference is None:
+        return Text(ABSENT)
+    return Text(_spell(entry.difference, "+") + " (no interval)" * (entry.difference.margin is None))
+
+
+def _spell(estimate: Estimate, sign: str) -> str:
+    return f"{estimate.value:{sign}z.2f}" + ("" if estimate.margin is None else f" ± {estimate.margin:.2f}")
+
+
+def row_cost(row: Row) -> dict[str, float | str | None]:
+    """Means over seeds. Throughput leaves validation out; hours include it."""
+    runs = row.one_run_per_seed()
+    trainings = [run.results["training"] for run in runs if "training" in run.results]
+    peaks = [one["peak_memory_mib"] for one in trainings if one["peak_memory_mib"]]
+    rates = [one["samples"] / (one["seconds"] - one["validation_seconds"]) for one in trainings]
+    return {
+        **runs[0].results["cost"],
+        "peak_memory_mib": fmean(peaks) if peaks else None,
+        "samples_per_second": fmean(rates) if rates else None,
+        "training_hours": fmean(one["seconds"] for one in trainings) / 3600 if trainings else None,
+        "hardware": ", ".join(sorted({one["hardware"] for one in trainings})) or None,
+    }
+
+
+def cost_table(comparison: Comparison) -> Table:
+    formats = {
+        "parameters": ("parameters", ","),
+        "macs": ("forward MACs", ","),
+        "peak_memory_mib": ("peak training memory (MiB)", ",.0f"),
+        "samples_per_second": ("training samples/s", ",.0f"),
+        "training_hours": ("training hours", ".3g"),
+        "hardware": ("hardware", ""),
+    }
+    rows = []
+    for row in comparison.rows:
+        cost = row_cost(row)
+        cells = (ABSENT if cost[key] is None else format(cost[key], style) for key, (_, style) in formats.items())
+        rows.append([Text(cell) for cell in (row.label, str(len(row.one_run_per_seed())), *cells)])
+    return Table(f"{comparison.task}: cost", ["model", "seeds", *(title for title, _ in formats.values())], rows)
+
+
+def _warnings(comparison: Comparison) -> Iterator[str]:
+    for row in comparison.rows:
+        for score in comparison.scores:
+            for seed, record in row.scores.get(score.key, {}).items():
+                who = row.label if seed is None else f"{row.label}, seed {seed}"
+                yield from (f"{who}, {score.title}: {text}" for text in record["warnings"])
+
+
+def _protocol_note(score: Score) -> str:
+    record = score.example
+    details = {key: value for key, value in record["protocol"].items() if key not in ("threat", "parts", "eps")}
+    words = ", ".join(f"{key}={spell(value)}" for key, value in flatten(details).items())
+    missing = [f"Partial: {'; '.join(record['missing'])}."] * record["partial"]
+    return " ".join([f"{score.title}: {record['samples']:,} samples; {words}.", *missing, *record["notes"]])

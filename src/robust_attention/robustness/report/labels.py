@@ -1,0 +1,65 @@
+"""Names rows and columns by what sets them apart from the others."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from robust_attention.attention import AttentionPlan
+from robust_attention.errors import UserError
+from robust_attention.robustness.titles import score_title
+from robust_attention.settings import flatten, spell
+
+# Hashes, which tell a reader nothing: shown only where nothing else differs.
+_OPAQUE = ("data", "class_list", "parts", "data.fingerprint")
+
+
+def differing_keys(entries: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for entry in entries for key in entry)
+    return [key for key in keys if len({spell(entry.get(key)) for entry in entries}) > 1]
+
+
+def row_labels(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    trained = [flatten(settings) for settings in all_settings if "pretrained" not in settings]
+    shown = [key for key in differing_keys(trained) if not key.startswith("attention.")]
+    plain = [key for key in shown if key not in _OPAQUE]
+    data_keys = [key for key in plain if key.startswith("data.")]
+    kinds_of_data = {tuple(spell(flat.get(key)) for key in data_keys) for flat in trained}
+    if len({flat["data.fingerprint"] for flat in trained}) <= len(kinds_of_data):
+        shown = plain
+
+    labels = []
+    for settings in all_settings:
+        if "pretrained" in settings:
+            labels.append(settings["pretrained"])
+            continue
+        flat, name = flatten(settings), settings["attention"]["name"]
+        # One variant's defaults are not a difference from another's.
+        siblings = [other["attention"] for other in all_settings if other.get("attention", {}).get("name") == name]
+        options = dict.fromkeys([*_changed_options(settings), *differing_keys(siblings)])
+        words = [f"{key}={spell(settings['attention'].get(key))}" for key in options]
+        labels.append(" ".join([name, *words, *(f"{key}={spell(flat.get(key))}" for key in shown)]))
+    return labels
+
+
+def _changed_options(settings: Mapping[str, Any]) -> list[str]:
+    attention = {key: float(value) if value == "inf" else value for key, value in settings["attention"].items()}
+    try:
+        return list(AttentionPlan(settings["model"]["depth"], **attention).changed_settings())
+    except UserError:  # The variant is not installed here, so its defaults are unknown.
+        return [key for key in attention if key != "name"]
+
+
+def column_titles(protocols: Sequence[tuple[str, dict[str, Any]]], with_budget: bool = True) -> list[str]:
+    """A distinct title for each (suite, protocol)."""
+    titles = [score_title(suite, protocol, with_budget) for suite, protocol in protocols]
+    flat = [flatten(protocol) for _, protocol in protocols]
+    for opaque in (False, True):
+        namesakes = defaultdict(list)
+        for index, title in enumerate(titles):
+            namesakes[title].append(index)
+        for indices in namesakes.values():
+            keys = [key for key in differing_keys([flat[i] for i in indices]) if (key in _OPAQUE) == opaque]
+            for index in indices:
+                words = (f"{key}={spell(flat[index][key])}" for key in keys if key in flat[index])
+                titles[index] = " ".join([titles[index], *words])
+    return titles

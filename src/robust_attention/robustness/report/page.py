@@ -1,0 +1,93 @@
+"""A report as one HTML page that needs no other file, and no script."""
+
+import base64
+import io
+from collections.abc import Iterable, Mapping
+from importlib.resources import files
+from typing import NamedTuple
+
+import jinja2
+import matplotlib as mpl
+import numpy as np
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from robust_attention.robustness.report import curves
+from robust_attention.robustness.report.comparison import Row
+from robust_attention.robustness.report.document import Report
+from robust_attention.robustness.report.intervals import mean_of
+
+_MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚", "X": "✖"}
+_MOST_MARKERS = 12
+# Users' text is never mathematics; a fixed salt makes equal reports equal files.
+_PLOT_SETTINGS = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "report", "svg.fonttype": "none"}
+
+
+class Style(NamedTuple):
+    colour: str
+    marker: str
+
+    @property
+    def symbol(self) -> str:
+        return _MARKERS[self.marker]
+
+
+def as_html(report: Report) -> str:
+    sections = []
+    for comparison in report.comparisons:
+        markers = list(_MARKERS)
+        styles = {
+            row: Style(to_hex(mpl.colormaps["tab10"](index % 10)), markers[index % len(markers)])
+            for index, row in enumerate(comparison.rows)
+        }
+        galleries = {
+            "Accuracy against severity": curves.severity_curves(comparison),
+            "Accuracy against budget": curves.budget_curves(comparison),
+            "Training curves": curves.training_curves(comparison),
+        }
+        sections.append(
+            {
+                "tables": list(report.tables(comparison)),
+                "styles": styles,
+                "galleries": {heading: _draw_all(plots, styles) for heading, plots in galleries.items()},
+                "heat_maps": list(curves.heat_maps(comparison)),
+            }
+        )
+    templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = templates.from_string((files(__package__) / "page.html.jinja").read_text(encoding="utf-8"))
+    return page.render(sections=sections, notes=report.notes(), shade=_shade)
+
+
+def _shade(top1: float) -> str:
+    background = to_hex(mpl.colormaps["viridis"](top1 / 100))
+    return f"background:{background};color:{'#000' if top1 > 55 else '#fff'}"
+
+
+def _draw_all(plots: Iterable[curves.Curves], styles: Mapping[Row, Style]) -> dict[str, str]:
+    with mpl.rc_context(_PLOT_SETTINGS):
+        return {plot.title: _draw(plot, styles) for plot in plots}
+
+
+def _draw(plot: curves.Curves, styles: Mapping[Row, Style]) -> str:
+    """The mean over seeds in its 95% band, as a data URL."""
+    figure = Figure(figsize=(3.6, 2.6), layout="constrained")
+    axes = figure.subplots()
+    for row, points in plot.points.items():
+        x = sorted(points)
+        estimates = [mean_of(points[at]) for at in x]
+        y = np.array([estimate.value for estimate in estimates])
+        margin = np.array([estimate.margin or 0 for estimate in estimates])
+        colour, marker = styles[row]
+        axes.plot(x, y, color=colour, marker=marker, markersize=4, markevery=len(x) // _MOST_MARKERS + 1)
+        axes.fill_between(x, y - margin, y + margin, color=colour, alpha=0.15, linewidth=0)
+    if "top" in plot.y_label:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, -1), min(high, 101))
+    axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()

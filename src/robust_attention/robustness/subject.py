@@ -1,0 +1,81 @@
+"""The model under test, as suites see it: its classes, its input and its validation images."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from robust_attention.data.crops import Crop, evaluation_crop
+from robust_attention.data.images import LabelledImages
+from robust_attention.data.splits import ImageData
+from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.errors import UserError, some_of
+from robust_attention.hashing import digest
+from robust_attention.models import ImageClassifier
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The images of a set that a model can be asked about."""
+
+    images: LabelledImages
+    notes: list[str]
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {"classes": len(self.images.classes), "class_list": digest(sorted(self.images.classes), 8)}
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: ImageClassifier
+    data: ImageData
+
+    @property
+    def image_size(self) -> int:
+        return self.model.preprocessing.image_size
+
+    @cached_property
+    def crop(self) -> Crop:
+        return model_crop(self.model)
+
+    @cached_property
+    def validation(self) -> Selection:
+        """Predictions range over all of the model's classes."""
+        images, known = self.data.validation(), set(self.model.classes)
+        if self.data.classes is None and known & set(images.classes):
+            require_known_classes(images, known | set(imagenet_classes()), "The validation split", "the model")
+        return self.select(images, known | set(images.classes), "the validation split")
+
+    def select(self, images: LabelledImages, classes: Collection[str], where: str) -> Selection:
+        """Keep the logits of the `classes` that the model has, and the images that belong to those."""
+        wanted = set(classes)
+        shared = [name for name in self.model.classes if name in wanted]
+        kept = images.with_classes(shared) if shared else None
+        if kept is None or not len(kept):
+            raise UserError(
+                f"The model shares no class with {where}: it knows {some_of(list(self.model.classes))}, and the "
+                f"images show {some_of(list(images.classes))}. Score it on data that has its classes."
+            )
+        notes = []
+        if len(shared) < len(wanted):
+            notes.append(
+                f"The model has {len(shared):,} of the {len(wanted):,} classes of {where}, "
+                f"so {len(kept):,} of {len(images):,} images count."
+            )
+        if len(shared) == 1:
+            notes.append("With one class to choose from, every answer is right.")
+        return Selection(kept, notes)
+
+
+def model_crop(model: ImageClassifier) -> Crop:
+    view = model.preprocessing
+    return evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
+
+
+def require_known_classes(images: LabelledImages, known: Collection[str], where: str, owner: str) -> None:
+    if unknown := sorted(set(images.classes) - set(known)):
+        raise UserError(
+            f"{where} has the class folder {some_of(unknown)}, which is no class of {owner}; "
+            "move it away, or check that this is the right data."
+        )

@@ -1,0 +1,119 @@
+"""The attack suites. Their options are explained in `conf/suites/`."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from robust_attention.errors import UserError
+from robust_attention.robustness.attacks import gradient, libraries
+from robust_attention.robustness.attacks.spsa import spsa
+from robust_attention.robustness.attacks.square import square
+from robust_attention.robustness.attacks.target import Target
+from robust_attention.robustness.subject import Subject
+from robust_attention.robustness.suites.attack_suite import AttackSuite, LinfSuite
+from robust_attention.robustness.suites.base import register_suite
+from robust_attention.robustness.trials import Trial
+
+_AUTOATTACK_FEWEST_CLASSES = 4  # Its targeted loss looks at the four largest logits.
+
+
+@register_suite("noise")
+class Noise(LinfSuite):
+    access = "none"
+
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        return gradient.noise(target, budget)
+
+
+@register_suite("fgsm")
+class FGSM(LinfSuite):
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        return gradient.fgsm(target, budget)
+
+
+@register_suite("pgd")
+@dataclass(frozen=True, kw_only=True)
+class PGD(LinfSuite):
+    steps: int
+    step_size: float
+    random_start: bool
+
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        return gradient.pgd(target, budget, **self.arguments())
+
+
+@register_suite("spsa")
+@dataclass(frozen=True, kw_only=True)
+class SPSA(LinfSuite):
+    access = "queries"
+
+    steps: int
+    probes: int
+    probe_size: float
+    lr: float
+
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        return spsa(target, budget, **self.arguments())
+
+
+@register_suite("square")
+@dataclass(frozen=True, kw_only=True)
+class Square(LinfSuite):
+    access = "queries"
+    intervals: ClassVar = {"first_share": "(0, 1]"}
+
+    queries: int
+    first_share: float
+
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        return square(target, budget, **self.arguments())
+
+
+@register_suite("sld")
+@dataclass(frozen=True, kw_only=True)
+class SparseL1Descent(AttackSuite):
+    norm = "L1"
+    intervals: ClassVar = {"quantile": "[0, 1)"}
+
+    radius: float | Sequence[float]
+    steps: int
+    step_size: float
+    quantile: float
+
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        return libraries.sparse_l1_descent(target, budget, **self.arguments())
+
+
+@register_suite("cw")
+@dataclass(frozen=True, kw_only=True)
+class CarliniWagner(AttackSuite):
+    norm, spaces = "L2", ("pixel",)
+    intervals: ClassVar = {"confidence": "[0, inf)"}
+
+    radius: float | Sequence[float]
+    steps: int
+    searches: int
+    lr: float
+    first_constant: float
+    confidence: float
+
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        return libraries.carlini_wagner(target, budget, **self.arguments())
+
+
+@register_suite("autoattack")
+class AutoAttack(LinfSuite):
+    access, spaces = "both", ("pixel",)
+
+    def trials(self, subject: Subject) -> list[Trial]:
+        if importlib.util.find_spec("pyautoattack") is None:
+            raise UserError("autoattack is an extra; pip install 'robust-attention[autoattack]'.")
+        if len(subject.validation.images.classes) < _AUTOATTACK_FEWEST_CLASSES:
+            raise UserError(f"autoattack needs {_AUTOATTACK_FEWEST_CLASSES} classes or more; use pgd and square.")
+        return super().trials(subject)
+
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        return libraries.autoattack(target, budget)

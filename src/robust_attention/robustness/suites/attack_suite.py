@@ -1,0 +1,116 @@
+"""What the attack suites share: budgets, the space that they are in, and transfer from another model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from robust_attention.errors import UserError, some_of
+from robust_attention.models import ImageClassifier, load_model
+from robust_attention.models.checkpoints import weights_hash
+from robust_attention.options import require_choice, require_flag, require_integer, require_number
+from robust_attention.robustness.attacks.budgets import parse_budget
+from robust_attention.robustness.attacks.runner import AttackRunner
+from robust_attention.robustness.attacks.target import Target
+from robust_attention.robustness.subject import Subject
+from robust_attention.robustness.suites.base import Suite
+from robust_attention.robustness.trials import Trial
+
+_NOT_ARGUMENTS = ("samples", "seed", "eps", "radius", "protocol", "source")
+_NORMALISED_NOTE = (
+    "The budget is in normalised space, as the RPC authors have it: about 4.4 times weaker than in pixels, "
+    "not clipped to [0, 1], and aimed at the model's own prediction."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackSuite(Suite):
+    """Each budget is a record of its own. A subclass's fields are passed on to its attack."""
+
+    norm: ClassVar[str] = "Linf"
+    access: ClassVar[str] = "gradients"  # or "queries", "none" or "both"
+    spaces: ClassVar[Sequence[str]] = ("pixel", "normalised")
+    intervals: ClassVar[dict[str, str]] = {}  # of the options that may be other than positive
+
+    protocol: str
+    source: str | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice(self.key("protocol"), self.protocol, self.spaces)
+        self.budgets()
+        self.arguments()
+        if self.source is not None and self.access == "none":
+            raise UserError(f"{self.name} does not look at any model; leave {self.key('source')} out.")
+
+    def perturb(self, target: Target, budget: float) -> Tensor:
+        raise NotImplementedError
+
+    def budgets(self) -> list[float]:
+        if self.norm == "Linf":
+            return self.each("eps", parse_budget)
+        return self.each("radius", lambda key, radius: require_number(key, radius, "(0, inf)"))
+
+    def arguments(self) -> dict[str, Any]:
+        """Each is checked by its annotation."""
+        found: dict[str, Any] = {}
+        for field in fields(self):
+            key, value = self.key(field.name), getattr(self, field.name)
+            if field.name in _NOT_ARGUMENTS:
+                continue
+            if field.type is float:
+                found[field.name] = require_number(key, value, self.intervals.get(field.name, "(0, inf)"))
+            else:
+                found[field.name] = require_flag(key, value) if field.type is bool else require_integer(key, value)
+        return found
+
+    def trials(self, subject: Subject) -> list[Trial]:
+        source = None if self.source is None else self._load_source(subject)
+        return [self._trial(subject, budget, source) for budget in self.budgets()]
+
+    def _trial(self, subject: Subject, budget: float, source: ImageClassifier | None) -> Trial:
+        normalised, access = self.protocol == "normalised", self.access if source is None else "transfer"
+        protocol = {
+            "eps" if self.norm == "Linf" else "radius": budget,
+            "threat": {"norm": self.norm, "budget": budget, "access": access},
+            "space": self.protocol,
+            "labels": "predicted" if normalised else "true",
+            **self.arguments(),
+            "seed": self.seed,
+        }
+        if self.norm != "Linf":
+            protocol["image_size"] = subject.image_size
+        if source is not None:
+            protocol["source"] = weights_hash(source.network)
+        attack = AttackRunner(
+            perturb=self.perturb,
+            norm=self.norm,
+            budget=budget,
+            seed=self.seed,
+            check_gradients=access in ("gradients", "both"),
+            normalised=normalised,
+            source=source,
+        )
+        cells = [
+            self.validation_cell(subject, "attacked", options={"attack": self.name, **protocol}, attack=attack),
+            self.validation_cell(subject, "clean", reference=True),
+        ]
+        notes = [_NORMALISED_NOTE] * normalised + [f"Transferred from {self.source}."] * (source is not None)
+        return self.validation_trial(subject, protocol, cells, notes)
+
+    def _load_source(self, subject: Subject) -> ImageClassifier:
+        source = load_model(str(self.source))
+        if lacking := sorted(set(subject.validation.images.classes) - set(source.classes)):
+            raise UserError(f"{self.source} lacks the classes {some_of(lacking)}; transfer from a model that has them.")
+        if source.preprocessing.image_size != subject.image_size:
+            raise UserError(
+                f"{self.source} takes {source.preprocessing.image_size} px and the scored model "
+                f"{subject.image_size}; transfer from a model of the same size."
+            )
+        return source
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinfSuite(AttackSuite):
+    eps: float | str | Sequence[float | str]

@@ -1,0 +1,75 @@
+"""The common corruptions, generated on the validation images by the `imagecorruptions` library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_attention.errors import UserError
+from robust_attention.hashing import derive_seed
+from robust_attention.robustness.subject import Subject
+from robust_attention.robustness.suites.base import Suite, register_suite
+from robust_attention.robustness.suites.grid import chosen_grid, grid_protocol
+from robust_attention.robustness.trials import Trial
+
+_LIBRARY = "imagecorruptions-imaug"
+_SMALLEST_SIZE = 32
+# These two ignore NumPy's global generator, and most others refuse a seed.
+_TAKE_A_SEED = ("impulse_noise", "glass_blur")
+
+
+@dataclass(frozen=True)
+class Corrupt:
+    name: str
+    severity: int
+    seed: int
+
+    def __call__(self, pixels: Tensor, index: int) -> Tensor:
+        from imagecorruptions import corrupt
+
+        seed = derive_seed("corruption", self.seed, self.name, self.severity, index)
+        np.random.seed(seed)
+        options = {"seed": seed} if self.name in _TAKE_A_SEED else {}
+        image = np.ascontiguousarray(pixels.permute(1, 2, 0).numpy())
+        return torch.tensor(corrupt(image, self.severity, self.name, **options)).permute(2, 0, 1)
+
+
+@register_suite("corruptions")
+@dataclass(frozen=True, kw_only=True)
+class Corruptions(Suite):
+    corruptions: str | Sequence[str]
+    severities: int | Sequence[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        chosen_grid(self)
+
+    def trials(self, subject: Subject) -> list[Trial]:
+        if subject.image_size < _SMALLEST_SIZE:
+            raise UserError(
+                f"The corruptions need images of {_SMALLEST_SIZE} px or more, and the model takes "
+                f"{subject.image_size}; use suite=patch_corruption, or a larger model.image_size."
+            )
+        corruptions, severities = chosen_grid(self)
+        # A blur of so many pixels is stronger on a smaller image.
+        made = {
+            "generated_by": f"{_LIBRARY} {version(_LIBRARY)}",
+            "seed": self.seed,
+            "image_size": subject.image_size,
+        }
+        cells = [
+            self.validation_cell(
+                subject,
+                f"{name}/{level}",
+                options=made | {"corruption": name, "severity": level},
+                distort=Corrupt(name, level, self.seed),
+            )
+            for name in corruptions
+            for level in severities
+        ]
+        cells.append(self.validation_cell(subject, "clean", reference=True))
+        note = "These corruptions are generated, so the scores are not comparable with those on published files."
+        return [self.validation_trial(subject, grid_protocol(corruptions, severities) | made, cells, [note])]

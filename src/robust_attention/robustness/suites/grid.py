@@ -1,0 +1,32 @@
+"""The corruptions and severities that ImageNet-C and the generated corruptions choose from."""
+
+from typing import Any
+
+from robust_attention.errors import UserError
+from robust_attention.options import require_choice
+from robust_attention.robustness.metrics import ALEXNET_ERRORS
+from robust_attention.robustness.suites.base import Suite
+
+STANDARD = tuple(ALEXNET_ERRORS)
+EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
+SEVERITIES = (1, 2, 3, 4, 5)
+
+_GROUPS = {"standard": STANDARD, "extra": EXTRA, "all": STANDARD + EXTRA}
+
+
+def chosen_grid(suite: Suite) -> tuple[list[str], list[int]]:
+    """A suite's `corruptions` and `severities`, in the usual order."""
+    named = suite.each("corruptions", lambda key, name: require_choice(key, name, [*_GROUPS, *_GROUPS["all"]]))
+    wanted = {name for entry in named for name in _GROUPS.get(entry, [entry])}
+    return [name for name in _GROUPS["all"] if name in wanted], sorted(suite.each("severities", _severity))
+
+
+def grid_protocol(corruptions: list[str], severities: list[int]) -> dict[str, Any]:
+    group = next((name for name, members in _GROUPS.items() if tuple(corruptions) == members), None)
+    return {"corruptions": group or corruptions, "severities": severities}
+
+
+def _severity(key: str, value: object) -> int:
+    if type(value) is not int or value not in SEVERITIES:
+        raise UserError(f"{key} has {value!r}; give whole numbers from 1 to 5.")
+    return value

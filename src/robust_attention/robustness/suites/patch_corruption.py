@@ -1,0 +1,96 @@
+"""Sparse, gross outliers, which is what robust PCA is meant to remove: some patches are replaced whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_attention.data.crops import Crop
+from robust_attention.data.images import LabelledImages
+from robust_attention.errors import UserError
+from robust_attention.hashing import derive_seed
+from robust_attention.options import require_choice, require_integer, require_number
+from robust_attention.robustness.subject import Subject
+from robust_attention.robustness.suites.base import Suite, register_suite
+from robust_attention.robustness.trials import Trial
+
+_FILLS = ("noise", "zeros", "other_image")
+_USUAL_PATCH_SIZE = 16
+
+
+@dataclass(frozen=True)
+class ReplacePatches:
+    """An image loses the same patches under every fill, and a larger share adds to a smaller one's."""
+
+    fill: str
+    share: float
+    patch_size: int
+    seed: int
+    donors: LabelledImages
+    crop: Crop
+
+    def __call__(self, pixels: Tensor, index: int) -> Tensor:
+        random = np.random.RandomState(derive_seed("patches", self.seed, index))
+        side = pixels.shape[-1] // self.patch_size
+        chosen = random.permutation(side * side).reshape(side, side) < round(self.share * side * side)
+        mask = torch.from_numpy(chosen.repeat(self.patch_size, 0).repeat(self.patch_size, 1))
+        if self.fill == "noise":
+            filling = torch.from_numpy(random.randint(0, 256, tuple(pixels.shape), dtype=np.uint8))
+        elif self.fill == "other_image":
+            filling = self.crop(self.donors.decode((index + random.randint(1, len(self.donors))) % len(self.donors)))
+        else:
+            filling = torch.zeros_like(pixels)
+        return torch.where(mask, filling, pixels)
+
+
+@register_suite("patch_corruption")
+@dataclass(frozen=True, kw_only=True)
+class PatchCorruption(Suite):
+    shares: float | Sequence[float]
+    fills: str | Sequence[str]
+    patch_size: int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._grid()
+        if self.patch_size is not None:
+            require_integer(self.key("patch_size"), self.patch_size)
+
+    def _grid(self) -> tuple[list[str], list[float]]:
+        fills = self.each("fills", lambda key, fill: require_choice(key, fill, _FILLS))
+        shares = self.each("shares", lambda key, share: require_number(key, share, "[0, 1]"))
+        return sorted(fills, key=_FILLS.index), sorted(shares)
+
+    def trials(self, subject: Subject) -> list[Trial]:
+        fills, shares = self._grid()
+        images, size = subject.validation.images, self._patch_size(subject)
+        if "other_image" in fills and len(images) < 2:
+            raise UserError(f"The fill other_image needs two images or more; leave it out of {self.key('fills')}.")
+        made = {"patch_size": size, "seed": self.seed, "image_size": subject.image_size}
+        cells = [
+            self.validation_cell(
+                subject,
+                f"{fill}/{share:g}",
+                options=made | {"fill": fill, "share": share},
+                distort=ReplacePatches(fill, share, size, self.seed, images, subject.crop),
+            )
+            for fill in fills
+            for share in shares
+        ]
+        cells.append(self.validation_cell(subject, "clean", reference=True))
+        patches = (subject.image_size // size) ** 2
+        counts = ", ".join(str(round(share * patches)) for share in shares)
+        note = f"The shares replace {counts} of {patches} patches."
+        return [self.validation_trial(subject, {"fills": fills, "shares": shares, **made}, cells, [note])]
+
+    def _patch_size(self, subject: Subject) -> int:
+        embedding = getattr(subject.model.network, "patch_embed", None)
+        size = self.patch_size or getattr(embedding, "patch_size", [_USUAL_PATCH_SIZE])[0]
+        if subject.image_size % size:
+            raise UserError(
+                f"Patches of {size} px do not tile images of {subject.image_size} px; "
+                f"set {self.key('patch_size')} to a divisor."
+            )
+        return size

@@ -1,0 +1,54 @@
+"""Short names for scores, and their tables in a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from robust_attention.robustness.attacks.budgets import spell_budget
+
+METRIC_NAMES = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "mce": "mCE",
+    "relative_mce": "relative mCE",
+    "aupr": "AUPR",
+    "auroc": "AUROC",
+    "fpr95": "FPR at 95%",
+}
+LOWER_IS_BETTER = ("mce", "relative_mce", "fpr95")
+
+
+def score_title(suite: str, protocol: dict[str, Any], with_budget: bool = True) -> str:
+    """The suite, and the parts of its protocol that a reader must never miss."""
+    words = [suite]
+    if with_budget and "eps" in protocol:
+        words.append(spell_budget(protocol["eps"]))
+    if with_budget and "radius" in protocol:
+        words.append(f"{protocol['threat']['norm']} {protocol['radius']:g}")
+    remarks = [
+        *(["generated"] if "generated_by" in protocol else []),
+        *(["normalised space"] if protocol.get("space") == "normalised" else []),
+        *(["transferred"] if "source" in protocol else []),
+        *(["holdout"] if protocol.get("split") == "holdout" else []),
+        *protocol.get("attacks", []),
+    ]
+    return " ".join(words) + (f" ({', '.join(remarks)})" if remarks else "")
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the head. No cell is ever cut short to fit a terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def score_table(records: Sequence[dict[str, Any]]) -> str:
+    """An evaluation's scores, with what is missing from each, its notes and its warnings."""
+    rows, remarks = [["suite", "samples", "scores"]], {}
+    for record in records:
+        title = score_title(record["suite"], record["protocol"])
+        scores = "  ".join(f"{METRIC_NAMES.get(name, name)} {value:.2f}" for name, value in record["metrics"].items())
+        rows.append([title + " (partial)" * record["partial"], f"{record['samples']:,}", scores])
+        remarks |= {f"{record['suite']} is partial: {text}.": None for text in record["missing"]}
+        remarks |= dict.fromkeys(record["notes"])
+        remarks |= {f"WARNING, {title}: {text}": None for text in record["warnings"]}
+    return "\n".join([aligned(rows), *remarks])
