@@ -1,0 +1,2 @@
+layers: all
+share_qk: false

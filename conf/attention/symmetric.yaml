@@ -1,0 +1,3 @@
+# Softmax with q tied to k: RPC's fair baseline.
+layers: all
+share_qk: true

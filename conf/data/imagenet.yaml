@@ -1,0 +1,9 @@
+source: files
+root: null # a folder, or hf:<name>; null: $DATA_ROOT/<task>
+train_split: train
+val_split: null # null: val, validation or valid
+classes: null # a number of classes, a list, or a file with one on each line
+fraction: 1.0 # of each class's training images
+holdout: 0.0 # this share of train is validated on, in place of the validation split
+crop_fraction: 0.875 # for scoring: resize to image_size / crop_fraction, and crop the centre
+workers: auto # for each device

@@ -1,0 +1,31 @@
+defaults:
+  - _self_
+  - hydra/quiet@hydra: default
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+checkpoint: ??? # a run folder, a checkpoint, timm/<name>, a folder of runs, a glob, or a list of those
+weights: raw # or ema
+task: null # comes from the checkpoint; if given, it must agree
+
+suite: clean # one or a list
+suites: {} # suites.<name>.<option>; the defaults are the training run's, then those in conf/suites/
+seed: null # if given, every suite's seed
+
+data: # null: as in training
+  root: null
+  val_split: null
+  holdout: null # 0 scores the validation split of a run that held out a part of train
+  workers: auto
+attention:
+  backend: auto
+
+batch_size: 128 # on each device
+trainer:
+  accelerator: auto
+  devices: 1
+  num_nodes: 1
+  precision: 32-true
+
+run_dir: null # null: the checkpoint's own run folder
+runs_root: runs # where a timm model's scores go

@@ -1,0 +1,10 @@
+# @package _global_
+# The authors' segmentation backbone: 6 iterations in the first layer.
+defaults:
+  - override /task: imagenet
+  - override /attention: rpc
+
+model:
+  init: torch
+attention:
+  iterations: 6

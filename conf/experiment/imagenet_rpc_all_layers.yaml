@@ -1,0 +1,11 @@
+# @package _global_
+# RPC-SymViT-tiny with 2 iterations in every layer, as in the authors' attack scripts.
+defaults:
+  - override /task: imagenet
+  - override /attention: rpc
+
+model:
+  init: torch
+attention:
+  layers: all
+  iterations: 2

@@ -1,0 +1,8 @@
+# @package _global_
+# The RPC paper's baseline, SymViT-tiny, as the authors' code trains it.
+defaults:
+  - override /task: imagenet
+  - override /attention: symmetric
+
+model:
+  init: torch

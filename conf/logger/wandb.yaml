@@ -1,0 +1,4 @@
+name: wandb
+project: robust-attention
+entity: null
+offline: false

@@ -1,0 +1,2 @@
+samples: null # a limit on the images, which are the same for every model
+seed: 0

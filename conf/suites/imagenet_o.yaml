@@ -1,0 +1,3 @@
+root: null # null: $DATA_ROOT/imagenet_o
+samples: null # a limit on the images, which are the same for every model
+seed: 0

@@ -1,0 +1,8 @@
+eps: 4/255 # one budget or a list
+steps: 20
+step_size: 0.15 # a share of eps
+random_start: true
+protocol: pixel # or normalised, the RPC authors' weaker one
+source: null # a second checkpoint to craft the images on
+samples: null # a limit on the images, which are the same for every model
+seed: 0

@@ -1,0 +1,7 @@
+eps: 4/255 # one budget or a list
+queries: 5000
+first_share: 0.8 # of the image, covered by the first squares
+protocol: pixel # or normalised, the RPC authors' weaker one
+source: null # a second checkpoint to craft the images on
+samples: 1000 # a limit on the images, which are the same for every model
+seed: 0

@@ -1,0 +1,33 @@
+# Later entries win: a task picks its recipe, an experiment changes it, and the command line has the last word.
+defaults:
+  - _self_
+  - optional attention: rpc # A variant needs no file: its options come from its class.
+  - model: deit_tiny
+  - data: imagenet
+  - augment: deit
+  - optim: deit
+  - trainer: default
+  - logger: csv
+  - task: digits
+  - experiment: null
+  - debug: null
+  - hydra/quiet@hydra: default
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+attention:
+  name: ${hydra:runtime.choices.attention}
+
+seed: 0
+batch_size: 1024 # over all devices and accumulation steps
+max_device_batch: 256 # a device accumulates gradients above this
+ema:
+  enabled: false
+  decay: 0.99996
+
+suite: clean # one or a list, scored after training; clean always is
+suites: {} # suites.<name>.<option>; the defaults are in conf/suites/
+
+run_dir: null # null: <runs_root>/<task>/<settings>-<hash>/seed<k>
+runs_root: runs
+checkpoint_minutes: 30 # last.ckpt is saved this often, and after each epoch

@@ -1,0 +1,29 @@
+"""The commands. Only this package knows Hydra, and it imports torch late, so that `--help` is instant."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from robust_attention.cli.console import mistakes_as_messages
+from robust_attention.errors import UserError
+
+_COMMANDS = {
+    "train": ("train", "train a model, and score it"),
+    "eval": ("evaluate", "score checkpoints on robustness suites"),
+    "report": ("report", "compare runs in tables and plots"),
+}
+
+
+def main(command: str | None = None, arguments: Sequence[str] | None = None) -> None:
+    """`train.py` and `eval.py` give their command; `robust-attention` reads it from its arguments."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    with mistakes_as_messages():
+        if command is None:
+            command = words.pop(0) if words else "--help"
+        if command in ("-h", "--help"):
+            listed = "".join(f"\n  {name:8}{purpose}" for name, (_, purpose) in _COMMANDS.items())
+            print(f"usage: robust-attention COMMAND [--help | options]\n{listed}")
+        elif command in _COMMANDS:
+            importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").main(words)
+        else:
+            raise UserError(f"There is no command '{command}'; choose from {', '.join(_COMMANDS)}.")

@@ -1,0 +1,116 @@
+"""Runs a job under Hydra, hands it its config as plain data, and puts Hydra's errors into one line."""
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from robust_attention.cli.console import Failures, open_console
+from robust_attention.errors import UserError, first_line
+from robust_attention.options import require_known
+from robust_attention.settings import flatten
+
+Config = dict[str, Any]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has the configs inside the package; a checkout has them at its top.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+# Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
+_OPEN_KEY = re.compile(r"(attention|trainer|suites)\.[\w.]+=")
+_PATH_KEY = re.compile(r"(\+{0,2}(?:checkpoint|run_dir|runs_root|[\w.]+\.(?:root|source|classes))=)(.*)", re.DOTALL)
+
+
+def run_hydra(name: str, words: Sequence[str], job: Callable[[Config], None]) -> None:
+    command_line, failures = list(sys.argv), Failures()
+
+    def start(config: DictConfig) -> None:
+        sys.argv = list(command_line)  # Lightning starts the other ranks with it.
+        open_console()
+        if not in_sweep():
+            return job(_plain(config, name))
+        with failures.attempt(" ".join(HydraConfig.get().overrides.task)):
+            return job(_plain(config, name))
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print its own account of an error, and exit.
+    sys.argv = [command_line[0], *map(_for_hydra, words)]
+    try:
+        hydra.main(str(CONF), name, version_base="1.3")(start)()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_explain(error, name)) from error
+    finally:
+        sys.argv = command_line
+    failures.raise_any()
+
+
+def in_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def read_config(file: str) -> Config:
+    return OmegaConf.to_container(OmegaConf.load(CONF / file), resolve=True)  # type: ignore[return-value]
+
+
+def group_choices(group: str) -> list[str]:
+    return sorted(file.stem for file in (CONF / group).glob("*.yaml"))
+
+
+def _plain(config: DictConfig, name: str) -> Config:
+    content: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    own = OmegaConf.load(CONF / f"{name}.yaml")
+    groups = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger") if name == "train" else ()
+    require_known(name, content, [*groups, *(str(key) for key in own if key not in ("defaults", "hydra"))])
+    return content
+
+
+def _for_hydra(word: str) -> str:
+    """No key needs a `+`, and no path needs quotes for its brackets, signs or accents."""
+    if path := _PATH_KEY.fullmatch(word):
+        key, value = path.groups()
+        # An existing path is taken as it stands, even if it has commas.
+        exists = value not in ("", "null") and not value.isdecimal() and os.path.exists(value)  # noqa: PTH110
+        if exists or not _parses(word):
+            word = key + "'" + re.sub(r"(\\*)('|$)", lambda end: 2 * end[1] + ("\\'" if end[2] else ""), value) + "'"
+    return "++" + word if _OPEN_KEY.match(word) else word
+
+
+def _parses(word: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([word])
+    except HydraException:
+        return False
+    return True
+
+
+def _explain(error: Exception, name: str) -> str:
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} is not set; add {error.full_key}=..., or see --help."
+    if isinstance(error, OverrideParseException):
+        return f"'{error.override}' cannot be read; write key=value, and a list as key=[a,b]."
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        return f"There is no {group} '{choice}'; choose from {', '.join(error.options)}."
+    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+        return f"{name} has no key '{unknown[1]}'; {_suggest(unknown[1], name)}."
+    if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
+        return f"'{ambiguous[1].lstrip('+')}' has several values; add -m to sweep them, or write a list as [a,b]."
+    return f"The configuration is wrong: {first_line(error)}; see --help."
+
+
+def _suggest(key: str, name: str) -> str:
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        defaults: Any = OmegaConf.to_container(hydra.compose(name))
+    keys = [known for known in flatten(defaults) if known != key]
+    close = [known for known in keys if known.endswith(f".{key}")] or difflib.get_close_matches(key, keys, 2)
+    return f"try {' or '.join(close)}" if close else "see --help for the keys"

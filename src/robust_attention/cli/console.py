@@ -1,0 +1,95 @@
+"""What a command prints: news on stdout, warnings and a user's mistakes on stderr."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from robust_attention.errors import UserError, explain
+
+log = logging.getLogger("robust_attention")
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
+_INTERRUPTED = 130
+
+
+class _Console(logging.Handler):
+    """Speaks on the first rank only, and gives each warning once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES) or message in self._warned:
+            return
+        if record.levelno < logging.WARNING:
+            print(message, flush=True)
+        else:
+            self._warned.add(message)
+            print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def open_console() -> None:
+    log.handlers, log.propagate = [_Console()], False
+    log.setLevel(logging.INFO)
+
+
+def quieten_libraries() -> None:
+    """A run announces its own set-up, and has chosen what Lightning would advise on."""
+    from lightning.fabric.utilities.warnings import disable_possible_user_warnings
+
+    disable_possible_user_warnings()
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # Some of ImageNet's files have broken EXIF blocks, which do not matter to the pixels.
+    warnings.filterwarnings("ignore", ".*(EXIF|Metadata Warning|Truncated File Read)", module="PIL")
+    warnings.filterwarnings("ignore", r".*LeafSpec.* is deprecated")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+
+@contextmanager
+def mistakes_as_messages() -> Iterator[None]:
+    open_console()
+    try:
+        yield
+    except (UserError, OSError) as error:
+        if os.environ.get("ROBUST_ATTENTION_TRACEBACK"):
+            raise
+        print(f"error: {describe(error)}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
+        raise SystemExit(_INTERRUPTED) from None
+
+
+def describe(error: UserError | OSError) -> str:
+    if isinstance(error, UserError):
+        return explain(error)
+    return f"{str(error).strip().splitlines()[-1]}; check the path, its permissions and the free space."
+
+
+class Failures:
+    """Lets a sweep go on past one job's bad input, and fail at its end."""
+
+    def __init__(self) -> None:
+        self._failed = self._tried = 0
+
+    @contextmanager
+    def attempt(self, job: str) -> Iterator[None]:
+        self._tried += 1
+        try:
+            yield
+        except (UserError, OSError) as error:
+            self._failed += 1
+            log.warning("%s: %s", job, describe(error))
+
+    def raise_any(self) -> None:
+        if self._failed:
+            raise UserError(
+                f"{self._failed} of {self._tried} jobs failed, as said above; mend them and run this again."
+            )

@@ -1,0 +1,15 @@
+"""The `train` command."""
+
+from collections.abc import Sequence
+
+from robust_attention.cli.composing import Config, run_hydra
+
+
+def main(words: Sequence[str]) -> None:
+    run_hydra("train", words, _job)
+
+
+def _job(config: Config) -> None:
+    from robust_attention.cli.train_job import train
+
+    train(config)

@@ -1,0 +1,1 @@
+"""Training on Lightning: one module for each task, and what every task shares."""

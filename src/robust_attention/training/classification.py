@@ -1,0 +1,129 @@
+"""Image classification with DeiT's recipe."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics.classification import MulticlassAccuracy
+
+from robust_attention.attention import AttentionPlan
+from robust_attention.data.augmentation import Augmentation, AugmentedImages
+from robust_attention.data.crops import CroppedImages, evaluation_crop
+from robust_attention.data.images import LabelledImages
+from robust_attention.data.sampler import EpochOrder
+from robust_attention.data.seeding import seed_cpu
+from robust_attention.data.splits import ImageData
+from robust_attention.hashing import derive_seed
+from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
+from robust_attention.models.blocks import Extras
+from robust_attention.models.checkpoints import model_entries
+from robust_attention.models.vit import ViTShape
+from robust_attention.options import require_number
+from robust_attention.training.launch import Launch
+from robust_attention.training.module import TaskModule
+from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationRecipe:
+    """Making one checks every option, and reads no data."""
+
+    task: str
+    shape: ViTShape
+    attention: Mapping[str, Any]
+    data: ImageData
+    crop_fraction: float
+    augmentation: Augmentation
+    optimiser: OptimiserOptions
+    ema: EmaOptions
+
+    def __post_init__(self) -> None:
+        require_number("data.crop_fraction", self.crop_fraction, "(0, 1]")
+        plan = AttentionPlan(self.shape.depth, **self.attention)
+        for layer in plan.layers:
+            plan.build(self.shape.site(layer))
+
+
+class Classification(TaskModule):
+    monitored = "val/top1"
+
+    def __init__(self, recipe: ClassificationRecipe, launch: Launch) -> None:
+        train, validation = recipe.data.for_training()
+        order = EpochOrder(len(train), launch.batch.size, launch.seed, recipe.augmentation.repeats, launch.step_limit)
+        seed_cpu(derive_seed("weights", launch.seed))
+        network = VisionTransformer(recipe.shape, len(train.classes), recipe.attention)
+        view = Preprocessing(recipe.shape.image_size, recipe.crop_fraction)
+        augment = recipe.augmentation.transform(view.image_size, view.mean, view.std)
+        crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
+        super().__init__(
+            network,
+            AugmentedImages(train, augment),
+            order,
+            CroppedImages(validation, crop),
+            len(validation),
+            recipe.optimiser,
+            recipe.ema,
+            launch,
+        )
+        self.recipe = recipe
+        # Not a submodule, or the network's weights would be listed twice.
+        self._classifier = [ImageClassifier(network, train.classes, view)]
+        self.settings = self._settings(train)
+
+        classes = len(train.classes)
+        self._validation_loss = MeanMetric(nan_strategy="disable")
+        self._accuracy = MetricCollection(
+            {f"val/top{k}": MulticlassAccuracy(classes, min(k, classes), "micro", validate_args=False) for k in (1, 5)},
+            compute_groups=False,
+        )
+
+    @property
+    def classifier(self) -> ImageClassifier:
+        return self._classifier[0]
+
+    def _settings(self, train: LabelledImages) -> dict[str, Any]:
+        recipe = self.recipe
+        return {
+            "task": recipe.task,
+            "attention": self.network.plan.settings(),
+            "model": asdict(recipe.shape),
+            "data": {
+                "fingerprint": train.fingerprint(),
+                "classes": len(train.classes),
+                "fraction": recipe.data.fraction,
+                "holdout": recipe.data.holdout,
+                "crop_fraction": recipe.crop_fraction,
+            },
+            "augment": asdict(recipe.augmentation),
+            "optim": asdict(recipe.optimiser),
+            "ema": {"decay": recipe.ema.decay} if recipe.ema.enabled else None,
+            **self.launch.settings(self.order.steps_per_epoch),
+        }
+
+    def model_entries(self) -> dict[str, Any]:
+        return model_entries(self.classifier)
+
+    def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
+        images, targets = self.recipe.augmentation.mix(*batch, len(self.classifier.classes))
+        logits, extras = self.network.forward_with_extras(images)
+        return cross_entropy(logits.float(), targets), extras
+
+    def on_validation_start(self) -> None:
+        self.classifier.to(self.device)
+
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        pixels, labels = batch
+        logits = self.classifier(pixels.to(torch.float32) / 255).float()
+        self._validation_loss.update(cross_entropy(logits, labels, reduction="none"))
+        self._accuracy.update(logits, labels)
+
+    def validation_metrics(self) -> dict[str, float]:
+        metrics = {name: 100 * share.item() for name, share in self._accuracy.compute().items()}
+        metrics["val/loss"] = self._validation_loss.compute().item()
+        self._accuracy.reset()
+        self._validation_loss.reset()
+        return metrics

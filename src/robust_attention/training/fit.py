@@ -1,0 +1,104 @@
+"""Trains a module in its run folder, from the start or from where it stopped."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
+
+from robust_attention.errors import explain
+from robust_attention.files import write_text
+from robust_attention.models.blocks import describe_attention
+from robust_attention.models.checkpoints import read_checkpoint
+from robust_attention.provenance import environment, hardware_name
+from robust_attention.runs import RunFolder, write_versioned
+from robust_attention.settings import canonical
+from robust_attention.training.checkpointing import AtomicCheckpointIO, Checkpoints
+from robust_attention.training.loggers import LoggerOptions
+from robust_attention.training.module import TaskModule
+from robust_attention.training.monitor import Diverged, Monitor, Progress
+from robust_attention.training.ownership import claim
+
+log = logging.getLogger(__name__)
+
+
+def fit(module: TaskModule, folder: RunFolder, logger: LoggerOptions, config: dict[str, Any]) -> Progress:
+    """`config` is only stored. A finished run is not trained again, and starts no other ranks."""
+    launch, settings = module.launch, canonical(module.settings)
+    leads = launch.devices.rank == 0
+    monitor = Monitor(module)
+    identity = {"seed": launch.seed, "settings": settings}
+    # Outside a run's folder, a checkpoint must still say how it was made.
+    run_entry = {**identity, "config": config, "environment": environment(launch.devices.device)}
+    saved = Progress(total_steps=module.total_steps)
+
+    def set_state(state: str, error: str | None = None) -> None:
+        if leads:
+            steps = {"step": saved.step, "total_steps": saved.total_steps}
+            write_versioned(folder.status_file, {"state": state, "error": error, **steps, **identity})
+
+    def on_saved() -> None:
+        nonlocal saved
+        saved = Progress(**asdict(monitor.progress))
+        set_state("running")
+
+    with ExitStack() as stack:
+        if leads:
+            stack.enter_context(claim(folder, launch.seed, settings))
+        resumed = folder.last_checkpoint if folder.last_checkpoint.is_file() else None
+        if resumed:
+            saved = Progress(**read_checkpoint(resumed)["progress"])
+        if saved.step >= module.total_steps:
+            log.info("%s has finished training, and is not trained again.", folder.path)
+            set_state("finished")
+            return saved
+
+        _announce(module, folder, saved.step)
+        set_state("running")
+        if leads:
+            write_text(folder.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        arguments = launch.trainer_arguments()
+        callbacks: list[Callback] = [monitor, Checkpoints(folder, module, monitor, run_entry, on_saved)]
+        if arguments.get("enable_progress_bar", True):
+            callbacks.append(TQDMProgressBar())
+        try:
+            trainer = Trainer(
+                **arguments,
+                logger=stack.enter_context(logger.open(folder.path)),
+                callbacks=callbacks,
+                plugins=[AtomicCheckpointIO()],
+                default_root_dir=folder.path,
+            )
+            for destination in trainer.loggers:
+                destination.log_hyperparams({"seed": launch.seed, **settings})
+            trainer.fit(module, ckpt_path=resumed)
+        except Exception as error:
+            set_state("diverged" if isinstance(error, Diverged) else "failed", explain(error))
+            raise
+        except BaseException:
+            set_state("stopped")
+            raise
+        set_state("finished" if saved.step >= module.total_steps else "stopped")
+    return saved
+
+
+def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
+    launch, order, optimiser = module.launch, module.order, module.optimiser_options
+    devices = launch.devices
+    backends = describe_attention(module.network, devices.device, devices.dtype, training=True)
+    parameters = sum(weight.numel() for weight in module.network.parameters())
+    warmup = round(optimiser.warmup_epochs * order.steps_per_epoch)
+    lines = [
+        f"Run folder: {folder.path}",
+        f"Model: {parameters:,} parameters, {devices.precision} on {hardware_name(devices.device)}",
+        *backends,
+        f"Data: {order.samples:,} training and {module.validation_count:,} validation samples",
+        f"Effective batch: {launch.batch}",
+        f"Learning rate: {optimiser.peak_rate(launch.batch.size):.3g} at its peak, after {warmup:,} warm-up steps",
+        f"Steps: {module.total_steps:,}, at {order.steps_per_epoch:,} an epoch"
+        + (f"; going on from step {step:,}" if step else ""),
+    ]
+    log.info("\n".join(lines))

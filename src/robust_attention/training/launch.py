@@ -1,0 +1,109 @@
+"""The options of a training run that every task shares, checked before any data is read."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from lightning import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+
+from robust_attention.data.loading import count_workers
+from robust_attention.errors import UserError
+from robust_attention.options import require_integer, require_known, require_number
+from robust_attention.training.batches import BatchPlan
+from robust_attention.training.devices import find_devices
+
+_NOT_OFFERED = {
+    "logger": "use logger=csv, tensorboard or wandb",
+    "default_root_dir": "use run_dir or runs_root",
+    "enable_checkpointing": "a run always saves checkpoints",
+    "overfit_batches": "use data.fraction",
+    "use_distributed_sampler": "the run deals samples to the devices itself",
+    "limit_test_batches": "use suites.<name>.samples",
+    "limit_predict_batches": "use suites.<name>.samples",
+    **dict.fromkeys(("callbacks", "plugins", "barebones", "model_registry"), "the run sets that up itself"),
+}
+_AFFECT_TRAINING = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
+
+
+class Launch:
+    """`trainer` holds Lightning's arguments. Those that count batches count global ones."""
+
+    def __init__(
+        self,
+        trainer: Mapping[str, Any],
+        *,
+        seed: int,
+        batch_size: int,
+        max_device_batch: int = 256,
+        workers: int | str = "auto",
+        checkpoint_minutes: float = 30,
+    ) -> None:
+        self.seed = require_integer("seed", seed, minimum=0)
+        self.checkpoint_minutes = require_number("checkpoint_minutes", checkpoint_minutes, "[0, inf]")
+        self._options = options = _checked(trainer)
+        accumulation = options.pop("accumulate_grad_batches", None)
+        self.step_limit = options.pop("limit_train_batches", None)
+        self.devices = find_devices(options)
+        self.batch = BatchPlan.fit(batch_size, self.devices.ranks, max_device_batch, accumulation)
+        self.workers = count_workers(workers, self.devices.device, self.devices.per_node)
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        limits = {"max_steps": 1, "max_epochs": steps_per_epoch}
+        return min(self._options[name] * steps for name, steps in limits.items() if name in self._options)
+
+    def settings(self, steps_per_epoch: int) -> dict[str, Any]:
+        """The part that affects the weights."""
+        trainer = {name: self._options.get(name) for name in _AFFECT_TRAINING}
+        trainer["precision"] = self.devices.precision
+        trainer["limit_train_batches"] = None if self.step_limit is None else steps_per_epoch
+        return {"batch_size": self.batch.size, "trainer": trainer}
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        arguments = {
+            "max_epochs": -1,
+            "num_sanity_val_steps": 0,
+            "enable_model_summary": False,
+            **self._options,
+            "precision": self.devices.precision,
+            "accumulate_grad_batches": self.batch.accumulation,
+            "use_distributed_sampler": False,
+            "enable_checkpointing": False,
+        }
+        if type(arguments.get("val_check_interval")) is int:
+            arguments["val_check_interval"] *= self.batch.accumulation
+        if self.devices.ranks > 1 and arguments.get("strategy", "auto") in ("auto", "ddp"):
+            # Ranks validate on unequal numbers of batches, so a forward pass must not communicate.
+            arguments["strategy"] = DDPStrategy(broadcast_buffers=False)
+        return arguments
+
+
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in given.keys() & _NOT_OFFERED.keys():
+        raise UserError(f"trainer.{name} cannot be set; {_NOT_OFFERED[name]}.")
+    known = [name for name in inspect.signature(Trainer).parameters if name not in _NOT_OFFERED]
+    require_known("trainer", given, known)
+    # Lightning gives a meaning of its own to a null validation period.
+    options = {key: value for key, value in given.items() if value is not None or key == "check_val_every_n_epoch"}
+
+    # Lightning's own fast_dev_run would switch the checkpoints off, and with them the scoring.
+    if steps := options.pop("fast_dev_run", False):
+        steps = 1 if steps is True else require_integer("trainer.fast_dev_run", steps)
+        options |= {"max_steps": steps, "limit_val_batches": steps}
+    for name in ("max_epochs", "max_steps"):
+        if options.get(name) == -1:
+            del options[name]
+    for name in options.keys() & {"max_epochs", "max_steps", "log_every_n_steps"}:
+        require_integer(f"trainer.{name}", options[name])
+    if not options.keys() & {"max_epochs", "max_steps"}:
+        raise UserError("The schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
+    if isinstance(limit := options.get("limit_train_batches", 1), float):
+        if require_number("trainer.limit_train_batches", limit, "(0, 1]") == 1:
+            del options["limit_train_batches"]
+    else:
+        require_integer("trainer.limit_train_batches", limit)
+    if "gradient_clip_val" in options:
+        require_number("trainer.gradient_clip_val", options["gradient_clip_val"], "[0, inf)")
+    if any(word in str(options.get("strategy")) for word in ("spawn", "fork", "notebook", "fsdp", "deepspeed")):
+        raise UserError(f"trainer.strategy={options['strategy']} is not supported; use auto or ddp.")
+    return options

@@ -1,0 +1,115 @@
+"""What the Lightning module of every task does alike: seeding, the schedule, EMA and checkpoint content."""
+
+from typing import Any, ClassVar
+
+import torch
+from lightning import LightningModule
+from timm.utils import ModelEmaV3
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from robust_attention.data.loading import make_loader
+from robust_attention.data.sampler import EpochOrder, RankSampler
+from robust_attention.data.seeding import seed_cpu
+from robust_attention.errors import UserError
+from robust_attention.hashing import derive_seed
+from robust_attention.models.blocks import Extras
+from robust_attention.models.checkpoints import WEIGHTS_KEYS
+from robust_attention.models.vit import VisionTransformer
+from robust_attention.training.launch import Launch
+from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+
+
+class TaskModule(LightningModule):
+    """A task adds its loss, its validation, and the entries that rebuild its model."""
+
+    monitored: ClassVar[str]  # the validation metric whose highest value makes `best.ckpt`
+    settings: dict[str, Any]  # all that affects training, the seed aside
+
+    def __init__(
+        self,
+        network: VisionTransformer,
+        train_samples: Dataset[Any],
+        order: EpochOrder,
+        validation_samples: Dataset[Any],
+        validation_count: int,
+        optimiser: OptimiserOptions,
+        ema: EmaOptions,
+        launch: Launch,
+    ) -> None:
+        super().__init__()
+        if validation_count < launch.devices.ranks:
+            raise UserError(f"There are fewer validation samples ({validation_count}) than devices; use fewer.")
+        self.network, self.order, self.launch = network, order, launch
+        self.train_samples, self.validation_samples = train_samples, validation_samples
+        self.validation_count = validation_count
+        self.optimiser_options = optimiser
+        self.total_steps = launch.total_steps(order.steps_per_epoch)
+        self.ema = ModelEmaV3(network, ema.decay).requires_grad_(False) if ema.enabled else None
+
+    def loss(self, batch: Any) -> tuple[Tensor, Extras]:
+        raise NotImplementedError
+
+    def validation_metrics(self) -> dict[str, float]:
+        """The metrics of the batches that `validation_step` saw, over all ranks; then it starts afresh."""
+        raise NotImplementedError
+
+    def model_entries(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        trainer, accumulation = self.trainer, self.launch.batch.accumulation
+        sampler = RankSampler(
+            self.order, lambda: trainer.global_step, trainer.global_rank, trainer.world_size, accumulation
+        )
+        return self._loader(self.train_samples, sampler)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        # Not DistributedSampler, which repeats samples to even out the ranks.
+        own = range(self.global_rank, self.validation_count, self.trainer.world_size)
+        return self._loader(self.validation_samples, own)
+
+    def _loader(self, samples: Dataset[Any], order: Any) -> DataLoader[Any]:
+        launch = self.launch
+        return make_loader(samples, order, launch.batch.per_device, launch.workers, self.device, reused=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        options = self.optimiser_options
+        optimiser = options.build(self.network, self.network.no_weight_decay(), self.launch.batch.size)
+        self._schedule = options.schedule(optimiser, self.order.steps_per_epoch, self.total_steps)
+        return optimiser
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        micro_batch = batch_idx % self.launch.batch.accumulation
+        seed = derive_seed("step", self.launch.seed, self.global_step, micro_batch, self.global_rank)
+        seed_cpu(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+        self._schedule.step_update(self.global_step)
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        loss, extras = self.loss(batch)
+        scalars = {"loss": loss.detach(), **extras.statistics}
+        if extras.auxiliary_loss is not None:
+            scalars["auxiliary_loss"] = extras.auxiliary_loss.detach()
+            loss = loss + extras.auxiliary_loss
+        return {"loss": loss, "scalars": scalars}
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> None:
+        super().optimizer_step(*arguments, **options)
+        if self.ema is not None:
+            self.ema.update(self.network)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """The weights go under the network's own names, without this module's prefix."""
+        checkpoint.update(self.model_entries())
+        if self.ema is not None:
+            checkpoint[WEIGHTS_KEYS["ema"]] = self.ema.module.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        parts = {"network": "raw"} | ({} if self.ema is None else {"ema.module": "ema"})
+        checkpoint["state_dict"] = {
+            f"{prefix}.{name}": tensor
+            for prefix, kind in parts.items()
+            for name, tensor in checkpoint[WEIGHTS_KEYS[kind]].items()
+        }

@@ -1,0 +1,130 @@
+"""Logs a run's curves, counts its cost, and stops it when its loss is no longer finite."""
+
+import math
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from robust_attention.errors import UserError
+from robust_attention.provenance import hardware_name
+from robust_attention.training.memory import peak_memory_mib, reset_peak_memory
+from robust_attention.training.module import TaskModule
+
+
+class Diverged(UserError):
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"The {what} became non-finite by step {step}, so the run stopped; what it had saved is untouched. "
+            "Lower optim.lr, or set trainer.gradient_clip_val=1."
+        )
+
+
+@dataclass
+class Progress:
+    """Totals over all of a run's starts. `history` has a row for each validation."""
+
+    step: int = 0
+    total_steps: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    validation_seconds: float = 0.0
+    peak_memory_mib: float | None = None
+    hardware: str = ""
+    history: list[dict[str, float]] = field(default_factory=list)
+    # Sums of the training scalars since the last validation, and the number of batches in them.
+    sums: dict[str, float] = field(default_factory=dict)
+    batches: int = 0
+
+
+class Monitor(Callback):
+    """Scalars are summed on the device and read at the logging interval, so a step does not wait for it."""
+
+    def __init__(self, module: TaskModule) -> None:
+        self._module = module
+        self.progress = Progress(total_steps=module.total_steps)
+        self._pending: dict[str, Tensor] = {}
+        self._pending_batches = 0
+        self._clock = self._validation_start = time.monotonic()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        reset_peak_memory(pl_module.device)
+        self.progress.hardware = f"{trainer.world_size} × {hardware_name(pl_module.device)}"
+        self._clock = time.monotonic()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        for name, value in outputs["scalars"].items():
+            self._pending[name] = self._pending.get(name, 0) + value.float().mean()
+        self._pending_batches += 1
+        if trainer.global_step == self._module.total_steps:
+            # Whatever the validation period, the final weights are validated.
+            trainer.check_val_every_n_epoch, trainer.should_stop = 1, True
+        if self.at_logging_step(trainer, batch_idx):
+            self.flush(trainer)
+
+    def at_logging_step(self, trainer: Trainer, batch_idx: int) -> bool:
+        stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        return stepped and trainer.global_step % trainer.log_every_n_steps == 0
+
+    def flush(self, trainer: Trainer) -> None:
+        """Every rank must call this at the same step. They then agree on whether the run diverged."""
+        if not self._pending:
+            return
+        names, batches, progress = sorted(self._pending), self._pending_batches, self.progress
+        reduced = trainer.strategy.reduce(torch.stack([self._pending[name] for name in names]), reduce_op="mean")
+        sums = dict(zip((f"train/{name}" for name in names), reduced.tolist(), strict=True))
+        self._pending, self._pending_batches = {}, 0
+        if not math.isfinite(sums["train/loss"] + sums.get("train/auxiliary_loss", 0)):
+            raise Diverged("loss", trainer.global_step)
+
+        progress.sums = {name: progress.sums.get(name, 0) + value for name, value in sums.items()}
+        progress.batches += batches
+        self._count_cost(trainer)
+        means = {name: value / batches for name, value in sums.items()}
+        self._log(trainer, means | {"lr": trainer.optimizers[0].param_groups[0]["lr"]})
+        trainer.progress_bar_metrics["loss"] = means["train/loss"]
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.flush(trainer)
+        self._validation_start = time.monotonic()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics, progress = self._module.validation_metrics(), self.progress
+        if trainer.sanity_checking:
+            return
+        if not math.isfinite(metrics["val/loss"]):
+            raise Diverged("validation loss", trainer.global_step)
+        means = {name: value / progress.batches for name, value in progress.sums.items()}
+        progress.history.append({"step": trainer.global_step, "epoch": self._epoch(trainer), **means, **metrics})
+        progress.sums, progress.batches = {}, 0
+        progress.validation_seconds += time.monotonic() - self._validation_start
+        self._count_cost(trainer)
+        self._log(trainer, metrics)
+        trainer.progress_bar_metrics[self._module.monitored] = metrics[self._module.monitored]
+
+    def _count_cost(self, trainer: Trainer) -> None:
+        progress, now = self.progress, time.monotonic()
+        progress.seconds, self._clock = progress.seconds + now - self._clock, now
+        progress.step = trainer.global_step
+        progress.samples = trainer.global_step * self._module.launch.batch.size
+        if peak := peak_memory_mib(self._module.device):
+            progress.peak_memory_mib = max(peak, progress.peak_memory_mib or 0)
+
+    def _epoch(self, trainer: Trainer) -> float:
+        return trainer.global_step / self._module.order.steps_per_epoch
+
+    def _log(self, trainer: Trainer, scalars: dict[str, float]) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics(scalars | {"epoch": self._epoch(trainer)}, step=trainer.global_step)
+            logger.save()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["progress"] = asdict(self.progress)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.progress = Progress(**checkpoint["progress"])

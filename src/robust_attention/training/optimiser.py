@@ -1,0 +1,69 @@
+"""AdamW, its schedule, and the moving average of the weights."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from timm.optim import param_groups_weight_decay
+from timm.scheduler import CosineLRScheduler
+from torch import nn
+
+from robust_attention.errors import UserError
+from robust_attention.options import as_list, require_flag, require_integer, require_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimiserOptions:
+    """The `optim.*` options; the defaults are DeiT's. `lr` is the peak rate at `reference_batch`."""
+
+    lr: float = 5e-4
+    reference_batch: int = 512
+    weight_decay: float = 0.05
+    betas: Sequence[float] = (0.9, 0.999)
+    eps: float = 1e-8
+    warmup_epochs: float = 5
+    warmup_lr: float = 1e-6
+    min_lr: float = 1e-5
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "eps"):
+            require_number(f"optim.{name}", getattr(self, name), "(0, inf)")
+        for name in ("weight_decay", "warmup_epochs", "warmup_lr", "min_lr"):
+            require_number(f"optim.{name}", getattr(self, name), "[0, inf)")
+        require_integer("optim.reference_batch", self.reference_batch)
+        if len([require_number("Each of optim.betas", beta, "[0, 1)") for beta in as_list(self.betas)]) != 2:
+            raise UserError(f"optim.betas is {self.betas}; give two numbers, such as [0.9,0.999].")
+
+    def peak_rate(self, batch_size: int) -> float:
+        return self.lr * batch_size / self.reference_batch
+
+    def build(self, network: nn.Module, no_decay: Collection[str], batch_size: int) -> torch.optim.Optimizer:
+        """Biases, norms and `no_decay` get no weight decay."""
+        groups = param_groups_weight_decay(network, self.weight_decay, no_weight_decay_list=no_decay)
+        return torch.optim.AdamW(groups, self.peak_rate(batch_size), (self.betas[0], self.betas[1]), self.eps)
+
+    def schedule(self, optimiser: torch.optim.Optimizer, steps_per_epoch: int, steps: int) -> CosineLRScheduler:
+        """The rate is a function of the step, so the schedule has no state to save."""
+        peak = optimiser.defaults["lr"]
+        return CosineLRScheduler(
+            optimiser,
+            t_initial=steps,
+            lr_min=min(self.min_lr, peak),
+            warmup_t=round(self.warmup_epochs * steps_per_epoch),
+            warmup_lr_init=min(self.warmup_lr, peak),
+            t_in_epochs=False,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmaOptions:
+    """The `ema.*` options."""
+
+    enabled: bool = False
+    decay: float = 0.99996
+
+    def __post_init__(self) -> None:
+        require_flag("ema.enabled", self.enabled)
+        require_number("ema.decay", self.decay, "(0, 1)")
+        if not self.enabled and self.decay != EmaOptions.decay:
+            raise UserError("ema.decay is set, but no moving average is kept; add ema.enabled=true.")

@@ -1,0 +1,57 @@
+"""Makes sure that a run folder holds one run, trained by one job at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from robust_attention.errors import UserError, some_of
+from robust_attention.models.checkpoints import read_checkpoint
+from robust_attention.runs import RunFolder
+from robust_attention.settings import differences
+
+_OWN_NAMES = ("config.yaml", "checkpoints", "records", "results.json")
+
+
+@contextmanager
+def claim(folder: RunFolder, seed: int, settings: dict[str, Any]) -> Iterator[None]:
+    """The operating system holds the lock, so a dead job's lock blocks nobody."""
+    folder.path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.path / ".training.lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise UserError(f"Another job is training in {folder.path}; wait for it, or give another run_dir.") from error
+    try:
+        _require_same_run(folder, seed, settings)
+        yield
+    finally:
+        lock.release()
+
+
+def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any]) -> None:
+    status = folder.status()
+    saved = [file for file in (folder.last_checkpoint, folder.best_checkpoint) if file.is_file()]
+    if not saved and not folder.results_file.exists():
+        if status is None and (found := _taken_names(folder.path)):
+            raise UserError(f"{folder.path} already holds {some_of(found)}; give another run_dir.")
+        owner = None  # Nothing was saved, so a run that failed at its start may be mended in place.
+    else:
+        owner = status or (read_checkpoint(saved[0])["run"] if saved else folder.results())
+
+    if owner is not None:
+        changes = differences({"seed": owner.get("seed"), **owner.get("settings", {})}, {"seed": seed, **settings})
+        if changes:
+            raise UserError(f"{folder.path} holds another run: {some_of(changes, 5)}. Give another run_dir.")
+        if not saved:
+            raise UserError(f"{folder.path} has scores, but its checkpoints are gone; give another run_dir.")
+    if status and status["state"] == "diverged" and not differences(status["settings"], settings):
+        raise UserError(
+            f"The run in {folder.path} diverged, and would again; lower optim.lr, or delete it to start afresh."
+        )
+
+
+def _taken_names(path: Path) -> list[str]:
+    return [name for name in _OWN_NAMES if (path / name).exists()]
