@@ -6,7 +6,7 @@ defaults:
 
 checkpoint: ??? # a run folder, a checkpoint, timm/<name>, a folder of runs, a glob, or a list of those
 weights: raw # or ema
-task: null # comes from the checkpoint; if given, it must agree
+expected_task: null # or task=...; the task comes from the checkpoint, and must agree with this
 
 suite: clean # one or a list
 suites: {} # suites.<name>.<option>; the defaults are the training run's, then those in conf/suites/

@@ -12,5 +12,5 @@ data:
 optim:
   lr: 1.5e-3
 trainer:
-  max_epochs: 10
+  max_epochs: 6
   log_every_n_steps: 13

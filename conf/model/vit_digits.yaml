@@ -9,3 +9,4 @@ depth: 3
 heads: 2
 mlp_ratio: 2.0
 drop_path: 0.0
+init: torch

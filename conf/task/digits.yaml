@@ -9,5 +9,5 @@ defaults:
 task: digits
 batch_size: 64
 trainer:
-  max_epochs: 30
+  max_epochs: 25
   log_every_n_steps: 11

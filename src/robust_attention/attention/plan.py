@@ -52,12 +52,10 @@ class AttentionPlan:
     def changed_settings(self) -> dict[str, Any]:
         """The settings that differ from the variant's defaults."""
         variant = self._variant
-        layers = variant.default_layers
-        if layers != "all":
-            layers = "all" if self._everywhere and self.layers == list(layers) else list(layers)
-        defaults = {"name": self.name, "layers": layers, "share_qk": variant.default_share_qk}
-        defaults |= variant_options(variant)
-        return {key: value for key, value in self.settings().items() if value != defaults[key]}
+        usual_layers = self._everywhere if variant.default_layers == "all" else self.layers == [*variant.default_layers]
+        defaults = {"share_qk": variant.default_share_qk, **variant_options(variant)}
+        changed = {key: value for key, value in self.settings().items() if value != defaults.get(key, value)}
+        return changed if usual_layers else {"layers": self.settings()["layers"], **changed}
 
 
 def _typed_like(default: Any, value: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,19 +35,24 @@ _PATH_KEY = re.compile(r"(\+{0,2}(?:checkpoint|run_dir|runs_root|[\w.]+\.(?:root
 
 def run_hydra(name: str, words: Sequence[str], job: Callable[[Config], None]) -> None:
     command_line, failures = list(sys.argv), Failures()
+    escaped: list[Exception] = []
 
     def start(config: DictConfig) -> None:
         sys.argv = list(command_line)  # Lightning starts the other ranks with it.
         open_console()
-        if not in_sweep():
-            return job(_plain(config, name))
-        with failures.attempt(" ".join(HydraConfig.get().overrides.task)):
-            return job(_plain(config, name))
+        overrides = " ".join(word.lstrip("+") for word in HydraConfig.get().overrides.task)
+        try:
+            with failures.attempt(overrides) if in_sweep() else nullcontext():
+                job(_plain(config, name))
+        except (UserError, OSError, OmegaConfBaseException) as error:
+            escaped.append(error)  # Raised through Hydra, it would get a line of Hydra's in front.
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print its own account of an error, and exit.
     sys.argv = [command_line[0], *map(_for_hydra, words)]
     try:
         hydra.main(str(CONF), name, version_base="1.3")(start)()
+        if escaped:
+            raise escaped[0]
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error, name)) from error
     finally:

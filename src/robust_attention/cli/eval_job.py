@@ -39,8 +39,6 @@ _GROUP_KEYS = {
 def evaluate(config: Config) -> None:
     quieten_libraries()
     for group, keys in _GROUP_KEYS.items():
-        if not isinstance(config[group], dict):
-            raise UserError(f"eval takes {group} from the checkpoint; leave {group}={config[group]} out.")
         require_known(f"In eval, {group}", config[group], keys)
     require_integer("batch_size", config["batch_size"])
     chosen = [suite_class(name).name for name in as_list(config["suite"])]
@@ -89,8 +87,8 @@ def _find_checkpoints(pattern: str) -> list[str]:
 def _evaluate_one(checkpoint: str, config: Config, devices: Devices) -> None:
     candidate = Candidate.load(checkpoint, config["weights"], config["attention"]["backend"])
     task, trained = candidate.run["task"], candidate.config
-    if config["task"] not in (None, task):
-        raise UserError(f"{checkpoint} is a model of the task {task}, not {config['task']}; leave task out.")
+    if config["expected_task"] not in (None, task):
+        raise UserError(f"{checkpoint} is a model of the task {task}, not {config['expected_task']}; leave task out.")
     seeds = {} if config["seed"] is None else {name: {"seed": config["seed"]} for name in as_list(config["suite"])}
     suites = build_suites(config["suite"], task, trained.get("suites", {}), seeds, config["suites"])
     data, same_split = _validation_data(task, trained.get("data", {}), config["data"])
@@ -128,13 +126,13 @@ def _validation_data(task: str, trained: dict[str, Any], given: dict[str, Any]) 
     if given["root"] is None and options.get("source") != "digits" and moved:
         root = default_root(task) or root
     same_split = all(options.get(key) == stored.get(key) for key in ("holdout", "val_split"))
-    return ImageData(**options | {"root": absolute(root)}), same_split
+    options["root"] = absolute(root)
+    return ImageData(**options), same_split
 
 
 def _start_ranks(trainer: dict[str, Any], devices: Devices) -> Ranks:
     if Ranks.current(devices.device).count < devices.ranks:
-        fabric = Fabric(trainer["accelerator"], "ddp", trainer["devices"], trainer["num_nodes"])
-        fabric.launch()
+        Fabric(strategy="ddp", **{key: trainer[key] for key in ("accelerator", "devices", "num_nodes")}).launch()
     return Ranks.current(devices.device)
 
 

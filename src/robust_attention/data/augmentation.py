@@ -52,7 +52,7 @@ class Augmentation:
             size,
             scale=(self.crop_scale[0], self.crop_scale[1]),
             hflip=self.flip,
-            color_jitter=self.color_jitter or None,
+            color_jitter=self.color_jitter,
             force_color_jitter=self.color_jitter > 0,
             auto_augment=self.rand_augment,
             interpolation="bicubic",

@@ -47,7 +47,7 @@ def run_blocks(blocks: Iterable[nn.Module], x: Tensor, key_padding_mask: Tensor 
     for index, block in enumerate(blocks):
         (x, named, loss), values = block(x, key_padding_mask, values)
         for name, value in (named or {}).items():
-            statistics[f"layer{index}/{name}"] = value.detach()
+            statistics[f"layer{index}/{name}"] = value.detach().clone()  # It may be a parameter itself.
         if loss is not None:
             auxiliary_loss = loss if auxiliary_loss is None else auxiliary_loss + loss
     return x, Extras(statistics, auxiliary_loss)

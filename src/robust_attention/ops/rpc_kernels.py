@@ -9,7 +9,7 @@ writes the next X. A tensor without stride arguments is contiguous [B·H, N, D] 
 import triton
 import triton.language as tl
 
-from robust_attention.ops.tiles import head_start, narrow, own_rows, product, tile
+from robust_attention.ops.tiles import head_start, narrow, offsets, own_rows, product, tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -34,7 +34,7 @@ def start_forward(
     per_row, real = head * tokens + rows, rows < tokens
     start = head * tokens * WIDTH
     own, inside = tile(rows, WIDTH, tokens, WIDTH, PADDED)
-    in_k, _ = tile(rows, k_row, tokens, WIDTH, PADDED)
+    in_k = offsets(rows, k_row, PADDED)
 
     k = tl.load(K + head_start(head, heads, k_batch, k_head) + in_k, inside, 0.0).to(tl.float32)
     x, sign = _shrink(k, tl.load(Tau + per_row, real, 0.0))
@@ -71,7 +71,7 @@ def step_forward(
     for first_column in range(0, tokens, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)
         other, present = tile(columns, WIDTH, tokens, WIDTH, PADDED)
-        in_v, _ = tile(columns, v_row, tokens, WIDTH, PADDED)
+        in_v = offsets(columns, v_row, PADDED)
         scores = product(x, tl.trans(tl.load(X + start + other, present, 0.0)), PRECISION)
         scores = tl.where(columns[None, :] < tokens, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -88,10 +88,10 @@ def step_forward(
         tl.store(Normalisers + head * 2 * tokens + rows, peak, real)
         tl.store(Normalisers + (head * 2 + 1) * tokens + rows, 1 / total, real)
     if LAST:
-        in_out, _ = tile(rows, out_row, tokens, WIDTH, PADDED)
+        in_out = offsets(rows, out_row, PADDED)
         tl.store(Out + head_start(head, heads, out_batch, out_head) + in_out, narrow(low_rank, dtype), inside)
     else:
-        in_k, _ = tile(rows, k_row, tokens, WIDTH, PADDED)
+        in_k = offsets(rows, k_row, PADDED)
         k = tl.load(K + head_start(head, heads, k_batch, k_head) + in_k, inside, 0.0).to(tl.float32)
         tau = tl.load(Tau + per_row, real, 0.0)
         if FIRST:
@@ -133,7 +133,7 @@ def start_backward(
     head, rows = own_rows(tokens, ROWS)
     start = head * tokens * WIDTH
     own, inside = tile(rows, WIDTH, tokens, WIDTH, PADDED)
-    in_out, _ = tile(rows, out_row, tokens, WIDTH, PADDED)
+    in_out = offsets(rows, out_row, PADDED)
     g_l = tl.load(GradOut + head_start(head, heads, out_batch, out_head) + in_out, inside, 0.0).to(tl.float32)
     _hand_back(g_l, GradL + start + own, L + start + own, Delta + head * tokens + rows, inside, rows < tokens)
 
@@ -160,7 +160,7 @@ def step_backward(
     per_row, real = head * tokens + rows, rows < tokens
     start = head * tokens * WIDTH
     own, inside = tile(rows, WIDTH, tokens, WIDTH, PADDED)
-    own_v, _ = tile(rows, v_row, tokens, WIDTH, PADDED)
+    own_v = offsets(rows, v_row, PADDED)
     V += head_start(head, heads, v_batch, v_head)
     Peaks = Normalisers + head * 2 * tokens
     Reciprocals = Peaks + tokens
@@ -178,7 +178,7 @@ def step_backward(
     for first_column in range(0, tokens, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)
         other, present = tile(columns, WIDTH, tokens, WIDTH, PADDED)
-        other_v, _ = tile(columns, v_row, tokens, WIDTH, PADDED)
+        other_v = offsets(columns, v_row, PADDED)
         x_j = tl.load(X + start + other, present, 0.0)
         v_j = tl.load(V + other_v, present, 0.0)
         g_l_j = tl.load(GradL + start + other, present, 0.0)

@@ -20,13 +20,17 @@ def head_start(head: tl.tensor, heads: tl.tensor, batch_stride: tl.tensor, head_
 
 
 @triton.jit
+def offsets(rows: tl.tensor, row_stride: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    """Where some rows lie within a head. PADDED is the head's width, rounded up to a power of two."""
+    return rows[:, None] * row_stride + tl.arange(0, PADDED)[None, :]
+
+
+@triton.jit
 def tile(
     rows: tl.tensor, row_stride: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of some rows within a head, and which of them exist. PADDED is a power of two."""
-    features = tl.arange(0, PADDED)
-    offsets = rows[:, None] * row_stride + features[None, :]
-    return offsets, (rows[:, None] < tokens) & (features[None, :] < WIDTH)
+    """The offsets of some rows, and which of them exist."""
+    return offsets(rows, row_stride, PADDED), (rows[:, None] < tokens) & (tl.arange(0, PADDED)[None, :] < WIDTH)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from robust_attention.robustness.cost import model_cost
 from robust_attention.robustness.hidden_gradients import cross_examine
 from robust_attention.robustness.records import Record, ScoreBook, protocol_hash
 from robust_attention.robustness.scoring import Scorer
+from robust_attention.robustness.titles import score_title
 from robust_attention.robustness.trials import Cell, Outcome, Trial
 from robust_attention.settings import canonical
 
@@ -62,7 +63,7 @@ class Evaluation:
         self._seen.add(key)
         if outcome is not None:
             return outcome
-        title = trial.suite if cell.name == trial.suite else f"{trial.suite} {cell.name}"
+        title = score_title(trial.suite, trial.protocol) + f": {cell.name}" * (len(trial.cells) > 1)
         fresh = self._scorer.score(self._model, cell, images, title)
         self._ranks.on_first(lambda: self._book.write_cell(key, fresh))
         self.cells_scored += 1

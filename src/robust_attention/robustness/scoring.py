@@ -82,7 +82,7 @@ class Scorer:
         samples = _Samples(images, cell.crop or model_crop(model), cell.distort)
         loader = make_loader(samples, indices, self.batch_size, self.workers, device)
         # Lists, because small arrays kept between large batches fragment the heap until it holds them all.
-        columns = defaultdict(list)
+        columns: dict[str, list[float]] = defaultdict(list)
         hidden = True if self.ranks.index else None  # None: only on a terminal
         for pixels, labels, index, mark in tqdm(loader, title, leave=False, disable=hidden, file=sys.stdout):
             inputs, labels = pixels.to(device, non_blocking=True).float() / 255, labels.to(device)

@@ -43,7 +43,8 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 def score_table(records: Sequence[dict[str, Any]]) -> str:
     """An evaluation's scores, with what is missing from each, its notes and its warnings."""
-    rows, remarks = [["suite", "samples", "scores"]], {}
+    rows = [["suite", "samples", "scores"]]
+    remarks: dict[str, None] = {}
     for record in records:
         title = score_title(record["suite"], record["protocol"])
         scores = "  ".join(f"{METRIC_NAMES.get(name, name)} {value:.2f}" for name, value in record["metrics"].items())

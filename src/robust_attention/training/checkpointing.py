@@ -23,7 +23,7 @@ from robust_attention.training.monitor import Diverged, Monitor
 class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         # The step says all that Lightning's counters do, and `loop_state` rebuilds them from it.
-        content = {key: value for key, value in checkpoint.items() if key not in ("loops", "callbacks")}
+        content = {key: value for key, value in checkpoint.items() if key != "loops"}
         with atomic_write(Path(path)) as stream:
             torch.save(content, stream)
 
@@ -96,13 +96,15 @@ def loop_state(step: int, steps_per_epoch: int, accumulation: int) -> dict[str, 
             "current": dict.fromkeys(stages.split(), current),
         }
 
+    # An epoch that is ready but not started: Lightning then keeps the batch count, and calls the epoch's hooks.
+    epochs = {part: counts | {"ready": epoch + 1} for part, counts in counters(epoch, epoch).items()}
     batches = counters(step * accumulation, in_epoch * accumulation) | {"is_last_batch": False}
     optimiser = {
         "step": counters(step, in_epoch, "ready completed"),
         "zero_grad": counters(step, in_epoch, "ready started completed"),
     }
     return {
-        "epoch_progress": counters(epoch, epoch),
+        "epoch_progress": epochs,
         "epoch_loop.batch_progress": batches,
         "epoch_loop.automatic_optimization.optim_progress": {"optimizer": optimiser},
     }

@@ -44,6 +44,7 @@ class Launch:
         self._options = options = _checked(trainer)
         accumulation = options.pop("accumulate_grad_batches", None)
         self.step_limit = options.pop("limit_train_batches", None)
+        self.log_every_n_steps = options.setdefault("log_every_n_steps", 50)
         self.devices = find_devices(options)
         self.batch = BatchPlan.fit(batch_size, self.devices.ranks, max_device_batch, accumulation)
         self.workers = count_workers(workers, self.devices.device, self.devices.per_node)

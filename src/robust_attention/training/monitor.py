@@ -69,7 +69,7 @@ class Monitor(Callback):
 
     def at_logging_step(self, trainer: Trainer, batch_idx: int) -> bool:
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        return stepped and trainer.global_step % trainer.log_every_n_steps == 0
+        return stepped and trainer.global_step % self._module.launch.log_every_n_steps == 0
 
     def flush(self, trainer: Trainer) -> None:
         """Every rank must call this at the same step. They then agree on whether the run diverged."""

@@ -120,7 +120,7 @@ class Comparison:
         return sorted(rows.values(), key=lambda row: (_variant(row) not in _USUAL_BASELINES, row.label))
 
     def _find_scores(self) -> list[Score]:
-        found = defaultdict(list)
+        found: dict[ScoreKey, list[Record]] = defaultdict(list)
         for row in self.rows:
             for key in row.scores:
                 found[key] += row.records(key)

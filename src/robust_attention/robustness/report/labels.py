@@ -42,7 +42,7 @@ def row_labels(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _changed_options(settings: Mapping[str, Any]) -> list[str]:
-    attention = {key: float(value) if value == "inf" else value for key, value in settings["attention"].items()}
+    attention = dict(settings["attention"])
     try:
         return list(AttentionPlan(settings["model"]["depth"], **attention).changed_settings())
     except UserError:  # The variant is not installed here, so its defaults are unknown.

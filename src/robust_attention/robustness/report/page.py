@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib as mpl
@@ -21,7 +21,7 @@ from robust_attention.robustness.report.intervals import mean_of
 _MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚", "X": "✖"}
 _MOST_MARKERS = 12
 # Users' text is never mathematics; a fixed salt makes equal reports equal files.
-_PLOT_SETTINGS = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "report", "svg.fonttype": "none"}
+_PLOT_SETTINGS: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "report", "svg.fonttype": "none"}
 
 
 class Style(NamedTuple):

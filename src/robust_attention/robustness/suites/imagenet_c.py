@@ -131,7 +131,8 @@ class ImageNetC(PublishedSuite):
 
     def _cell_folders(self) -> dict[tuple[str, int], Path]:
         """With or without a level of groups, such as `noise/`, on top."""
-        root, found = self.folder(), {}
+        root = self.folder()
+        found: dict[tuple[str, int], Path] = {}
         levels = {str(level): level for level in SEVERITIES}
         for parent in [root, *(root / name for name in subfolders(root) if name in _GROUP_FOLDERS)]:
             for name in subfolders(parent):

@@ -1,0 +1,80 @@
+import pytest
+import torch
+from torch import nn
+
+from robust_attention import load_model, register
+from robust_attention.attention import Attended, AttentionPlan, Variant, registry, variant_names
+from robust_attention.errors import UserError
+from robust_attention.models import VisionTransformer
+from robust_attention.models.vit import ViTShape
+from robust_attention.ops import softmax_attention
+from tests.commands import TINY, read, run
+
+SHAPE = ViTShape(image_size=16, patch_size=8, width=16, depth=3, heads=2)
+
+
+@pytest.fixture
+def own_variant(monkeypatch):
+    monkeypatch.setattr(registry, "_variants", dict(registry._variants))
+
+    @register("own")
+    class Own(Variant):
+        def __init__(self, site, pull: float = 1.0):
+            super().__init__(site)
+            self.pull, self.free = pull, nn.Parameter(torch.ones(()))
+
+        def forward(self, q, k, v, context):
+            self.seen = context, v
+            return Attended(softmax_attention(q, k, v), {"free": self.free}, self.pull * self.free**2)
+
+    return Own
+
+
+def test_rpc_defaults_are_the_published_ones():
+    published = {"layers": [0], "share_qk": True, "iterations": 4, "lam": 4, "threshold": "released"}
+    assert AttentionPlan(12, "rpc").settings() == {"name": "rpc", **published, "backend": "auto"}
+
+
+@pytest.mark.parametrize(
+    ("attention", "projections"),
+    [
+        ({"name": "softmax"}, [3, 3, 3]),
+        ({"name": "symmetric"}, [2, 2, 2]),
+        ({"name": "rpc"}, [2, 2, 2]),
+        ({"name": "rpc", "layers": [1], "share_qk": False}, [3, 2, 3]),
+    ],
+)
+def test_queries_are_projected_only_where_they_are_used(attention, projections):
+    model = VisionTransformer(SHAPE, 2, attention)
+    assert [block.attn.qkv.out_features // SHAPE.width for block in model.blocks] == projections
+
+
+@pytest.mark.parametrize("name", variant_names())
+def test_every_parameter_gets_a_gradient(name):
+    model = VisionTransformer(SHAPE, 2, {"name": name}).eval()
+    model(torch.randn(2, 3, 16, 16)).square().sum().backward()
+    assert all(weight.grad.any() for weight in model.parameters())
+
+
+def test_softmax_layers_hand_their_values_on(own_variant):
+    model, values = VisionTransformer(SHAPE, 2, {"name": "own", "layers": [0, 2]}), []
+    model.blocks[1].attn.variant.register_forward_hook(lambda _, inputs, __: values.append(inputs[2]))
+    _, extras = model.forward_with_extras(torch.randn(2, 3, 16, 16))
+    assert model.blocks[0].attn.variant.seen[0].previous_values is None
+    assert model.blocks[2].attn.variant.seen[0].previous_values is values[0]
+    assert extras.statistics.keys() == {"layer0/free", "layer2/free"}
+    assert extras.auxiliary_loss == 2
+
+
+def test_a_registered_variant_trains_with_its_options_statistics_and_loss(own_variant):
+    words = "attention=own", "attention.pull=2", "attention.layers=[1]", "trainer.max_steps=10", "optim.warmup_epochs=0"
+    run("train", *TINY, *words, run_dir="run")
+    (row,) = read("run/results.json")["training"]["history"]
+    assert row["train/auxiliary_loss"] == pytest.approx(2 * row["train/layer1/free"] ** 2, rel=1e-3)
+    # Nothing but the auxiliary loss moves it.
+    assert load_model("run").network.blocks[1].attn.variant.free < 0.995
+
+
+def test_a_name_is_registered_once(own_variant):
+    with pytest.raises(UserError, match="already registered"):
+        register("rpc")(own_variant)

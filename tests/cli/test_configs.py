@@ -1,0 +1,63 @@
+from dataclasses import asdict, fields
+
+import hydra
+import pytest
+from omegaconf import OmegaConf
+
+from robust_attention.attention import AttentionPlan
+from robust_attention.cli.composing import CONF, group_choices, read_config
+from robust_attention.cli.suites import suite_options
+from robust_attention.cli.train_job import build_recipe
+from robust_attention.data.augmentation import Augmentation
+from robust_attention.models.vit import ViTShape
+from robust_attention.robustness.suites import suite_class, suite_names
+from robust_attention.settings import canonical
+from robust_attention.training.optimiser import OptimiserOptions
+
+
+def compose(*overrides):
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        config = OmegaConf.to_container(hydra.compose("train", list(overrides), return_hydra_config=True))
+    config["attention"]["name"] = config["hydra"]["runtime"]["choices"]["attention"]
+    return config
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        f"{group}={name}"
+        for group in ("task", "attention", "model", "data", "augment", "optim", "experiment", "debug")
+        for name in group_choices(group)
+    ],
+)
+def test_every_shipped_config_makes_a_recipe(choice):
+    assert build_recipe(compose(choice)).task in ("digits", "imagenet")
+
+
+def test_imagenet_defaults_to_the_whole_deit_recipe():
+    config = compose("task=imagenet")
+    recipe = build_recipe(config)
+    defaults = ViTShape(), Augmentation(), OptimiserOptions()
+    for found, expected in zip((recipe.shape, recipe.augmentation, recipe.optimiser), defaults, strict=True):
+        assert canonical(asdict(found)) == canonical(asdict(expected))
+    assert (config["batch_size"], config["trainer"]["max_epochs"], recipe.optimiser.peak_rate(1024)) == (
+        1024,
+        300,
+        1e-3,
+    )
+
+
+@pytest.mark.parametrize("name", [name for name in group_choices("experiment") if "mini" not in name])
+def test_published_experiments_start_as_the_authors_models_do(name):
+    assert compose(f"experiment={name}")["model"]["init"] == "torch"
+
+
+@pytest.mark.parametrize("name", group_choices("attention"))
+def test_a_variants_file_spells_out_its_own_defaults(name):
+    assert {"name": name, **read_config(f"attention/{name}.yaml")} == AttentionPlan(12, name).settings()
+
+
+def test_each_suite_has_one_config_with_exactly_its_options():
+    assert group_choices("suites") == suite_names()
+    for name in suite_names():
+        assert suite_options(name).keys() == {field.name for field in fields(suite_class(name))}

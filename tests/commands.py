@@ -1,0 +1,58 @@
+"""Runs the commands as a user would, in this process or in another."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from robust_attention.cli import main
+
+CHECKOUT = Path(__file__).parents[1]
+TINY = ("model.width=16", "model.depth=2", "model.heads=1", "trainer.accelerator=cpu", "data.workers=0")
+
+
+def _words(words, keys):
+    return [*map(str, words), *(f"{key}={value}" for key, value in keys.items())]
+
+
+def run(command, *words, **keys):
+    """What the command printed."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main(command, _words(words, keys))
+    return printed.getvalue()
+
+
+def mistake(command, *words, **keys):
+    """The one line with which the command failed."""
+    with contextlib.redirect_stderr(io.StringIO()) as printed, pytest.raises(SystemExit) as ending:
+        run(command, *words, **keys)
+    assert ending.value.code == 1
+    (line,) = printed.getvalue().splitlines()
+    return line
+
+
+def command_line(command, *words, **keys):
+    return [sys.executable, str(CHECKOUT / f"{command}.py"), *_words(words, keys)]
+
+
+def run_process(command, *words, **keys):
+    done = subprocess.run(command_line(command, *words, **keys), capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def read(file):
+    return json.loads(Path(file).read_text())
+
+
+def suites(folder):
+    return read(Path(folder) / "results.json")["suites"]
+
+
+def records(folder, suite="*"):
+    found = (read(file) for file in Path(folder).glob(f"records/{suite}-*.json"))
+    return sorted(found, key=lambda record: record["created"])

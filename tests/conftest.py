@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from tests.commands import TINY, run
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """Tests neither read nor fill the user's caches of data. Downloaded models are shared."""
+    cache = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROBUST_ATTENTION_CACHE", str(cache))
+        patch.setenv("HF_DATASETS_CACHE", str(cache / "datasets"))
+        patch.setenv("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+        patch.delenv("DATA_ROOT", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+_SAMPLES = (
+    Path(os.environ["ROBUST_ATTENTION_SAMPLES"]).resolve() if os.environ.get("ROBUST_ATTENTION_SAMPLES") else None
+)
+
+
+@pytest.fixture(scope="session")
+def sample_data():
+    if _SAMPLES is None:
+        pytest.skip("set ROBUST_ATTENTION_SAMPLES to a folder with data/imagenet_samples and data/tiny_imagenet_10")
+    return _SAMPLES / "data"
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory):
+    """A small RPC model that has learnt the digits. Tests that write to it copy it first."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    run("train", *TINY, "model.width=32", "trainer.max_epochs=8", "ema.enabled=true", "ema.decay=0.9", run_dir=folder)
+    return folder

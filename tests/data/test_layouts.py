@@ -1,0 +1,139 @@
+import gzip
+import os
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from timm.data import ImageNetInfo
+
+from robust_attention.data import kaggle, listing
+from robust_attention.data.folders import read_class_folders
+from robust_attention.data.splits import ImageData
+from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.errors import UserError
+from tests import layouts
+from tests.layouts import class_folders, labelled_files, picture, split_folders
+
+WNIDS = imagenet_classes()[5:1000:333]
+
+
+def content(images):
+    return sorted((images.classes[images.labels[index]], images.read(index)) for index in range(len(images)))
+
+
+@pytest.fixture
+def files(tmp_path):
+    root = split_folders(tmp_path / "files", WNIDS, count=3)
+    return labelled_files(root / "train"), labelled_files(root / "val")
+
+
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
+def test_every_layout_gives_the_same_labelled_images(layout, files, tmp_path):
+    root = str(layout(tmp_path / "the [data]", *files))
+    expected = [sorted((name, file.read_bytes()) for file, name in split) for split in files]
+    assert [content(split) for split in ImageData(root=root).for_training()] == expected
+    assert content(ImageData(root=root).validation()) == expected[1]
+
+
+def test_a_hub_name_goes_to_the_datasets_library(files, tmp_path):
+    # The library resolves a name to a local folder first, so this takes the Hub's path without a network.
+    layouts.parquet(tmp_path / "someone/imagenet", *files)
+    train, validation = ImageData(root="hf:someone/imagenet").for_training()
+    assert (len(train), len(validation), validation.classes) == (9, 6, WNIDS)
+
+
+def test_imagenets_english_names_become_wordnet_ids(files, tmp_path):
+    names = [f"{name}, {index}" for index, name in enumerate(ImageNetInfo().label_descriptions())]
+    root = layouts.parquet(tmp_path / "data", *files, names=names, with_ids=False)
+    assert ImageData(root=str(root)).validation().classes == imagenet_classes()[:3]
+
+
+def test_other_label_names_are_kept(files, tmp_path):
+    root = layouts.parquet(tmp_path / "data", *files, names=["z", "y", "x"], with_ids=False)
+    images = ImageData(root=str(root)).validation()
+    assert [images.classes[label] for label in images.labels] == list("zzyyxx")
+
+
+def test_a_damaged_shard_is_reported(files, tmp_path):
+    shard = next(layouts.parquet(tmp_path / "data", *files).glob("data/validation*"))
+    shard.write_bytes(shard.read_bytes()[:500])
+    with pytest.raises(UserError, match="damaged shard"):
+        ImageData(root=str(tmp_path / "data")).validation()
+
+
+def test_odd_images_decode_and_clutter_is_no_image(tmp_path):
+    folder = tmp_path / "data/cat"
+    (folder / "more").mkdir(parents=True)
+    grey = Image.new("L", (8, 8), 100)
+    grey.save(folder / "grey.JPEG", "JPEG")
+    grey.convert("CMYK").save(folder / "cmyk.JPEG", "JPEG")
+    grey.convert("RGBA").save(folder / "png.JPEG", "PNG")
+    Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(folder / "more/deep.png")
+    for clutter in ("cat/.DS_Store", "cat/._grey.JPEG", "README.md", "cat/README.txt", "__MACOSX/a.jpg"):
+        (tmp_path / "data" / clutter).parent.mkdir(exist_ok=True)
+        (tmp_path / "data" / clutter).write_text("clutter")
+    images = read_class_folders(tmp_path / "data")
+    assert (len(images), images.classes) == (4, ("cat",))
+    for index in range(4):
+        np.testing.assert_allclose(np.asarray(images.decode(index)), np.full((8, 8, 3), 100), atol=2)
+
+
+def test_class_names_that_sort_differently_as_paths_keep_their_images(tmp_path):
+    names = ["a", "a b", "a-b", "a0", "é"]
+    images = read_class_folders(class_folders(tmp_path / "data", names, count=1))
+    assert content(images) == sorted((name, file.read_bytes()) for file, name in labelled_files(tmp_path / "data"))
+
+
+def test_files_are_listed_once_until_a_folder_changes(tmp_path, monkeypatch):
+    root = class_folders(tmp_path / "data", ["a", "b"])
+    for folder in (root, root / "a", root / "b"):
+        os.utime(folder, (1e9, 1e9))
+    scans, scan = [], listing._scan
+    monkeypatch.setattr(listing, "_scan", lambda root: scans.append(root) or scan(root))
+    assert [len(listing.list_images(root)) for _ in range(3)] == [4, 4, 4]
+    assert len(scans) == 1
+    picture(0).save(root / "b/new.png")
+    assert len(listing.list_images(root)) == 5
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (shutil.rmtree, "There is no folder"),
+        (lambda root: shutil.rmtree(root / "val"), "no folder 'val'"),
+        (lambda root: [shutil.rmtree(folder) for folder in root.glob("train/*")], "holds no images"),
+        (lambda root: (root / "val/bee").rename(root / "val/wasp"), "only train has bee; only validation has wasp"),
+        (lambda root: picture(0).save(root / "val/loose.png"), r"loose\.png lies in no class folder"),
+    ],
+)
+def test_a_wrong_layout_is_named(tmp_path, spoil, message):
+    spoil(split_folders(tmp_path / "data"))
+    with pytest.raises(UserError, match=message):
+        ImageData(root=str(tmp_path / "data")).for_training()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ImageId,PredictionString\na,n01 1 2 3 4\nb,n02\n",
+        '\ufeff"ImageId","PredictionString"\r\n"a","n01 1 2 3 4"\r\n\r\n"b","n02"',
+        "Labels\n\nPredictionString;ImageId\nn01 ;a.JPEG\n;\nn02; b\n",
+    ],
+)
+def test_kaggles_labels_read_however_they_were_saved(tmp_path, text):
+    (tmp_path / "labels.csv.gz").write_bytes(gzip.compress(text.encode()))
+    assert kaggle.read_labels(tmp_path / "labels.csv.gz") == {"a": "n01", "b": "n02"}
+
+
+@pytest.mark.parametrize(("rows", "message"), [("a,\n", "Line 2 .* lacks"), ("a,n1\na,n2\n", "Line 3 .* second class")])
+def test_a_bad_row_of_kaggles_labels_is_named(tmp_path, rows, message):
+    (tmp_path / "labels.csv").write_text("ImageId,PredictionString\n" + rows)
+    with pytest.raises(UserError, match=message):
+        kaggle.read_labels(tmp_path / "labels.csv")
+
+
+def test_kaggles_real_labels(sample_data):
+    labels = kaggle.read_labels(sample_data / "imagenet_meta/LOC_val_solution.csv.gz")
+    assert (len(labels), tuple(sorted(set(labels.values())))) == (50_000, imagenet_classes())
+    assert imagenet_classes().index(labels["ILSVRC2012_val_00000001"]) == 65

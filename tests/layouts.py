@@ -1,0 +1,97 @@
+"""Builds data sets in the layouts that users have."""
+
+import io
+import tarfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+
+def picture(seed, size=(40, 36)):
+    coarse = np.random.RandomState(seed).randint(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
+
+
+def class_folders(root, classes, count=2, seed=0, size=(40, 36)):
+    for number, name in enumerate(classes):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            picture([seed, number, index], size).save(root / name / f"{index}.JPEG", "JPEG")
+    return root
+
+
+def split_folders(root, classes=("ant", "bee", "cat"), count=6):
+    class_folders(root / "train", classes, count)
+    class_folders(root / "val", classes, 2, seed=1)
+    return root
+
+
+def labelled_files(folder):
+    return [(file, file.parent.name) for file in sorted(Path(folder).glob("*/*"))]
+
+
+def link_folders(root, files, rename=str):
+    for file, name in files:
+        (root / rename(name)).mkdir(parents=True, exist_ok=True)
+        (root / rename(name) / file.name).symlink_to(file)
+    return root
+
+
+def _validation_name(index):
+    return f"ILSVRC2012_val_{index + 1:08d}"
+
+
+def folders(root, train, val):
+    link_folders(root / "train", train)
+    link_folders(root / "val", val)
+    return root
+
+
+def kaggle(root, train, val):
+    inner = root / "ILSVRC/Data/CLS-LOC"
+    link_folders(inner / "train", train)
+    (inner / "val").mkdir()
+    rows = []
+    for index, (file, name) in enumerate(reversed(val)):
+        (inner / "val" / f"{_validation_name(index)}.JPEG").symlink_to(file)
+        rows.append(f"{_validation_name(index)},{name} 1 2 3 4 {name} 5 6 7 8 \n")
+    (root / "LOC_val_solution.csv").write_text("ImageId,PredictionString\n" + "".join(reversed(rows)))
+    return root
+
+
+def parquet(root, train, val, names=None, with_ids=True):
+    """As on the Hub: English label names, and the WordNet id at the end of a file's name."""
+    import datasets
+
+    classes = sorted({name for _, name in train})
+    names = names or [f"class {len(classes) - index}" for index in range(len(classes))]
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=names))
+    (root / "data").mkdir(parents=True)
+    for split, files in (("train", train), ("validation", val)):
+        images = [
+            {"bytes": file.read_bytes(), "path": f"{index}_{name}.JPEG" if with_ids else None}
+            for index, (file, name) in enumerate(files)
+        ]
+        rows = {"image": images, "label": [classes.index(name) for _, name in files]}
+        datasets.Dataset.from_dict(rows, features).to_parquet(root / f"data/{split}-00000-of-00001.parquet")
+    return root
+
+
+def webdataset(root, train, val):
+    """As timm's: only the training keys hold a WordNet id."""
+    classes = sorted({name for _, name in train})
+    root.mkdir(parents=True)
+    for split, files in (("train", train), ("validation", val)):
+        for shard in (0, 1):
+            with tarfile.open(root / f"imagenet1k-{split}-{shard:04d}.tar", "w") as archive:
+                for index, (file, name) in list(enumerate(files))[shard::2]:
+                    key = f"{name}_{index}" if split == "train" else _validation_name(index)
+                    for suffix, content in (("jpg", file.read_bytes()), ("cls", b"%d" % classes.index(name))):
+                        member = tarfile.TarInfo(f"{key}.{suffix}")
+                        member.size = len(content)
+                        archive.addfile(member, io.BytesIO(content))
+    return root
+
+
+LAYOUTS = [folders, kaggle, parquet, webdataset]

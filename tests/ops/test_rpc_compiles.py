@@ -1,0 +1,25 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+# A block's limit on sm_86 and sm_89, which have the least from sm_80 on.
+SHARED_MEMORY = 99 * 1024
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize(("dtype", "widths"), [("bfloat16", "64 128"), ("float16", "48"), ("float32", "16")])
+def test_every_launch_compiles_and_fits_shared_memory(capability, dtype, widths):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), capability, dtype, *widths.split()]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    launches = json.loads(done.stdout)
+    assert len(launches) == 10 * len(widths.split())
+    assert all(launch["cubin"] > 0 and launch["shared"] <= SHARED_MEMORY for launch in launches), launches
