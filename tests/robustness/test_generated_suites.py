@@ -32,6 +32,13 @@ def test_each_corruption_works_at_32_px_and_follows_its_seed(images, name):
         assert not torch.equal(first, Corrupt(name, 5, 0)(pixels, 8))
 
 
+def test_spatter_without_a_drop_leaves_the_image_as_it_is(images):
+    pixels = CROP(images.decode(0))
+    spattered = [Corrupt("spatter", 1, 0)(pixels, index) for index in range(30)]
+    assert any(torch.equal(image, pixels) for image in spattered)
+    assert all(image.any() for image in spattered)
+
+
 @pytest.mark.parametrize("fill", ["noise", "zeros", "other_image"])
 def test_whole_patches_are_replaced_and_larger_shares_add_to_smaller(images, fill):
     pixels, other = CROP(images.decode(0)), CROP(images.decode(1))

@@ -12,7 +12,7 @@ from robust_attention.models.vit import ViTShape
 from robust_attention.training.batches import BatchPlan
 from robust_attention.training.devices import choose_precision
 from robust_attention.training.optimiser import OptimiserOptions
-from tests.commands import TINY, run
+from tests.commands import TINY, read, run
 
 
 @pytest.mark.parametrize(("ranks", "per_device", "accumulation"), [(1, 256, 4), (2, 256, 2), (4, 256, 1), (8, 128, 1)])
@@ -83,6 +83,16 @@ def test_the_moving_average_moves_once_a_step():
     )
     assert not torch.equal(raw, half)
     torch.testing.assert_close(most - raw, 1.5 * (half - raw))
+
+
+def test_peak_memory_follows_the_batch_and_not_what_ran_before():
+    for name, most in (("whole", 64), ("quarter", 16), ("again", 64)):
+        run("train", *TINY, "trainer.max_steps=2", max_device_batch=most, run_dir=name)
+    whole, quarter, again = (
+        read(f"{n}/results.json")["training"]["peak_memory_mib"] for n in ("whole", "quarter", "again")
+    )
+    assert whole == pytest.approx(again, rel=0.01)
+    assert 2 * quarter < whole < 4 * quarter
 
 
 def test_mixed_precision_trains_on_a_cpu():

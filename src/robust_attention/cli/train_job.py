@@ -55,7 +55,7 @@ def train(config: Config) -> None:
     subject = Subject(module.classifier, recipe.data)
     trials = [trial for suite in suites for trial in suite.trials(subject)]
     folder = _run_folder(config, module)
-    config |= {"attention": module.network.plan.settings(), "run_dir": str(folder.path.absolute())}
+    config |= {"attention": module.network.plan.settings(), "run_dir": str(folder.path)}
 
     progress = fit(module, folder, logger, config)
     if progress.step < progress.total_steps:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from robust_attention.errors import UserError
 from robust_attention.provenance import hardware_name
-from robust_attention.training.memory import peak_memory_mib, reset_peak_memory
+from robust_attention.training.memory import PeakMemory
 from robust_attention.training.module import TaskModule
 
 
@@ -32,7 +32,7 @@ class Progress:
     samples: int = 0
     seconds: float = 0.0
     validation_seconds: float = 0.0
-    peak_memory_mib: float | None = None
+    peak_memory_mib: float = 0.0
     hardware: str = ""
     history: list[dict[str, float]] = field(default_factory=list)
     # Sums of the training scalars since the last validation, and the number of batches in them.
@@ -48,16 +48,24 @@ class Monitor(Callback):
         self.progress = Progress(total_steps=module.total_steps)
         self._pending: dict[str, Tensor] = {}
         self._pending_batches = 0
+        self._memory = PeakMemory(module, module.device, 0)
         self._clock = self._validation_start = time.monotonic()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        reset_peak_memory(pl_module.device)
+        self._memory = PeakMemory(pl_module, pl_module.device, trainer.global_step)
         self.progress.hardware = f"{trainer.world_size} × {hardware_name(pl_module.device)}"
         self._clock = time.monotonic()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._memory.start_batch(trainer.global_step)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._memory.end_batch()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._memory.end_batch()
         for name, value in outputs["scalars"].items():
             self._pending[name] = self._pending.get(name, 0) + value.float().mean()
         self._pending_batches += 1
@@ -112,8 +120,7 @@ class Monitor(Callback):
         progress.seconds, self._clock = progress.seconds + now - self._clock, now
         progress.step = trainer.global_step
         progress.samples = trainer.global_step * self._module.launch.batch.size
-        if peak := peak_memory_mib(self._module.device):
-            progress.peak_memory_mib = max(peak, progress.peak_memory_mib or 0)
+        progress.peak_memory_mib = max(self._memory.mib, progress.peak_memory_mib)
 
     def _epoch(self, trainer: Trainer) -> float:
         return trainer.global_step / self._module.order.steps_per_epoch

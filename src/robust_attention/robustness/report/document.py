@@ -132,7 +132,7 @@ def row_cost(row: Row) -> dict[str, float | str | None]:
     """Means over seeds. Throughput leaves validation out; hours include it."""
     runs = row.one_run_per_seed()
     trainings = [run.results["training"] for run in runs if "training" in run.results]
-    peaks = [one["peak_memory_mib"] for one in trainings if one["peak_memory_mib"]]
+    peaks = [one["peak_memory_mib"] for one in trainings]
     rates = [one["samples"] / (one["seconds"] - one["validation_seconds"]) for one in trainings]
     return {
         **runs[0].results["cost"],
@@ -147,7 +147,7 @@ def cost_table(comparison: Comparison) -> Table:
     formats = {
         "parameters": ("parameters", ","),
         "macs": ("forward MACs", ","),
-        "peak_memory_mib": ("peak training memory (MiB)", ",.0f"),
+        "peak_memory_mib": ("peak training memory (MiB)", ",.1f"),
         "samples_per_second": ("training samples/s", ",.0f"),
         "training_hours": ("training hours", ".3g"),
         "hardware": ("hardware", ""),

@@ -34,7 +34,12 @@ class Corrupt:
         np.random.seed(seed)
         options = {"seed": seed} if self.name in _TAKE_A_SEED else {}
         image = np.ascontiguousarray(pixels.permute(1, 2, 0).numpy())
-        return torch.tensor(corrupt(image, self.severity, self.name, **options)).permute(2, 0, 1)
+        try:
+            with np.errstate(invalid="raise" if self.name == "spatter" else None):
+                return torch.tensor(corrupt(image, self.severity, self.name, **options)).permute(2, 0, 1)
+        except FloatingPointError:
+            # No drop fell on a small image. The library would divide 0 by 0, and return it black.
+            return pixels
 
 
 @register_suite("corruptions")
