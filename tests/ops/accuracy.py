@@ -5,11 +5,18 @@ import torch
 from robust_attention.ops import rpc_attention
 
 
-def written_out(k, v, iterations=4, lam=4.0, threshold="released"):
+def written_out(k, v, iterations=4, lam=4.0, threshold="released", causal=False, key_padding_mask=None):
     """The loop as published, with μ, S, Y and the N×N matrix, all in the inputs' type."""
     _, heads, tokens, width = k.shape
-    norm = k.abs().sum((2, 3), keepdim=True, dtype=torch.promote_types(k.dtype, torch.float32))
-    mu = (tokens * width * (heads if threshold == "released" else 1) / (4 * norm)).to(k.dtype)
+    visible = torch.ones(tokens, tokens, dtype=torch.bool, device=k.device)
+    visible = visible.tril() if causal else visible
+    if key_padding_mask is not None:
+        visible = visible & ~key_padding_mask[:, None, None]
+        k = k * ~key_padding_mask[:, None, :, None]
+    blind = ~visible.any(-1, keepdim=True)
+    row_norms = k.abs().sum(3, keepdim=True, dtype=torch.promote_types(k.dtype, torch.float32))
+    norm, count = visible.to(row_norms.dtype) @ row_norms + blind, visible.sum(-1, keepdim=True) + blind
+    mu = (count * width * (heads if threshold == "released" else 1) / (4 * norm)).to(k.dtype)
     low_rank = multiplier = torch.zeros_like(k)
     for _ in range(iterations):
         residual = k - low_rank + multiplier / mu
@@ -18,7 +25,8 @@ def written_out(k, v, iterations=4, lam=4.0, threshold="released"):
             tau = lam * mu if threshold == "released" else lam / mu
             sparse = residual.sign() * (residual.abs() - tau).relu()
         cleaned = k - sparse - multiplier / mu
-        low_rank = (cleaned @ cleaned.mT * width**-0.5).softmax(-1) @ v
+        scores = (cleaned @ cleaned.mT * width**-0.5).masked_fill(~(visible | blind), -torch.inf)
+        low_rank = scores.softmax(-1) @ v * ~blind
         multiplier = multiplier + mu * (k - low_rank - sparse)
     return low_rank
 

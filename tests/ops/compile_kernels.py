@@ -14,7 +14,13 @@ from triton.compiler import ASTSource
 from robust_attention.ops import rpc_kernels, rpc_launch
 from robust_attention.ops.rpc_fused import rpc_backward, rpc_forward
 
-POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.int8: "*i8"}
+POINTERS = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int8: "*i8",
+    torch.int64: "*i64",
+}
 
 
 class Compiler:
@@ -53,9 +59,12 @@ def main(capability, dtype, *widths):
         setattr(rpc_launch.rpc_kernels, name, Compiler(getattr(rpc_kernels, name), int(capability), report))
     for width in widths:
         k, tau = torch.zeros(1, 3, 197, int(width), dtype=getattr(torch, dtype)), torch.ones(1, 3, 197)
-        rpc_forward(k, k, tau, 1, False)
-        out, _, *saved = rpc_forward(k, k, tau, 3, True)
-        rpc_backward(out, k, *saved)
+        plain = False, None, 0.0, None
+        masks = True, torch.zeros(1, 197, dtype=torch.bool), 0.1, torch.tensor([0])
+        rpc_forward(k, k, tau, 1, False, *plain)
+        for iterations, options in ((3, plain), (1, masks)):
+            out, _, *saved = rpc_forward(k, k, tau, iterations, True, *options)
+            rpc_backward(out, k, *saved, *options)
     print(json.dumps(report))
 
 

@@ -21,5 +21,5 @@ def test_every_launch_compiles_and_fits_shared_memory(capability, dtype, widths)
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     launches = json.loads(done.stdout)
-    assert len(launches) == 10 * len(widths.split())
+    assert len(launches) == 14 * len(widths.split())
     assert all(launch["cubin"] > 0 and launch["shared"] <= SHARED_MEMORY for launch in launches), launches

@@ -13,12 +13,13 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("std", [0.3, 0.6, 0.8])
 @pytest.mark.parametrize("shape", [(4, 3, 197, 64), (1, 3, 1025, 64), (2, 8, 256, 16), (2, 2, 70, 128)], ids=str)
-def test_accuracy_at_full_size(shape, std, dtype):
-    assert_accurate(draw(shape, std, range(8), dtype, "cuda"), lam=0.5, threshold="pcp")
+@pytest.mark.parametrize("causal", [False, True])
+def test_accuracy_at_full_size(shape, std, dtype, causal):
+    assert_accurate(draw(shape, std, range(8), dtype, "cuda"), lam=0.5, threshold="pcp", causal=causal)
 
 
 def test_auto_takes_the_kernel():
-    assert rpc_backend("auto", torch.device("cuda"), torch.bfloat16, 64, False, 0.0).name == "triton"
+    assert rpc_backend("auto", torch.device("cuda"), torch.bfloat16, 64).name == "triton"
 
 
 def test_every_run_gives_the_same_bits():

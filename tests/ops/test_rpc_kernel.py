@@ -74,7 +74,8 @@ def test_inference_gives_the_same_output_and_share():
 def test_the_operator_is_registered_correctly():
     k, v, _ = draw((1, 1, 5, 16), device=DEVICE)
     arguments = k.requires_grad_(), v.requires_grad_(), torch.ones(1, 1, 5, device=DEVICE, requires_grad=True), 2, True
-    assert set(torch.library.opcheck(rpc_fused.rpc_forward, arguments).values()) == {"SUCCESS"}
+    masks = True, torch.arange(5, device=DEVICE)[None] == 0, 0.5, torch.tensor([7], device=DEVICE)
+    assert set(torch.library.opcheck(rpc_fused.rpc_forward, (*arguments, *masks)).values()) == {"SUCCESS"}
 
 
 def _small_model(backend):

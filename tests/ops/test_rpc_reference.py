@@ -68,21 +68,6 @@ def test_no_matrix_of_tokens_by_tokens_is_built():
     assert max(sizes) == tokens**2
 
 
-def test_a_causal_row_sees_only_its_prefix_even_through_the_threshold():
-    k, v, _ = draw((1, 2, 12, 8), dtype=torch.float64)
-    changed = k.clone()
-    changed[:, :, 7:] *= 5
-    before, after = (rpc_attention(keys, v, lam=0.3, causal=True) for keys in (k, changed))
-    torch.testing.assert_close(before[:, :, :7], after[:, :, :7])
-    assert not torch.allclose(before[:, :, 7:], after[:, :, 7:])
-
-
-def test_padding_enters_no_statistic():
-    k, v, _ = draw((1, 2, 12, 8), dtype=torch.float64)
-    padded = rpc_attention(k, v, lam=0.3, key_padding_mask=torch.arange(12)[None] >= 9)
-    torch.testing.assert_close(padded[:, :, :9], rpc_attention(k[:, :, :9], v[:, :, :9], lam=0.3))
-
-
 def test_the_sum_of_large_half_precision_keys_does_not_overflow():
     k, v, _ = draw((1, 1, 1025, 64), std=2.0, dtype=torch.float16)
     shares = [rpc_attention_with_shrinkage(k.to(t), v.to(t), iterations=1)[1] for t in (torch.float16, torch.float32)]
@@ -97,7 +82,6 @@ def test_the_sum_of_large_half_precision_keys_does_not_overflow():
         ({"lam": math.nan}, "lam is nan"),
         ({"threshold": "paper"}, "released, pcp"),
         ({"backend": "cuda"}, "auto, reference, triton"),
-        ({"backend": "triton", "causal": True}, "no causal mask"),
         ({"key_padding_mask": torch.zeros(1, 5)}, "booleans"),
     ],
 )
@@ -110,6 +94,6 @@ def test_triton_raises_where_it_cannot_run_and_auto_says_why(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(UserError, match="needs CUDA"):
         rpc_attention(*draw((1, 1, 5, 16))[:2], backend="triton")
-    name, reason = rpc_backend("auto", torch.device("cpu"), torch.float32, 64, False, 0.0)
+    name, reason = rpc_backend("auto", torch.device("cpu"), torch.float32, 64)
     assert name == "reference"
     assert "cpu" in reason

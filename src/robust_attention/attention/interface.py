@@ -51,6 +51,6 @@ class Variant(nn.Module):
         """q, k, v and the output are [B, H, N, D]."""
         raise NotImplementedError
 
-    def describe(self, device: torch.device, dtype: torch.dtype, dropout: float) -> str | None:
+    def describe(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """A line that a run prints once, such as the back end in use."""
         return None

@@ -40,6 +40,6 @@ class RPC(Variant):
         )
         return Attended(output, {"shrinkage_share": share})
 
-    def describe(self, device: torch.device, dtype: torch.dtype, dropout: float) -> str:
-        backend = rpc_backend(self.backend, device, dtype, self.site.head_dim, self.site.causal, dropout)
+    def describe(self, device: torch.device, dtype: torch.dtype) -> str:
+        backend = rpc_backend(self.backend, device, dtype, self.site.head_dim)
         return f"RPC back end: {backend.name} ({backend.reason})"

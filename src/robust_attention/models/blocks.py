@@ -53,8 +53,8 @@ def run_blocks(blocks: Iterable[nn.Module], x: Tensor, key_padding_mask: Tensor 
     return x, Extras(statistics, auxiliary_loss)
 
 
-def describe_attention(model: nn.Module, device: torch.device, dtype: torch.dtype, training: bool) -> list[str]:
+def describe_attention(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str]:
     """What the model's variants have to say about running there, each line once."""
     layers = (module for module in model.modules() if isinstance(module, AttentionLayer))
-    lines = (layer.variant.describe(device, dtype, layer.dropout if training else 0.0) for layer in layers)
+    lines = (layer.variant.describe(device, dtype) for layer in layers)
     return [line for line in dict.fromkeys(lines) if line]

@@ -29,7 +29,7 @@ def rpc_attention(
         lam: scales the shrinkage threshold τ; `inf` switches shrinkage off.
         threshold: "released" (τ = λμ, μ from the model width) or "pcp" (τ = λ/μ, μ from the head width).
         causal: no output depends on a later token, not even through τ.
-        key_padding_mask: [B, N], true at padding.
+        key_padding_mask: [B, N], true at padding. A row with nothing to attend to gives zeros.
         dropout: on the attention weights of the last iteration.
         backend: "auto" takes the kernel on CUDA where it applies; "triton" raises where it does not.
     """
@@ -65,14 +65,14 @@ def rpc_attention_with_shrinkage(
     k, v = _autocast(k), _autocast(v)
     _check_tensors(k, v, key_padding_mask)
 
+    if key_padding_mask is not None:
+        # Whatever lies there, a NaN included, must not reach a product.
+        k, v = (x.masked_fill(key_padding_mask[:, None, :, None], 0) for x in (k, v))
+
     tau = rpc_reference.shrinkage_threshold(k, lam, threshold, causal=causal, key_padding_mask=key_padding_mask)
-    masked = causal or key_padding_mask is not None
-    if rpc_backend(backend, k.device, k.dtype, k.shape[-1], masked, dropout).name == "triton":
-        out, shrunk = rpc_fused.pursue(k, v, tau, iterations)
-    else:
-        out, shrunk = rpc_reference.pursue(
-            k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout
-        )
+    fused = rpc_backend(backend, k.device, k.dtype, k.shape[-1]).name == "triton"
+    pursue = rpc_fused.pursue if fused else rpc_reference.pursue
+    out, shrunk = pursue(k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout)
 
     share = shrunk / (iterations * k.shape[-1])
     if key_padding_mask is None:
@@ -90,16 +90,10 @@ def check_rpc_options(iterations: int, lam: float, threshold: str, backend: str)
     require_choice("backend", backend, BACKENDS)
 
 
-def rpc_backend(
-    requested: str, device: torch.device, dtype: torch.dtype, width: int, masked: bool, dropout: float
-) -> Backend:
+def rpc_backend(requested: str, device: torch.device, dtype: torch.dtype, width: int) -> Backend:
     """The back end that such a call runs on, and why."""
-    unsupported = None
-    if masked or dropout > 0:
-        unsupported = "the kernel has no causal mask, padding or attention dropout"
-    elif width > rpc_fused.MAX_HEAD_WIDTH:
-        unsupported = f"the kernel takes heads up to {rpc_fused.MAX_HEAD_WIDTH} wide"
-    return choose_backend(requested, device, dtype, unsupported)
+    too_wide = f"the kernel takes heads up to {rpc_fused.MAX_HEAD_WIDTH} wide"
+    return choose_backend(requested, device, dtype, too_wide if width > rpc_fused.MAX_HEAD_WIDTH else None)
 
 
 def _autocast(x: Tensor) -> Tensor:

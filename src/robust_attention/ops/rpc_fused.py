@@ -12,15 +12,25 @@ from torch import Tensor
 MAX_HEAD_WIDTH = 128
 
 
-def pursue(k: Tensor, v: Tensor, tau: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+def pursue(
+    k: Tensor,
+    v: Tensor,
+    tau: Tensor,
+    iterations: int,
+    *,
+    causal: bool = False,
+    key_padding_mask: Tensor | None = None,
+    dropout: float = 0.0,
+) -> tuple[Tensor, Tensor]:
     """The fused twin of `rpc_reference.pursue`."""
     keep = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
-    out, shrunk, *_ = rpc_forward(k, v, tau, iterations, keep)
+    seed = torch.randint(2**62, (1,), device=k.device) if dropout > 0 else None
+    out, shrunk, *_ = rpc_forward(k, v, tau, iterations, keep, causal, key_padding_mask, dropout, seed)
     return out, shrunk
 
 
 def _forward_outputs(
-    k: Tensor, v: Tensor, tau: Tensor, iterations: int, keep: bool
+    k: Tensor, v: Tensor, tau: Tensor, iterations: int, keep: bool, *masks: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     batch, heads, tokens, width = k.shape
     kept = iterations if keep else 0
@@ -36,44 +46,64 @@ def _forward_outputs(
     return out, shrunk, cleaned, low_rank, normalisers, signs
 
 
-def _backward_outputs(grad_out: Tensor, v: Tensor, *saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _backward_outputs(grad_out: Tensor, v: Tensor, *saved: Any) -> tuple[Tensor, Tensor, Tensor]:
     return v.new_empty(v.shape), v.new_empty(v.shape), v.new_empty(v.shape[:3], dtype=torch.float32)
 
 
 @torch.library.custom_op("robust_attention::rpc_forward", mutates_args=())
 def rpc_forward(
-    k: Tensor, v: Tensor, tau: Tensor, iterations: int, keep: bool
+    k: Tensor,
+    v: Tensor,
+    tau: Tensor,
+    iterations: int,
+    keep: bool,
+    causal: bool,
+    padding: Tensor | None,
+    dropout: float,
+    seed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output, each row's count of shrunk entries and, if `keep`, what the backward pass needs."""
     from robust_attention.ops import rpc_launch
 
     outputs = _forward_outputs(k, v, tau, iterations, keep)
-    rpc_launch.forward(k, v, tau, iterations, keep, *outputs)
+    rpc_launch.forward(k, v, tau, iterations, keep, rpc_launch.Masks(causal, padding, dropout, seed), *outputs)
     return outputs
 
 
 @torch.library.custom_op("robust_attention::rpc_backward", mutates_args=())
 def rpc_backward(
-    grad_out: Tensor, v: Tensor, cleaned: Tensor, low_rank: Tensor, normalisers: Tensor, signs: Tensor
+    grad_out: Tensor,
+    v: Tensor,
+    cleaned: Tensor,
+    low_rank: Tensor,
+    normalisers: Tensor,
+    signs: Tensor,
+    causal: bool,
+    padding: Tensor | None,
+    dropout: float,
+    seed: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of k (τ held fixed), v and τ."""
     from robust_attention.ops import rpc_launch
 
     gradients = _backward_outputs(grad_out, v)
-    rpc_launch.backward(grad_out, v, cleaned, low_rank, normalisers, signs, *gradients)
+    masks = rpc_launch.Masks(causal, padding, dropout, seed)
+    rpc_launch.backward(grad_out, v, cleaned, low_rank, normalisers, signs, masks, *gradients)
     return gradients
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(inputs[1], *output[2:])
+    _, v, _, _, _, ctx.causal, padding, ctx.dropout, seed = inputs
+    ctx.save_for_backward(v, *output[2:], padding, seed)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad_out is None:
-        return (None,) * 5
-    return *rpc_backward(grad_out, *ctx.saved_tensors), None, None
+        return (None,) * 9
+    *saved, padding, seed = ctx.saved_tensors
+    return *rpc_backward(grad_out, *saved, ctx.causal, padding, ctx.dropout, seed), *(None,) * 6
 
 
 rpc_forward.register_fake(_forward_outputs)

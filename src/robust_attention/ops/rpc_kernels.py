@@ -9,9 +9,20 @@ writes the next X. A tensor without stride arguments is contiguous [B·H, N, D] 
 import triton
 import triton.language as tl
 
-from robust_attention.ops.tiles import head_start, narrow, offsets, own_rows, product, tile
+from robust_attention.ops.tiles import (
+    dropout_factors,
+    head_start,
+    masked,
+    narrow,
+    offsets,
+    own_rows,
+    product,
+    real_keys,
+    tile,
+)
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+BELOW_ANY_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -51,8 +62,8 @@ def step_forward(
     Out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
     Tau: tl.tensor, X: tl.tensor, W: tl.tensor, L: tl.tensor, Normalisers: tl.tensor,
     NextX: tl.tensor, NextSigns: tl.tensor, Shrunk: tl.tensor,
-    heads: tl.tensor, tokens: tl.tensor,
-    FIRST: tl.constexpr, LAST: tl.constexpr, KEEP: tl.constexpr,
+    Padding: tl.tensor, Seed: tl.tensor, heads: tl.tensor, tokens: tl.tensor,
+    FIRST: tl.constexpr, LAST: tl.constexpr, KEEP: tl.constexpr, CAUSAL: tl.constexpr, DROPOUT: tl.constexpr,
     SCALE: tl.constexpr, PRECISION: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -65,22 +76,30 @@ def step_forward(
     V += head_start(head, heads, v_batch, v_head)
 
     x = tl.load(X + start + own, inside, 0.0)
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    # Finite, so that a row with nothing to attend to never takes −∞ from −∞.
+    peak = tl.full([ROWS], BELOW_ANY_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     low_rank = tl.zeros([ROWS, PADDED], tl.float32)
-    for first_column in range(0, tokens, COLUMNS):
+    end = tokens
+    if CAUSAL:
+        end = tl.minimum(tokens, tl.max(rows) + 1)
+    for first_column in range(0, end, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)
         other, present = tile(columns, WIDTH, tokens, WIDTH, PADDED)
         in_v = offsets(columns, v_row, PADDED)
         scores = product(x, tl.trans(tl.load(X + start + other, present, 0.0)), PRECISION)
-        scores = tl.where(columns[None, :] < tokens, scores, float("-inf"))
+        real_j = real_keys(Padding, head // heads, columns, tokens)
+        scores = masked(scores, rows[:, None], columns[None, :], real_j[None, :], CAUSAL)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         p = tl.exp2((scores - new_peak[:, None]) * (SCALE * LOG2_E))
         fade = tl.exp2((peak - new_peak) * (SCALE * LOG2_E))
         total = total * fade + tl.sum(p, 1)
+        if DROPOUT > 0:
+            p *= dropout_factors(Seed, head, rows[:, None], columns[None, :], tokens, DROPOUT)
         low_rank = low_rank * fade[:, None]
         low_rank += product(narrow(p, dtype), tl.load(V + in_v, present, 0.0), PRECISION)
         peak = new_peak
+    total = tl.where(total == 0, 1.0, total)
     low_rank = low_rank / total[:, None]
 
     if KEEP:
@@ -139,21 +158,35 @@ def start_backward(
 
 
 @triton.jit
+def _stretch(
+    STRETCH: tl.constexpr, first_row: tl.tensor, tokens: tl.tensor, CAUSAL: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """All columns or, under a causal mask, those before a tile of rows (0), beside it (1) or after it (2)."""
+    begin, end = 0 * first_row, tokens + 0 * first_row
+    if CAUSAL and STRETCH > 0:
+        begin = first_row + (STRETCH - 1) * ROWS
+    if CAUSAL and STRETCH < 2:
+        end = tl.minimum(first_row + STRETCH * ROWS, tokens)
+    return begin, end
+
+
+@triton.jit
 def step_backward(
     V: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_row: tl.tensor,
     X: tl.tensor, Normalisers: tl.tensor, Signs: tl.tensor, GradL: tl.tensor, Delta: tl.tensor,
     EarlierL: tl.tensor, EarlierGradL: tl.tensor, EarlierDelta: tl.tensor,
     GradW: tl.tensor, SumK: tl.tensor, SumV: tl.tensor,
     GradK: tl.tensor, GradV: tl.tensor, GradTau: tl.tensor,
-    heads: tl.tensor, tokens: tl.tensor,
-    FIRST: tl.constexpr, LAST: tl.constexpr,
+    Padding: tl.tensor, Seed: tl.tensor, heads: tl.tensor, tokens: tl.tensor,
+    FIRST: tl.constexpr, LAST: tl.constexpr, CAUSAL: tl.constexpr, DROPOUT: tl.constexpr,
     SCALE: tl.constexpr, PRECISION: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One iteration's gradients. FIRST and LAST count as in the forward pass, so LAST runs first.
 
     The scores are symmetric, so one tile of them gives P_ij and P_ji. A program thus finds all that
-    flows into its own rows, without atomics, and the same bits on every run.
+    flows into its own rows, without atomics, and the same bits on every run. Under a causal mask the
+    columns come in three stretches: before these rows only P_ij exists, and after them only P_ji.
     """
     dtype: tl.constexpr = X.dtype.element_ty
     head, rows = own_rows(tokens, ROWS)
@@ -168,38 +201,53 @@ def step_backward(
     x_i = tl.load(X + start + own, inside, 0.0)
     v_i = tl.load(V + own_v, inside, 0.0)
     g_l_i = tl.load(GradL + start + own, inside, 0.0)
-    # Rows past the end have X = 0, so they add nothing. No peak is below their score of 0, so P stays finite.
+    real_i = real_keys(Padding, head // heads, rows, tokens)
     peak_i = tl.load(Peaks + rows, real, 0.0)
     reciprocal_i = tl.load(Reciprocals + rows, real, 0.0)
     delta_i = tl.load(Delta + per_row, real, 0.0)
     g_x = tl.zeros([ROWS, PADDED], tl.float32)
     g_v = tl.zeros([ROWS, PADDED], tl.float32)
     g_diagonal = tl.zeros([ROWS], tl.float32)
-    for first_column in range(0, tokens, COLUMNS):
-        columns = first_column + tl.arange(0, COLUMNS)
-        other, present = tile(columns, WIDTH, tokens, WIDTH, PADDED)
-        other_v = offsets(columns, v_row, PADDED)
-        x_j = tl.load(X + start + other, present, 0.0)
-        v_j = tl.load(V + other_v, present, 0.0)
-        g_l_j = tl.load(GradL + start + other, present, 0.0)
-        peak_j = tl.load(Peaks + columns, columns < tokens, 0.0)
-        reciprocal_j = tl.load(Reciprocals + columns, columns < tokens, 0.0)
-        delta_j = tl.load(Delta + head * tokens + columns, columns < tokens, 0.0)
+    for stretch in tl.static_range(3 if CAUSAL else 1):
+        begin, end = _stretch(stretch, tl.min(rows), tokens, CAUSAL, ROWS)
+        for first_column in range(begin, end, COLUMNS):
+            columns = first_column + tl.arange(0, COLUMNS)
+            i, j, exists = rows[:, None], columns[None, :], columns < tokens
+            other, present = tile(columns, WIDTH, tokens, WIDTH, PADDED)
+            x_j = tl.load(X + start + other, present, 0.0)
+            scores = product(x_i, tl.trans(x_j), PRECISION)
+            g_scores = tl.zeros([ROWS, COLUMNS], tl.float32)
 
-        scores = product(x_i, tl.trans(x_j), PRECISION)
-        p_ij = tl.exp2((scores - peak_i[:, None]) * (SCALE * LOG2_E)) * reciprocal_i[:, None]
-        p_ji = tl.exp2((scores - peak_j[None, :]) * (SCALE * LOG2_E)) * reciprocal_j[None, :]
-        g_scores = p_ij * (product(g_l_i, tl.trans(v_j), PRECISION) - delta_i[:, None])
-        if dtype == tl.float32:
-            # Where a row attends only to itself, dP − δ on the diagonal is all rounding error. A row of
-            # this gradient sums to zero, so the diagonal is minus the rest. 16-bit inputs hide the error.
-            diagonal = rows[:, None] == columns[None, :]
-            g_diagonal -= tl.sum(tl.where(diagonal | (columns[None, :] >= tokens), 0.0, g_scores), 1)
-        g_scores += p_ji * (product(v_i, tl.trans(g_l_j), PRECISION) - delta_j[None, :])
-        if dtype == tl.float32:
-            g_scores = tl.where(diagonal, 0.0, g_scores)
-        g_x += product(narrow(g_scores, dtype), x_j, PRECISION)
-        g_v += product(narrow(p_ji, dtype), g_l_j, PRECISION)
+            if stretch < 2:  # These rows as queries.
+                real_j = real_keys(Padding, head // heads, columns, tokens)
+                v_j = tl.load(V + offsets(columns, v_row, PADDED), present, 0.0)
+                below_peak = masked(scores, i, j, real_j[None, :], CAUSAL) - peak_i[:, None]
+                p_ij = tl.exp2(below_peak * (SCALE * LOG2_E)) * reciprocal_i[:, None]
+                d_p = product(g_l_i, tl.trans(v_j), PRECISION)
+                if DROPOUT > 0:
+                    d_p *= dropout_factors(Seed, head, i, j, tokens, DROPOUT)
+                g_scores += p_ij * (d_p - delta_i[:, None])
+                if dtype == tl.float32:
+                    # Where a row attends only to itself, dP − δ on the diagonal is all rounding error. A row
+                    # of this gradient sums to zero, so the diagonal is minus the rest. 16 bits hide the error.
+                    g_diagonal -= tl.sum(tl.where(i == j, 0.0, g_scores), 1)
+
+            if stretch > 0 or not CAUSAL:  # These rows as keys.
+                g_l_j = tl.load(GradL + start + other, present, 0.0)
+                peak_j = tl.load(Peaks + columns, exists, 0.0)
+                reciprocal_j = tl.load(Reciprocals + columns, exists, 0.0)
+                delta_j = tl.load(Delta + head * tokens + columns, exists, 0.0)
+                below_peak = masked(scores, j, i, real_i[:, None], CAUSAL) - peak_j[None, :]
+                p_ji = tl.exp2(below_peak * (SCALE * LOG2_E)) * reciprocal_j[None, :]
+                applied = p_ji
+                if DROPOUT > 0:
+                    applied *= dropout_factors(Seed, head, j, i, tokens, DROPOUT)
+                g_scores += applied * product(v_i, tl.trans(g_l_j), PRECISION) - p_ji * delta_j[None, :]
+                g_v += product(narrow(applied, dtype), g_l_j, PRECISION)
+
+            if dtype == tl.float32:
+                g_scores = tl.where(i == j, 0.0, g_scores)
+            g_x += product(narrow(g_scores, dtype), x_j, PRECISION)
     if dtype == tl.float32:
         g_x += 2 * g_diagonal[:, None] * x_i
     g_x *= SCALE

@@ -1,6 +1,6 @@
 """Launches the RPC kernels, one for each iteration, and chooses their tiles."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,12 +9,29 @@ from torch import Tensor
 from robust_attention.ops import rpc_kernels
 
 
+class Masks(NamedTuple):
+    """What hides attention weights. `seed` is a tensor, so that a CUDA graph draws anew at each replay."""
+
+    causal: bool
+    padding: Tensor | None
+    dropout: float
+    seed: Tensor | None
+
+    def arguments(self, last: bool) -> tuple[Tensor | None, Tensor | None]:
+        padding = None if self.padding is None else self.padding.contiguous().view(torch.int8)
+        return padding, self.seed if last else None
+
+    def settings(self, last: bool) -> dict[str, Any]:
+        return {"CAUSAL": self.causal, "DROPOUT": self.dropout if last else 0.0}
+
+
 def forward(
     k: Tensor,
     v: Tensor,
     tau: Tensor,
     iterations: int,
     keep: bool,
+    masks: Masks,
     out: Tensor,
     shrunk: Tensor,
     cleaned: Tensor,
@@ -35,8 +52,8 @@ def forward(
             rpc_kernels.step_forward, k,
             *keys, *values, out, *out.stride()[:3],
             tau, cleaned[t % len(cleaned)], w, low_rank[t] if keep else None, normalisers[t] if keep else None,
-            cleaned[(t + 1) % len(cleaned)], signs[t + 1] if keep and not last else None, shrunk,
-            FIRST=t == 0, LAST=last, KEEP=keep, **_step_settings(k, backward=False),
+            cleaned[(t + 1) % len(cleaned)], signs[t + 1] if keep and not last else None, shrunk, *masks.arguments(last),
+            FIRST=t == 0, LAST=last, KEEP=keep, **masks.settings(last), **_step_settings(k, backward=False),
         )  # fmt: skip
 
 
@@ -47,6 +64,7 @@ def backward(
     low_rank: Tensor,
     normalisers: Tensor,
     signs: Tensor,
+    masks: Masks,
     grad_k: Tensor,
     grad_v: Tensor,
     grad_tau: Tensor,
@@ -61,11 +79,12 @@ def backward(
     sums = [v.new_empty(v.shape, dtype=torch.float32) if iterations > 1 else None for _ in range(3)]
     _launch(rpc_kernels.start_backward, v, *_strided(grad_out), low_rank[-1], grad_l[0], delta[0])
     for t in reversed(range(iterations)):
+        last = t == iterations - 1
         _launch(
             rpc_kernels.step_backward, v,
             *values, cleaned[t], normalisers[t], signs[t], grad_l[0], delta[0],
-            low_rank[t - 1], grad_l[1], delta[1], *sums, grad_k, grad_v, grad_tau,
-            FIRST=t == 0, LAST=t == iterations - 1, **_step_settings(v, backward=True),
+            low_rank[t - 1], grad_l[1], delta[1], *sums, grad_k, grad_v, grad_tau, *masks.arguments(last),
+            FIRST=t == 0, LAST=last, **masks.settings(last), **_step_settings(v, backward=True),
         )  # fmt: skip
         grad_l.reverse()
         delta.reverse()
@@ -80,7 +99,7 @@ def _launch(kernel: Any, like: Tensor, *arguments: Any, ROWS: int = 32, **settin
 
 
 def _step_settings(like: Tensor, backward: bool) -> dict[str, Any]:
-    """Tiles that fit the shared memory of every GPU from sm_80 on."""
+    """Tiles that fit the shared memory of every GPU from sm_80 on. The causal kernel needs COLUMNS to divide ROWS."""
     width = like.shape[-1]
     float32 = like.dtype == torch.float32
     if float32:

@@ -22,4 +22,6 @@ def softmax_attention(
     visible = ~key_padding_mask[:, None, None, :]
     if causal:
         visible = visible & torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=k.device).tril()
-    return scaled_dot_product_attention(q, k, v, attn_mask=visible, dropout_p=dropout)
+    # Not all of the library's kernels give zeros for a row with nothing to attend to.
+    blind = ~visible.any(-1, keepdim=True)
+    return scaled_dot_product_attention(q, k, v, attn_mask=visible | blind, dropout_p=dropout).masked_fill(blind, 0)

@@ -50,3 +50,29 @@ def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
         # The interpreter multiplies the raw bits of bfloat16.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, input_precision=PRECISION)
+
+
+@triton.jit
+def real_keys(Padding: tl.tensor, sample: tl.tensor, keys: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Which of those keys exist and are not padding. `Padding` is [B, N], or None."""
+    real = keys < tokens
+    if Padding is not None:
+        real = tl.load(Padding + sample * tokens + keys, real, 1) == 0
+    return real
+
+
+@triton.jit
+def masked(scores: tl.tensor, queries: tl.tensor, keys: tl.tensor, real: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
+    """−∞ where the query cannot see the key."""
+    if CAUSAL:
+        real = real & (keys <= queries)
+    return tl.where(real, scores, float("-inf"))
+
+
+@triton.jit
+def dropout_factors(
+    Seed: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor, tokens: tl.tensor, DROPOUT: tl.constexpr
+) -> tl.tensor:
+    """0 or 1/(1 − p). A function of the weight's place, so the backward pass draws the same without storing it."""
+    draw = tl.rand(tl.load(Seed) + head, queries * tokens + keys)
+    return tl.where(draw < DROPOUT, 0.0, 1 / (1 - DROPOUT))

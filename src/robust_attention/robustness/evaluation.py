@@ -39,7 +39,7 @@ class Evaluation:
         self._seen: set[str] = set()
 
     def describe(self) -> list[str]:
-        return describe_attention(self._model, self._ranks.device, self._scorer.dtype, training=False)
+        return describe_attention(self._model, self._ranks.device, self._scorer.dtype)
 
     def run(self, trials: Sequence[Trial]) -> list[Record]:
         """The trials' records, and those derived from them."""

@@ -88,7 +88,7 @@ def fit(module: TaskModule, folder: RunFolder, logger: LoggerOptions, config: di
 def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
     launch, order, optimiser = module.launch, module.order, module.optimiser_options
     devices = launch.devices
-    backends = describe_attention(module.network, devices.device, devices.dtype, training=True)
+    backends = describe_attention(module.network, devices.device, devices.dtype)
     parameters = sum(weight.numel() for weight in module.network.parameters())
     warmup = round(optimiser.warmup_epochs * order.steps_per_epoch)
     lines = [
