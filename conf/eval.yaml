@@ -15,6 +15,7 @@ seed: null # if given, every suite's seed
 data: # null: as in training
   root: null
   val_split: null
+  test_split: null # text only
   holdout: null # 0 scores the validation split of a run that held out a part of train
   workers: auto
 attention:

@@ -55,4 +55,4 @@ def suites(folder):
 
 def records(folder, suite="*"):
     found = (read(file) for file in Path(folder).glob(f"records/{suite}-*.json"))
-    return sorted(found, key=lambda record: record["created"])
+    return sorted(found, key=lambda record: record["requested"])

@@ -5,5 +5,6 @@ weight_decay: 0.05
 betas: [0.9, 0.999]
 eps: 1.0e-8
 warmup_epochs: 5
+warmup_steps: null # in place of warmup_epochs
 warmup_lr: 1.0e-6
 min_lr: 1.0e-5

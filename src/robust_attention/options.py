@@ -27,6 +27,11 @@ def require_number(name: str, value: object, interval: str) -> float:
     return number
 
 
+def require_multiple(name: str, value: int, part_name: str, part: int) -> None:
+    if value % part:
+        raise UserError(f"{name}={value} is no multiple of {part_name}={part}; change one of them.")
+
+
 def require_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise UserError(f"{name} is {value!r}; give true or false.")

@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ def environment(device: torch.device) -> dict[str, Any]:
         "commit": _commit(),
         "hardware": hardware_name(device),
     }
+
+
+def now() -> str:
+    """Sorts as text."""
+    return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
 def hardware_name(device: torch.device) -> str:

@@ -7,12 +7,16 @@ from omegaconf import OmegaConf
 from robust_attention.attention import AttentionPlan
 from robust_attention.cli.composing import CONF, group_choices, read_config
 from robust_attention.cli.suites import suite_options
-from robust_attention.cli.train_job import build_recipe
+from robust_attention.cli.tasks import task_named
 from robust_attention.data.augmentation import Augmentation
 from robust_attention.models.vit import ViTShape
 from robust_attention.robustness.suites import suite_class, suite_names
 from robust_attention.settings import canonical
 from robust_attention.training.optimiser import OptimiserOptions
+
+
+def build_recipe(config):
+    return task_named(config["task"]).recipe(config)
 
 
 def compose(*overrides):
@@ -31,7 +35,12 @@ def compose(*overrides):
     ],
 )
 def test_every_shipped_config_makes_a_recipe(choice):
-    assert build_recipe(compose(choice)).task in ("digits", "imagenet")
+    for_text = any(word in choice for word in ("=lm", "wikitext"))
+    assert build_recipe(compose(*["task=wikitext103"] * (for_text and "task=" not in choice), choice)).task in (
+        "digits",
+        "imagenet",
+        "wikitext103",
+    )
 
 
 def test_imagenet_defaults_to_the_whole_deit_recipe():
@@ -47,7 +56,9 @@ def test_imagenet_defaults_to_the_whole_deit_recipe():
     )
 
 
-@pytest.mark.parametrize("name", [name for name in group_choices("experiment") if "mini" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in group_choices("experiment") if "mini" not in name and "imagenet" in name]
+)
 def test_published_experiments_start_as_the_authors_models_do(name):
     assert compose(f"experiment={name}")["model"]["init"] == "torch"
 
@@ -57,7 +68,8 @@ def test_a_variants_file_spells_out_its_own_defaults(name):
     assert {"name": name, **read_config(f"attention/{name}.yaml")} == AttentionPlan(12, name).settings()
 
 
-def test_each_suite_has_one_config_with_exactly_its_options():
+@pytest.mark.parametrize("task", group_choices("task"))
+def test_each_suite_has_one_config_with_exactly_its_options(task):
     assert group_choices("suites") == suite_names()
-    for name in suite_names():
-        assert suite_options(name).keys() == {field.name for field in fields(suite_class(name))}
+    for name in suite_names(task):
+        assert suite_options(name, task).keys() == {field.name for field in fields(suite_class(name, task))}

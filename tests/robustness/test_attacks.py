@@ -12,12 +12,13 @@ from robust_attention.robustness.attacks.runner import NORMS, AttackRunner
 from robust_attention.robustness.attacks.target import Target
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.evaluation import Evaluation
+from robust_attention.robustness.image_cells import MaskedClassifier
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.robustness.records import ScoreBook
-from robust_attention.robustness.scoring import MaskedClassifier, Scorer
+from robust_attention.robustness.scorer import Scorer
 from robust_attention.robustness.subject import Subject
 from robust_attention.runs import RunFolder
-from tests.commands import TINY, records, run, suites
+from tests.commands import TINY, mistake, records, run, suites
 
 QUICK = {
     "fgsm": {"eps": "16/255"},
@@ -108,7 +109,8 @@ def test_budgets_stand_side_by_side_with_the_worst_case_at_each(trained_run):
     assert [one["protocol"]["eps"] for one in records("run", "pgd")] == [2 / 255, 4 / 255]
     assert [one["protocol"]["space"] for one in records("run", "fgsm")] == ["pixel", "normalised"]
 
-    worst, pgd = records("run", "worst_case")[-1], records("run", "pgd")[1]["per_sample"]
+    (worst,) = (one for one in records("run", "worst_case") if one["samples"] == 50)
+    pgd = records("run", "pgd")[1]["per_sample"]
     whole = [records("run", name)[0]["per_sample"]["attacked"]["correct"] for name in ("fgsm", "noise")]
     survived = [
         min(pgd["attacked"]["correct"][place], pgd["clean"]["correct"][place], *(one[index] for one in whole))
@@ -120,9 +122,23 @@ def test_budgets_stand_side_by_side_with_the_worst_case_at_each(trained_run):
     assert "WARNING" not in printed
 
 
+def test_a_quick_look_leaves_the_whole_worst_case_in_the_report(trained_run):
+    run("eval", "suites.pgd.steps=2", suite="[fgsm,pgd]", checkpoint=trained_run, run_dir="run")
+    run("eval", "suites.noise.samples=5", suite="noise", checkpoint=trained_run, run_dir="run")
+    printed = run("report", "run", "--format", "terminal")
+    assert "worst_case 4/255 (fgsm, pgd): top-1" in printed
+    assert "worst_case 4/255 (fgsm, noise, pgd), partial: top-1" in printed
+
+
+def test_a_later_command_prints_the_warning_that_it_gives_an_earlier_score(trained_run):
+    feeble = "suites.pgd.steps=1", "suites.pgd.step_size=0.01"
+    assert "WARNING" not in run("eval", *feeble, suite="pgd", checkpoint=trained_run, run_dir="run")
+    assert "WARNING, pgd 4/255" in run("eval", suite="fgsm", checkpoint=trained_run, run_dir="run")
+
+
 def test_a_transfer_attack_is_crafted_on_the_other_model(trained_run):
     run("train", *TINY, "trainer.max_steps=1", run_dir="untrained")
-    for source in ("null", trained_run, "untrained"):
+    for source in ("null", "untrained"):
         run(
             "eval",
             f"suites.fgsm.source={source}",
@@ -131,8 +147,8 @@ def test_a_transfer_attack_is_crafted_on_the_other_model(trained_run):
             checkpoint=trained_run,
             run_dir="run",
         )
-    direct, itself, other = records("run", "fgsm")
-    assert direct["metrics"] == itself["metrics"]
+    direct, other = records("run", "fgsm")
+    assert "no transfer" in mistake("eval", f"suites.fgsm.source={trained_run}", suite="fgsm", checkpoint=trained_run)
     assert other["metrics"]["top1"] > direct["metrics"]["top1"] + 10
     assert other["protocol"]["threat"]["access"] == "transfer"
 
@@ -152,7 +168,7 @@ def warnings_of(trained_run, tmp_path, alter, names, **options):
     chosen = build_suites(names, "digits", QUICK, {name: {"eps": "32/255", "samples": 60} for name in names}, options)
     trials = [trial for suite in chosen for trial in suite.trials(Subject(model, ImageData(source="digits")))]
     candidate, book = Candidate(model, None, honest.weights, honest.run, {}), ScoreBook(RunFolder(tmp_path))
-    shown = Evaluation(candidate, book, Scorer(Ranks(torch.device("cpu"))), on_chosen_split=True).run(trials)
+    shown = Evaluation(candidate, book, Scorer(Ranks(torch.device("cpu")))).run(trials)
     warnings = suites(tmp_path)["pgd"]["warnings"]
     assert [one["warnings"] for one in shown if one["suite"] == "pgd"] == [warnings]
     return " ".join(warnings)

@@ -153,6 +153,7 @@ def small_run(tmp_path_factory):
 def test_a_whole_imagenet_c_gets_both_mces(small_run, monkeypatch):
     # An ImageNet of four classes and eight images.
     monkeypatch.setattr(imagenet_c.ImageNetC, "image_count", 8)
+    monkeypatch.setattr(imagenet_c, "_PUBLISHED_SIZE", 32)
     for module in (imagenet_c, published):
         monkeypatch.setattr(module, "imagenet_classes", lambda *_: tuple(CLASSES))
     for seed, name in enumerate([*ALEXNET_ERRORS, "spatter"]):
@@ -169,10 +170,19 @@ def test_a_whole_imagenet_c_gets_both_mces(small_run, monkeypatch):
     relative = (errors.mean(1) - clean_error) / (alexnet - 43.48)
     assert found["metrics"]["relative_mce"] == pytest.approx(100 * np.mean(relative))
 
+    run("eval", *words[:2], "data.root=absent", suite="imagenet_c", checkpoint=small_run, run_dir="run")
+    assert suites("run")["imagenet_c"]["metrics"] == found["metrics"]
+
     next(Path("c/fog/3").glob("*/*")).unlink()
     run("eval", *words, checkpoint=small_run, run_dir="run")
     assert "mce" not in suites("run")["imagenet_c"]["metrics"]
     assert suites("run")["imagenet_c"]["missing"][0].startswith("fog/3: 7 images")
+
+
+def test_imagenet_c_of_another_size_says_what_was_done_to_it(small_run):
+    class_folders(Path("c/fog/1"), CLASSES, size=(64, 64))
+    printed = run("eval", "suites.imagenet_c.root=c", suite="imagenet_c", checkpoint=small_run, run_dir="run")
+    assert "another size than the published 224 px, of which the central 32 px count" in printed
 
 
 def test_a_model_of_some_classes_is_scored_on_those_it_shares(small_run):

@@ -16,7 +16,7 @@ from robust_attention.robustness.cost import model_cost
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.robustness.records import ScoreBook
-from robust_attention.robustness.scoring import Scorer
+from robust_attention.robustness.scorer import Scorer
 from robust_attention.robustness.subject import Subject
 from robust_attention.runs import RunFolder
 from tests.commands import TINY, command_line, mistake, read, records, run, run_process, suites
@@ -33,6 +33,21 @@ def test_no_score_replaces_another_and_results_show_the_latest(trained_run):
     ]
     assert found == [(359, "raw", False), (20, "raw", False), (359, "raw", True), (359, "ema", False)]
     assert read(Path("run") / suites("run")["clean"]["record"]) == records("run")[-1]
+
+
+def test_asking_again_keeps_where_and_when_a_score_was_made(trained_run):
+    shutil.copytree(trained_run, "run")
+    made = suites("run")["clean"]["environment"]
+    run("eval", "data.val_split=val", checkpoint="run")
+    assert [one["environment"] for one in records("run")] == [made]
+    assert "Cells: 1 scored" in run("eval", "attention.backend=reference", checkpoint="run")
+    assert "clean (train)" in run("eval", "data.val_split=train", "suites.clean.samples=5", checkpoint="run")
+
+
+def test_a_sweep_takes_a_back_end_where_it_fits_and_names_a_shared_mistake_once():
+    run("train", "-m", *TINY, "trainer.max_steps=1", "attention=rpc,symmetric")
+    assert run("eval", "attention.backend=reference", checkpoint="runs").count("asked for") == 1
+    assert "8/255" in mistake("eval", "suites.pgd.eps=8", suite="pgd", checkpoint="runs")
 
 
 def test_a_limit_picks_the_same_images_for_every_model(trained_run):
@@ -84,7 +99,7 @@ def test_logits_that_are_not_finite_count_as_wrong(trained_run):
     stored = torch.load(trained_run / "checkpoints/last.ckpt", weights_only=True)
     stored["state_dict"]["head.bias"][0] = torch.nan
     torch.save(stored, "nan.ckpt")
-    assert "359 images were not finite" in run("eval", checkpoint="nan.ckpt")
+    assert "359 samples were not finite" in run("eval", checkpoint="nan.ckpt")
     assert suites("nan-scores")["clean"]["metrics"] == {"top1": 0, "top5": 0}
 
 
@@ -93,9 +108,7 @@ def test_evaluations_at_the_same_time_lose_nothing(trained_run, tmp_path):
     jobs = []
     for suite in build_suites(names, "digits", {name: {"samples": 8} for name in names}):
         candidate = Candidate.load(str(trained_run))
-        evaluation = Evaluation(
-            candidate, ScoreBook(RunFolder(tmp_path)), Scorer(Ranks(torch.device("cpu"))), on_chosen_split=True
-        )
+        evaluation = Evaluation(candidate, ScoreBook(RunFolder(tmp_path)), Scorer(Ranks(torch.device("cpu"))))
         jobs.append((evaluation, suite.trials(Subject(candidate.model, ImageData(source="digits"))) * 5))
     with ThreadPoolExecutor(len(jobs)) as pool:
         list(pool.map(lambda job: job[0].run(job[1]), jobs))
@@ -142,4 +155,6 @@ def test_the_fused_operator_counts_as_its_reference_does():
         def forward(self, x):
             return rpc_attention(x, x, iterations=2, backend="triton")
 
-    assert model_cost(ImageClassifier(Attention(), [], Preprocessing(16)).to(device))["macs"] == 2 * 3 * 2 * 16**3
+    assert (
+        model_cost(ImageClassifier(Attention(), [], Preprocessing(16)).to(device), device)["macs"] == 2 * 3 * 2 * 16**3
+    )

@@ -1,7 +1,7 @@
 """Which attention each layer of a model gets."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from robust_attention.attention.interface import Site, Variant
@@ -43,6 +43,11 @@ class AttentionPlan:
 
     def build(self, site: Site) -> Variant:
         return self._variant(site, **self.options) if site.layer in self.layers else Softmax(site)
+
+    def check(self, site: Callable[[int], Site]) -> None:
+        """Lets the variant refuse its options or a layer, before there is a model."""
+        for layer in self.layers:
+            self.build(site(layer))
 
     def settings(self) -> dict[str, Any]:
         """Every setting spelled out, in one form, so that equal plans have equal settings."""

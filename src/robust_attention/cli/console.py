@@ -1,5 +1,6 @@
 """What a command prints: news on stdout, warnings and a user's mistakes on stderr."""
 
+import io
 import logging
 import os
 import sys
@@ -34,6 +35,8 @@ class _Console(logging.Handler):
 
 
 def open_console() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal without ± or × must not end a run.
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(logging.INFO)
 

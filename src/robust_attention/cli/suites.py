@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from robust_attention.cli.composing import read_config
+from robust_attention.cli.composing import CONF, read_config
 from robust_attention.errors import UserError
-from robust_attention.options import as_list, require_known
-from robust_attention.robustness.suites import Suite, build_suite, suite_class
+from robust_attention.options import as_list, from_options, require_known
+from robust_attention.robustness.suites import Suite, require_suite, suite_class
 
 
 def default_root(name: str) -> str | None:
@@ -24,10 +24,10 @@ def absolute(path: Any) -> str | None:
     return str(path) if str(path).startswith(("hf:", "timm/")) and not place.exists() else str(place.absolute())
 
 
-def suite_options(name: str, *layers: Mapping[str, Any]) -> dict[str, Any]:
+def suite_options(name: str, task: str, *layers: Mapping[str, Any]) -> dict[str, Any]:
     """The shipped defaults, under each layer of `suites.*` in turn."""
-    suite_class(name)
-    options = read_config(f"suites/{name}.yaml")
+    own_file = f"suites/{task}/{name}.yaml"
+    options = read_config(own_file if (CONF / own_file).is_file() else f"suites/{name}.yaml")
     for layer in layers:
         given = layer.get(name, {})
         if not isinstance(given, Mapping):
@@ -45,5 +45,7 @@ def build_suites(names: Any, task: str, *layers: Mapping[str, Any]) -> list[Suit
             raise UserError(f"suites holds the suites' options; to choose suites, write suite={layer}.")
     if not as_list(names):
         raise UserError("suite is empty; name one or more, such as suite=[clean,pgd].")
-    wanted = dict.fromkeys(suite_class(name).name for name in as_list(names))
-    return [build_suite(name, task, suite_options(name, *layers)) for name in wanted]
+    wanted = dict.fromkeys(map(require_suite, as_list(names)))
+    return [
+        from_options(suite_class(name, task), f"suites.{name}", suite_options(name, task, *layers)) for name in wanted
+    ]

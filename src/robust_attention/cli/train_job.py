@@ -9,26 +9,22 @@ from pathlib import Path
 from robust_attention.cli.composing import Config, in_sweep
 from robust_attention.cli.console import quieten_libraries
 from robust_attention.cli.suites import absolute, build_suites, default_root
-from robust_attention.data.augmentation import Augmentation
-from robust_attention.data.splits import ImageData
+from robust_attention.cli.tasks import task_named
 from robust_attention.errors import UserError
-from robust_attention.models.vit import ViTShape
 from robust_attention.options import as_list, from_options
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.robustness.records import ScoreBook
-from robust_attention.robustness.scoring import Scorer
-from robust_attention.robustness.subject import Subject
+from robust_attention.robustness.scorer import Scorer
 from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import Trial
 from robust_attention.runs import RunFolder
 from robust_attention.settings import folder_name, spell
-from robust_attention.training.classification import Classification, ClassificationRecipe
 from robust_attention.training.fit import fit
 from robust_attention.training.launch import Launch
 from robust_attention.training.loggers import LoggerOptions
-from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+from robust_attention.training.module import TaskModule
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +32,8 @@ log = logging.getLogger(__name__)
 def train(config: Config) -> None:
     quieten_libraries()
     _resolve_paths(config)
-    recipe = build_recipe(config)
+    task = task_named(config["task"])
+    recipe = task.recipe(config)
     logger = from_options(LoggerOptions, "logger", config["logger"])
     launch = Launch(
         config["trainer"],
@@ -51,10 +48,10 @@ def train(config: Config) -> None:
     if config["suites"]:  # The options of other suites are checked too, since `eval` will take them from here.
         build_suites(list(config["suites"]), recipe.task, config["suites"])
 
-    module = Classification(recipe, launch)
-    subject = Subject(module.classifier, recipe.data)
+    module = task.module(recipe, launch)
+    subject = task.subject(recipe.task, module.model, config["data"], {})
     trials = [trial for suite in suites for trial in suite.trials(subject)]
-    folder = _run_folder(config, module)
+    folder = _run_folder(config, module, task.architecture)
     config |= {"attention": module.network.plan.settings(), "run_dir": str(folder.path)}
 
     progress = fit(module, folder, logger, config)
@@ -71,20 +68,6 @@ def train(config: Config) -> None:
     log.info("  %s %s", program, shlex.quote(f"checkpoint={folder.path}"))
 
 
-def build_recipe(config: Config) -> ClassificationRecipe:
-    data = {key: value for key, value in config["data"].items() if key not in ("workers", "crop_fraction")}
-    return ClassificationRecipe(
-        task=config["task"],
-        shape=from_options(ViTShape, "model", config["model"]),
-        attention=config["attention"],
-        data=from_options(ImageData, "data", data),
-        crop_fraction=config["data"]["crop_fraction"],
-        augmentation=from_options(Augmentation, "augment", config["augment"]),
-        optimiser=from_options(OptimiserOptions, "optim", config["optim"]),
-        ema=from_options(EmaOptions, "ema", config["ema"]),
-    )
-
-
 def require_one_process_in_sweeps(ranks: int) -> None:
     if in_sweep() and ranks > 1:
         raise UserError("With -m, each further device would run the whole sweep again; start each job without -m.")
@@ -92,22 +75,22 @@ def require_one_process_in_sweeps(ranks: int) -> None:
 
 def _resolve_paths(config: Config) -> None:
     data = config["data"]
-    if data["root"] is None and data["source"] == "files":
+    if data["root"] is None and data.get("source") != "digits":
         data["root"] = default_root(config["task"])
     data["root"] = absolute(data["root"])
-    if isinstance(data["classes"], str):
+    if isinstance(data.get("classes"), str):
         data["classes"] = absolute(data["classes"])
     for options in config["suites"].values() if isinstance(config["suites"], Mapping) else ():
         for key in options.keys() & {"root", "source"} if isinstance(options, Mapping) else ():
             options[key] = absolute(options[key])
 
 
-def _run_folder(config: Config, module: Classification) -> RunFolder:
+def _run_folder(config: Config, module: TaskModule, architecture: str) -> RunFolder:
     if config["run_dir"] is not None:
         return RunFolder(Path(str(config["run_dir"])).expanduser())
-    plan, shape = module.network.plan, module.recipe.shape
+    plan, shape = module.network.plan, module.network.shape
     options = (f"{key}{spell(value)}" for key, value in plan.changed_settings().items())
-    name = folder_name([plan.name, *options, f"vit{shape.depth}x{shape.width}"], module.settings)
+    name = folder_name([plan.name, *options, f"{architecture}{shape.depth}x{shape.width}"], module.settings)
     return RunFolder(Path(str(config["runs_root"])).expanduser() / config["task"] / name / f"seed{config['seed']}")
 
 
@@ -118,5 +101,5 @@ def _score(folder: RunFolder, trials: list[Trial], launch: Launch, backend: str)
     if ranks.count == 1 and launch.devices.rank > 0:
         return  # A finished run starts no process group, so its first rank scores alone.
     scorer = Scorer(ranks, min(launch.batch.per_device, Scorer.batch_size), launch.workers)
-    records = Evaluation(candidate, ScoreBook(folder), scorer, on_chosen_split=True).run(trials)
+    records = Evaluation(candidate, ScoreBook(folder), scorer).run(trials)
     log.info("\n%s\n", score_table(records))

@@ -1,49 +1,23 @@
-"""Images through Hugging Face `datasets`: a Hub name, local parquet files, or WebDataset shards."""
+"""Splits that Hugging Face `datasets` reads: of a Hub name, of local parquet files, or of WebDataset shards."""
 
-import logging
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from timm.data import ImageNetInfo
-
-from robust_attention.data.images import LabelledImages
-from robust_attention.data.wordnet import WORDNET_ID, imagenet_classes
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.hashing import digest
-
-log = logging.getLogger(__name__)
 
 HUB_PREFIX = re.compile(r"hf:(//)?(datasets/)?")
 VALIDATION_NAMES = ("val", "validation", "valid")
 
 _BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
-_IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp", "JPEG")
-_LABEL_COLUMNS = ("label", "cls", "labels", "fine_label")
 
 
-@dataclass(frozen=True, eq=False)
-class _Rows:
-    dataset: Any
-    column: str
-    origin: str
-
-    def read(self, position: int) -> bytes:
-        image = self.dataset[position][self.column]
-        return image if isinstance(image, bytes) else image["bytes"] or Path(image["path"]).read_bytes()
-
-    def name(self, position: int) -> str:
-        row = self.dataset[position]
-        image = row[self.column]
-        name = row.get("__key__") or (image["path"] if isinstance(image, dict) else None)
-        return f"Row {position} of {self.origin}" + (f" ({name})" if name else "")
-
-    def stamp(self, positions: np.ndarray) -> str:
-        # `datasets` names its converted files after their origin's revision, or its files' times.
-        return digest([file["filename"] for file in self.dataset.cache_files])
+def split_name(name: object) -> str:
+    """One name for the validation split, however it is spelled. None means that split."""
+    return "validation" if name is None or name in VALIDATION_NAMES else str(name)
 
 
 def find_shards(root: Path) -> list[Path]:
@@ -51,104 +25,12 @@ def find_shards(root: Path) -> list[Path]:
     return sorted(file for file in found if not any(p.startswith(".") for p in file.relative_to(root).parts))
 
 
-class DatasetReader:
-    """Reads the splits of `hf:<name>`, or of a folder of shards that have their split in their path."""
-
-    def __init__(self, root: str, train_split: str) -> None:
-        self._root, self._train_split = root, train_split
-        self._train_ids: dict[Any, str] | None = None
-
-    def read(self, names: Sequence[str]) -> LabelledImages:
-        """The first split that has one of those names."""
-        rows, label_column = self._open(names)
-        values, labels = np.unique(_column(rows.dataset, label_column), return_inverse=True)
-        if values.dtype.kind == "i" and values[0] < 0:
-            raise UserError(f"{rows.origin} has images without a label; choose a labelled split.")
-        class_of = self._name_classes(rows, label_column, values.tolist())
-        return LabelledImages.of(rows, np.array([class_of[value] for value in values.tolist()])[labels])
-
-    def _name_classes(self, rows: _Rows, label_column: str, values: list[Any]) -> dict[Any, str]:
-        """WordNet ids wherever the data gives them away, so that every suite finds the model's classes."""
-        names = getattr(rows.dataset.features[label_column], "names", None)
-        if names and all(WORDNET_ID.fullmatch(name) for name in names):
-            return dict(enumerate(names))
-        if names and _are_imagenet_names(names):
-            return dict(enumerate(imagenet_classes()))
-        whole_imagenet = not names and values == list(range(len(imagenet_classes())))
-        ids = _ids_in_file_names(rows, label_column)
-        if rows.origin == self._origin(self._train_split):
-            self._train_ids = ids
-        elif not ids:
-            if self._train_ids is None and not whole_imagenet and self._has(self._train_split):
-                self._train_ids = _ids_in_file_names(*self._open([self._train_split]))
-            ids = self._train_ids or {}
-        if ids.keys() >= set(values):
-            return ids
-        if whole_imagenet:
-            log.info("%s numbers 1,000 classes without naming them; they are taken as ImageNet's.", rows.origin)
-            return dict(enumerate(imagenet_classes()))
-        return {value: names[value] if names else str(value) for value in values}
-
-    def _origin(self, split: str) -> str:
-        return f"the split '{split}' of {self._root}"
-
-    def _has(self, split: str) -> bool:
-        return split in self._hub_splits() if HUB_PREFIX.match(self._root) else bool(self._shards(split))
-
-    def _hub_splits(self) -> list[str]:
-        import datasets
-
-        return self._ask(datasets.get_dataset_split_names, HUB_PREFIX.sub("", self._root, count=1))
-
-    def _shards(self, split: str) -> list[Path]:
-        word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
-        root = Path(self._root)
-        return [file for file in find_shards(root) if word.search(str(file.relative_to(root)))]
-
-    def _open(self, names: Sequence[str]) -> tuple[_Rows, str]:
-        import datasets
-
-        split = next((name for name in names if self._has(name)), None)
-        if split is None:
-            raise UserError(
-                f"{self._root} has no split '{names[0]}'; name one with data.train_split or data.val_split. "
-                "A shard's path must hold its split's name."
-            )
-        if HUB_PREFIX.match(self._root):
-            dataset = self._ask(datasets.load_dataset, HUB_PREFIX.sub("", self._root, count=1), split=split)
-        else:
-            shards = self._shards(split)
-            if len({shard.suffix for shard in shards}) > 1:
-                raise UserError(f"{self._root} mixes parquet and tar files; keep one kind in that folder.")
-            files = [_literal(shard) for shard in shards]
-            dataset = self._ask(datasets.load_dataset, _BUILDERS[shards[0].suffix], data_files=files, split="train")
-
-        origin = self._origin(split)
-        image, label = (_pick_column(dataset, kind, origin) for kind in (_IMAGE_COLUMNS, _LABEL_COLUMNS))
-        if isinstance(dataset.features[image], datasets.Image):
-            dataset = dataset.cast_column(image, datasets.Image(decode=False))
-        wanted = [name for name in (image, label, "__key__") if name in dataset.column_names]
-        return _Rows(dataset.select_columns(wanted), image, origin), label
-
-    def _ask(self, function: Any, *arguments: Any, **options: Any) -> Any:
-        try:
-            return function(*arguments, **options)
-        except Exception as error:  # Network, Arrow and tar errors share no base class.
-            advice = (
-                "check the name and the network, and run `hf auth login` for a gated set"
-                if HUB_PREFIX.match(self._root)
-                else "fetch the damaged shard again"
-            )
-            cause = first_line(error.__cause__ or error)
-            raise UserError(f"{self._root} cannot be read ({cause}); {advice}.") from error
+def dataset_stamp(dataset: Any) -> str:
+    """`datasets` names its converted files after their origin's revision, or its files' times."""
+    return digest([file["filename"] for file in dataset.cache_files])
 
 
-def _literal(file: Path) -> str:
-    """`datasets` takes paths as patterns."""
-    return re.sub(r"([*?[])", r"[\1]", str(file.absolute()))
-
-
-def _pick_column(dataset: Any, candidates: Sequence[str], origin: str) -> str:
+def pick_column(dataset: Any, candidates: Sequence[str], origin: str) -> str:
     for name in candidates:
         if name in dataset.column_names:
             return name
@@ -158,35 +40,66 @@ def _pick_column(dataset: Any, candidates: Sequence[str], origin: str) -> str:
     )
 
 
-def _column(dataset: Any, name: str) -> np.ndarray:
-    column = dataset.data.column(name)
-    if column.null_count:
-        raise UserError(f"{column.null_count} rows have no '{name}'; remove them from the data set.")
-    return column.to_numpy()
+@dataclass(frozen=True)
+class DatasetSplits:
+    """`root` is `hf:<name>[:<config>]`, or a folder of shards that have their split's name in their path."""
 
+    root: str
+    default_configs: Mapping[str, str] = field(default_factory=dict)
 
-def _ids_in_file_names(rows: _Rows, label_column: str) -> dict[Any, str]:
-    """Each label's WordNet id, if every file name holds one and they pair off."""
-    import pyarrow
-    import pyarrow.compute
+    def origin(self, split: str) -> str:
+        return f"the split '{split}' of {self.root}"
 
-    table = rows.dataset.data
-    if "__key__" in table.column_names:
-        names = table.column("__key__")
-    elif pyarrow.types.is_struct(table.column(rows.column).type):
-        names = pyarrow.compute.struct_field(table.column(rows.column), "path")
-    else:
-        return {}
-    ids: dict[Any, str] = {}
-    for name, label in zip(names.to_pylist(), _column(rows.dataset, label_column).tolist(), strict=True):
-        found = WORDNET_ID.search(name or "")
-        if not found or ids.setdefault(label, found[0]) != found[0]:
-            return {}
-    return ids if len(set(ids.values())) == len(ids) else {}
+    def has(self, split: str) -> bool:
+        import datasets
 
+        if HUB_PREFIX.match(self.root):
+            return split in self._ask(datasets.get_dataset_split_names, *self._hub_name())
+        return bool(self.shards(split))
 
-def _are_imagenet_names(names: Sequence[str]) -> bool:
-    """Copies word a few of the English names differently."""
-    known = ImageNetInfo().label_descriptions()
-    same = sum(a.split(",")[0].lower() == b.split(",")[0].lower() for a, b in zip(names, known, strict=False))
-    return len(names) == len(known) and same > len(known) / 2
+    def find(self, names: Sequence[str]) -> str:
+        """The first of those names that is a split."""
+        for name in names:
+            if self.has(name):
+                return name
+        raise UserError(
+            f"{self.root} has no split '{names[0]}'; name one with data.train_split or data.val_split. "
+            "A shard's path must hold its split's name."
+        )
+
+    def shards(self, split: str) -> list[Path]:
+        if HUB_PREFIX.match(self.root):
+            return []
+        word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
+        return [file for file in find_shards(Path(self.root)) if word.search(str(file.relative_to(self.root)))]
+
+    def open(self, split: str) -> Any:
+        import datasets
+
+        if HUB_PREFIX.match(self.root):
+            return self._ask(datasets.load_dataset, *self._hub_name(), split=split)
+        shards = self.shards(split)
+        if len({shard.suffix for shard in shards}) > 1:
+            raise UserError(f"{self.root} mixes parquet and tar files; keep one kind in that folder.")
+        if len({shard.name for shard in shards}) < len(shards):
+            folders = some_of(sorted({str(shard.parent) for shard in shards}))
+            raise UserError(f"{self.root} holds several versions of a data set ({folders}); set data.root to one.")
+        # `datasets` takes paths as patterns.
+        files = [re.sub(r"([*?[])", r"[\1]", str(shard.absolute())) for shard in shards]
+        return self._ask(datasets.load_dataset, _BUILDERS[shards[0].suffix], data_files=files, split="train")
+
+    def _hub_name(self) -> tuple[str, str | None]:
+        name, _, config = HUB_PREFIX.sub("", self.root, count=1).partition(":")
+        return name, config or self.default_configs.get(name)
+
+    def _ask(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return function(*arguments, **options)
+        except Exception as error:  # Network, Arrow and tar errors share no base class.
+            advice = (
+                "check the name and the network, and run `hf auth login` for a gated set"
+                if HUB_PREFIX.match(self.root)
+                else "fetch the damaged shard again"
+            )
+            cause = first_line(error.__cause__ or error)
+            raise UserError(f"{self.root} cannot be read ({cause}); {advice}.") from error

@@ -6,7 +6,8 @@ from typing import Protocol
 
 from robust_attention.data import kaggle
 from robust_attention.data.folders import read_class_folders
-from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, DatasetReader, find_shards
+from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, find_shards
+from robust_attention.data.hub_images import DatasetReader
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.listing import subfolders
 from robust_attention.errors import UserError

@@ -1,13 +1,13 @@
 """The transformer block, and the loop that hands values and statistics from block to block."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
 
-from robust_attention.attention import Attended, AttentionLayer
+from robust_attention.attention import Attended, AttentionLayer, Variant
 
 NORM_EPS = 1e-6
 
@@ -20,25 +20,48 @@ class Extras(NamedTuple):
 
 
 class Block(nn.Module):
-    """timm's pre-norm block, which also passes on what attention returns beside its output."""
+    """timm's block, pre-norm by default, which also passes on what attention returns beside its output."""
 
-    def __init__(self, attention: AttentionLayer, mlp_ratio: float, dropout: float, drop_path: float) -> None:
+    def __init__(
+        self,
+        attention: AttentionLayer,
+        mlp_ratio: float,
+        dropout: float,
+        drop_path: float = 0.0,
+        *,
+        post_norm: bool = False,
+        activation: type[nn.Module] = nn.GELU,
+        norm_eps: float = NORM_EPS,
+    ) -> None:
         super().__init__()
         width = attention.proj.out_features
-        self.norm1 = nn.LayerNorm(width, eps=NORM_EPS)
+        self.post_norm = post_norm
+        self.norm1 = nn.LayerNorm(width, eps=norm_eps)
         self.attn = attention
-        self.norm2 = nn.LayerNorm(width, eps=NORM_EPS)
-        self.mlp = Mlp(width, int(width * mlp_ratio), drop=dropout)
+        self.norm2 = nn.LayerNorm(width, eps=norm_eps)
+        self.mlp = Mlp(width, int(width * mlp_ratio), act_layer=activation, drop=dropout)
         self.drop = nn.Dropout(dropout)
         self.drop_path = DropPath(drop_path)
 
     def forward(
         self, x: Tensor, key_padding_mask: Tensor | None = None, previous_values: Tensor | None = None
     ) -> tuple[Attended, Tensor]:
-        attended, values = self.attn(self.norm1(x), key_padding_mask, previous_values)
+        attended, values = self.attn(x if self.post_norm else self.norm1(x), key_padding_mask, previous_values)
         x = x + self.drop_path(self.drop(attended.output))
-        x = x + self.drop_path(self.mlp(self.norm2(x)))
+        if self.post_norm:
+            x = self.norm1(x)
+            x = self.norm2(x + self.drop_path(self.mlp(x)))
+        else:
+            x = x + self.drop_path(self.mlp(self.norm2(x)))
         return Attended(x, attended.statistics, attended.auxiliary_loss), values
+
+
+def host_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """All but the variants, whose parameters keep the start that their authors chose."""
+    if not isinstance(module, Variant):
+        yield module
+        for child in module.children():
+            yield from host_modules(child)
 
 
 def run_blocks(blocks: Iterable[nn.Module], x: Tensor, key_padding_mask: Tensor | None = None) -> tuple[Tensor, Extras]:

@@ -14,16 +14,21 @@ from torch import Tensor, nn
 
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
+from robust_attention.models.decoder import Decoder, DecoderShape
+from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model
 from robust_attention.models.vit import VisionTransformer, ViTShape
 from robust_attention.options import require_choice
+from robust_attention.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 WEIGHTS_KEYS = {"raw": "state_dict", "ema": "ema_state_dict"}
 
+Model = ImageClassifier | LanguageModel
 
-def load_model(path: str | os.PathLike[str], *, weights: str = "raw", backend: str = "auto") -> ImageClassifier:
-    """A model in eval mode, on the CPU. It takes RGB in [0, 1], and has `classes` and `preprocessing`.
+
+def load_model(path: str | os.PathLike[str], *, weights: str = "raw", backend: str = "auto") -> Model:
+    """A model in eval mode, on the CPU. An image model takes RGB in [0, 1]; a language model scores text.
 
     Args:
         path: a run folder (meaning its `last.ckpt`), a checkpoint, or `timm/<name>`.
@@ -53,21 +58,27 @@ def checkpoint_file(path: Path) -> Path:
     return last
 
 
-def model_entries(model: ImageClassifier) -> dict[str, Any]:
+def model_entries(model: Model) -> dict[str, Any]:
     """The part of a checkpoint that `model_from_checkpoint` reads."""
     network = model.network
-    assert isinstance(network, VisionTransformer)
-    return {
-        "format_version": FORMAT_VERSION,
-        "state_dict": network.state_dict(),
-        "model": {
-            "architecture": "vit",
-            "shape": asdict(network.shape),
-            "attention": network.plan.settings(),
-            "classes": list(model.classes),
-            "preprocessing": asdict(model.preprocessing),
-        },
-    }
+    assert isinstance(network, VisionTransformer | Decoder)
+    stored: dict[str, Any] = {"shape": asdict(network.shape), "attention": network.plan.settings()}
+    if isinstance(model, LanguageModel):
+        # One text, which loads far sooner than a list of a quarter of a million.
+        stored |= {"architecture": "decoder", "vocabulary": "\n".join(model.vocabulary.words)}
+    else:
+        stored |= {"architecture": "vit", "classes": list(model.classes), "preprocessing": asdict(model.preprocessing)}
+    return {"format_version": FORMAT_VERSION, "state_dict": network.state_dict(), "model": stored}
+
+
+def _build(stored: dict[str, Any], attention: dict[str, Any], file: Path) -> Model:
+    if stored["architecture"] == "decoder":
+        vocabulary = Vocabulary(stored["vocabulary"].split("\n"))
+        return LanguageModel(Decoder(DecoderShape(**stored["shape"]), len(vocabulary), attention), vocabulary)
+    if stored["architecture"] == "vit":
+        network = VisionTransformer(ViTShape(**stored["shape"]), len(stored["classes"]), attention)
+        return ImageClassifier(network, stored["classes"], Preprocessing(**stored["preprocessing"]))
+    raise UserError(f"{file} holds a model of the kind '{stored['architecture']}'; upgrade robust-attention.")
 
 
 def read_checkpoint(file: Path) -> dict[str, Any]:
@@ -100,7 +111,7 @@ def read_checkpoint(file: Path) -> dict[str, Any]:
 
 def model_from_checkpoint(
     checkpoint: dict[str, Any], file: Path, *, weights: str = "raw", backend: str = "auto"
-) -> ImageClassifier:
+) -> Model:
     state = checkpoint.get(WEIGHTS_KEYS[require_choice("weights", weights, WEIGHTS_KEYS)])
     if state is None:
         raise UserError(f"{file} has no EMA weights; use weights=raw, or train with ema.enabled=true.")
@@ -110,14 +121,14 @@ def model_from_checkpoint(
         attention["backend"] = backend
     # Loading must not move the caller's random numbers on.
     with torch.random.fork_rng(devices=[]):
-        network = VisionTransformer(ViTShape(**stored["shape"]), len(stored["classes"]), attention)
+        model = _build(stored, attention, file)
 
-    wanted = {name: tensor.shape for name, tensor in network.state_dict().items()}
+    wanted = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
     found = {name: tensor.shape for name, tensor in state.items()}
     if misfits := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
         raise UserError(f"The weights in {file} do not fit its model ({some_of(misfits)}); use an unedited copy.")
-    network.load_state_dict(state)
-    return ImageClassifier(network, stored["classes"], Preprocessing(**stored["preprocessing"])).eval()
+    model.network.load_state_dict(state)
+    return model.eval()
 
 
 def weights_hash(network: nn.Module) -> str:

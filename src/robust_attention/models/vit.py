@@ -8,10 +8,9 @@ import torch
 from timm.layers import PatchEmbed, trunc_normal_
 from torch import Tensor, nn
 
-from robust_attention.attention import AttentionLayer, AttentionPlan, Site, Variant
-from robust_attention.errors import UserError
-from robust_attention.models.blocks import NORM_EPS, Block, Extras, run_blocks
-from robust_attention.options import require_choice, require_integer, require_number
+from robust_attention.attention import AttentionLayer, AttentionPlan, Site
+from robust_attention.models.blocks import NORM_EPS, Block, Extras, host_modules, run_blocks
+from robust_attention.options import require_choice, require_integer, require_multiple, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +35,8 @@ class ViTShape:
             require_number(f"model.{name}", getattr(self, name), "[0, 1)")
         require_number("model.mlp_ratio", self.mlp_ratio, "(0, inf)")
         require_choice("model.init", self.init, ("timm", "torch"))
-        for whole, part in (("width", "heads"), ("image_size", "patch_size")):
-            if getattr(self, whole) % getattr(self, part):
-                raise UserError(
-                    f"model.{whole}={getattr(self, whole)} is no multiple of "
-                    f"model.{part}={getattr(self, part)}; change one of them."
-                )
+        require_multiple("model.width", self.width, "model.heads", self.heads)
+        require_multiple("model.image_size", self.image_size, "model.patch_size", self.patch_size)
 
     def site(self, layer: int) -> Site:
         tokens = (self.image_size // self.patch_size) ** 2 + 1
@@ -74,7 +69,10 @@ class VisionTransformer(nn.Module):
         trunc_normal_(self.pos_embed, std=0.02)
         if shape.init == "timm":
             nn.init.normal_(self.cls_token, std=1e-6)
-            _initialise_as_timm(self)
+            for module in host_modules(self):
+                if isinstance(module, nn.Linear):
+                    trunc_normal_(module.weight, std=0.02)
+                    nn.init.zeros_(module.bias)
         else:
             trunc_normal_(self.cls_token, std=0.02)
 
@@ -89,13 +87,3 @@ class VisionTransformer(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.forward_with_extras(images)[0]
-
-
-def _initialise_as_timm(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear):
-        trunc_normal_(module.weight, std=0.02)
-        nn.init.zeros_(module.bias)
-    for child in module.children():
-        # A variant's own parameters keep the start that its author chose.
-        if not isinstance(child, Variant):
-            _initialise_as_timm(child)

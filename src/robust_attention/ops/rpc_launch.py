@@ -52,7 +52,8 @@ def forward(
             rpc_kernels.step_forward, k,
             *keys, *values, out, *out.stride()[:3],
             tau, cleaned[t % len(cleaned)], w, low_rank[t] if keep else None, normalisers[t] if keep else None,
-            cleaned[(t + 1) % len(cleaned)], signs[t + 1] if keep and not last else None, shrunk, *masks.arguments(last),
+            cleaned[(t + 1) % len(cleaned)], signs[t + 1] if keep and not last else None, shrunk,
+            *masks.arguments(last),
             FIRST=t == 0, LAST=last, KEEP=keep, **masks.settings(last), **_step_settings(k, backward=False),
         )  # fmt: skip
 

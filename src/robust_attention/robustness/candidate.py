@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from robust_attention.errors import UserError
-from robust_attention.models import ImageClassifier, load_model
+from robust_attention.models import Model, load_model
 from robust_attention.models.checkpoints import (
     checkpoint_file,
     model_from_checkpoint,
@@ -18,16 +18,18 @@ from robust_attention.runs import RunFolder
 
 @dataclass(frozen=True)
 class Candidate:
-    model: ImageClassifier
+    model: Model
     file: Path | None
     weights: dict[str, Any]  # which weights these are
     run: dict[str, Any]  # the head of `results.json`
     config: dict[str, Any]  # of the training run; empty for a timm model
+    backend: str = "auto"
 
     @classmethod
-    def load(cls, checkpoint: str, weights: str = "raw", backend: str = "auto") -> Self:
+    def load(cls, checkpoint: str, weights: str = "raw", backend: str = "auto", *, in_sweep: bool = False) -> Self:
+        """In a sweep, `backend` applies to the models that have back ends."""
         if names_timm_model(checkpoint):
-            if backend != "auto":
+            if backend != "auto" and not in_sweep:
                 raise UserError(f"{checkpoint} has no back ends to choose from; leave attention.backend out.")
             model = load_model(checkpoint, weights=weights)
             run = {
@@ -41,6 +43,8 @@ class Candidate:
 
         file = checkpoint_file(Path(checkpoint))
         content = read_checkpoint(file)
+        if in_sweep and "backend" not in content["model"]["attention"]:
+            backend = "auto"
         model = model_from_checkpoint(content, file, weights=weights, backend=backend)
         made, progress = content["run"], content["progress"]
         which = {
@@ -58,7 +62,7 @@ class Candidate:
             "settings": made["settings"],
             "training": {**progress, "environment": made["environment"]},
         }
-        return cls(model, file, which, run, made["config"])
+        return cls(model, file, which, run, made["config"], backend)
 
     def own_folder(self, runs_root: Path) -> RunFolder:
         """Where its scores go unless the user says otherwise."""

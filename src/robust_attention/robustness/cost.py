@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from robust_attention.models import ImageClassifier
+from robust_attention.models import LanguageModel, Model
 
 
 def _attention_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
@@ -24,12 +24,16 @@ _FORMULAS = {
 }
 
 
-def model_cost(model: ImageClassifier) -> dict[str, int]:
-    """`macs` counts the multiply-adds of matrix products and convolutions, for one image."""
-    size = model.preprocessing.image_size
+def model_cost(model: Model, device: torch.device) -> dict[str, int]:
+    """`macs` counts the multiply-adds of matrix products and convolutions.
+
+    They are for one image, or for one whole context of frequent words, with causal attention counted in full.
+    """
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter:
-        model(torch.zeros(1, 3, size, size, device=model.mean.device))
-    return {
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-        "macs": counter.get_total_flops() // 2,
-    }
+        if isinstance(model, LanguageModel):
+            tokens = torch.zeros(1, model.network.shape.context, dtype=torch.int64, device=device)
+            model.network.losses(tokens, tokens)
+        else:
+            size = model.preprocessing.image_size
+            model(torch.zeros(1, 3, size, size, device=device))
+    return {"parameters": sum(weight.numel() for weight in model.parameters()), "macs": counter.get_total_flops() // 2}

@@ -3,21 +3,22 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
-from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import torch
 
 from robust_attention.hashing import digest
 from robust_attention.models.blocks import describe_attention
-from robust_attention.provenance import environment
+from robust_attention.provenance import environment, now
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.cost import model_cost
-from robust_attention.robustness.hidden_gradients import cross_examine
+from robust_attention.robustness.hidden_gradients import peers_of, with_warnings
 from robust_attention.robustness.records import Record, ScoreBook, protocol_hash
-from robust_attention.robustness.scoring import Scorer
+from robust_attention.robustness.scorer import Scorer
 from robust_attention.robustness.titles import score_title
-from robust_attention.robustness.trials import Cell, Outcome, Trial
+from robust_attention.robustness.trials import Cell, Trial
+from robust_attention.robustness.worst_case import worst_cases
 from robust_attention.settings import canonical
 
 log = logging.getLogger(__name__)
@@ -26,58 +27,53 @@ log = logging.getLogger(__name__)
 class Evaluation:
     """Each cell is saved as it ends, so starting again repeats none. Every rank takes part."""
 
-    def __init__(self, candidate: Candidate, book: ScoreBook, scorer: Scorer, *, on_chosen_split: bool) -> None:
-        """`on_chosen_split`: whether this validation split is the one that the run validated on."""
-        self._candidate, self._book, self._scorer = candidate, book, scorer
-        self._on_chosen_split = on_chosen_split
-        self._ranks = scorer.ranks
+    def __init__(self, candidate: Candidate, book: ScoreBook, scorer: Scorer) -> None:
+        self._candidate, self._book, self._scorer, self._ranks = candidate, book, scorer, scorer.ranks
+        device = scorer.ranks.device
         self._ranks.on_first(lambda: book.require_owner(candidate.run))
-        self._model = candidate.model.to(scorer.ranks.device).eval().requires_grad_(False)
-        self._head = candidate.run | {"cost": model_cost(self._model)}
-        self._environment = environment(scorer.ranks.device)
+        self._model = candidate.model.to(device).eval().requires_grad_(False)
+        self._head = candidate.run | {"cost": model_cost(self._model, device)}
+        self.backends = describe_attention(self._model, device, scorer.dtype)
+        self._environment = environment(device) | {"attention": self.backends}
         self.cells_scored = self.cells_reused = 0
         self._seen: set[str] = set()
 
-    def describe(self) -> list[str]:
-        return describe_attention(self._model, self._ranks.device, self._scorer.dtype)
-
     def run(self, trials: Sequence[Trial]) -> list[Record]:
-        """The trials' records, and those derived from them."""
+        """The trials' records, then the earlier ones that they cast doubt on, and their worst cases."""
         records = []
         for trial in trials:
-            record = self._record(trial, {cell.name: self._outcome(trial, cell) for cell in trial.cells})
-            self._ranks.on_first(lambda: self._save(record))  # noqa: B023  (called at once)
-            records.append(record)
-        return self._ranks.on_first(lambda: self._as_saved(records))
+            records.append(self._record(trial, {cell.name: self._finished(trial, cell) for cell in trial.cells}))
+            self._ranks.on_first(partial(self._save, records[-1]))
+        return self._ranks.on_first(lambda: self._compare_attacks(records))
 
-    def _outcome(self, trial: Trial, cell: Cell) -> Outcome:
-        images = cell.images()
+    def _finished(self, trial: Trial, cell: Cell) -> dict[str, Any]:
+        """A cell's `outcome`, and the `environment` in which it was scored."""
 
-        def look_up() -> tuple[str, Outcome | None]:
-            model = [self._candidate.weights["hash"], self._model.classes, asdict(self._model.preprocessing)]
-            key = digest(canonical([model, images.stamp(), cell.subset, cell.options, str(self._scorer.dtype)]), 24)
+        def look_up() -> tuple[str, dict[str, Any] | None]:
+            how = [self._candidate.weights["hash"], self._candidate.backend, str(self._scorer.dtype)]
+            key = digest(canonical([*how, cell.identity(self._model)]), 24)
             return key, self._book.read_cell(key)
 
-        key, outcome = self._ranks.on_first(look_up)
-        self.cells_reused += outcome is not None and key not in self._seen
+        key, saved = self._ranks.on_first(look_up)
+        self.cells_reused += saved is not None and key not in self._seen
         self._seen.add(key)
-        if outcome is not None:
-            return outcome
+        if saved is not None:
+            return saved
         title = score_title(trial.suite, trial.protocol) + f": {cell.name}" * (len(trial.cells) > 1)
-        fresh = self._scorer.score(self._model, cell, images, title)
+        outcome = cell.score(self._model, self._scorer, title)
+        fresh = {"outcome": asdict(outcome), "environment": self._environment | {"time": now()}}
         self._ranks.on_first(lambda: self._book.write_cell(key, fresh))
         self.cells_scored += 1
-        log.info("Scored %s on %s images.", title, f"{fresh.samples:,}")
+        log.info("Scored %s on %s %s.", title, f"{outcome.samples:,}", cell.unit)
         return fresh
 
-    def _record(self, trial: Trial, outcomes: dict[str, Outcome]) -> Record:
+    def _record(self, trial: Trial, finished: dict[str, dict[str, Any]]) -> Record:
+        outcomes = {cell.name: cell.outcome_type(**finished[cell.name]["outcome"]) for cell in trial.cells}
         counted = {cell.name: outcomes[cell.name] for cell in trial.cells if not cell.reference}
         protocol = trial.protocol | {"data": digest({name: one.data for name, one in counted.items()}, 8)}
         if self._scorer.dtype != torch.float32:
             protocol["autocast"] = str(self._scorer.dtype).removeprefix("torch.")
         weights = self._candidate.weights
-        chosen_here = bool(weights.get("chosen_by")) and trial.on_validation and self._on_chosen_split
-        broken = sum(outcome.non_finite for outcome in outcomes.values())
         return {
             "suite": trial.suite,
             "metrics": trial.metrics(outcomes),
@@ -86,43 +82,37 @@ class Evaluation:
             "partial": bool(trial.missing),
             "missing": trial.missing,
             "notes": trial.notes,
-            "warnings": [f"The logits of {broken:,} images were not finite; they count as wrong."] * bool(broken),
-            "weights": weights | {"chosen_on_scored_split": chosen_here},
-            "cells": {cell.name: _cell_summary(cell, outcomes[cell.name]) for cell in trial.cells},
-            "per_sample": {name: _per_sample(outcome) for name, outcome in outcomes.items()},
-            "created": datetime.now(UTC).isoformat(timespec="microseconds"),
-            "environment": self._environment,
+            "warnings": trial.warnings + list(dict.fromkeys(t for one in outcomes.values() for t in one.warnings())),
+            "weights": weights | {"chosen_on_scored_split": bool(weights.get("chosen_by")) and trial.on_chosen_split},
+            "cells": {
+                name: outcome.summary() | ({} if name in counted else {"reference": True})
+                for name, outcome in outcomes.items()
+            },
+            "per_sample": {name: outcome.per_sample() for name, outcome in outcomes.items()},
+            "requested": now(),
+            "environment": max((finished[name]["environment"] for name in counted), key=lambda one: one["time"]),
         }
 
     def _save(self, record: Record) -> None:
         with self._book.updating(self._head):
-            self._book.write_record(record)
+            self._book.add_record(record)
             if "threat" in record["protocol"]:
-                for changed in cross_examine(record, self._book.records()):
-                    self._book.write_record(changed)
+                for peer in with_warnings(peers_of(record, self._book.records())):
+                    self._book.write_record(peer)
 
-    def _as_saved(self, records: list[Record]) -> list[Record]:
-        """Later attacks add warnings to earlier ones, and a worst case over them."""
-        wanted = {(record["suite"], protocol_hash(record)) for record in records}
-        started = min(record["created"] for record in records)
-        own = [one for one in self._book.records() if _same_weights(one["weights"], self._candidate.weights)]
-        worst = {
-            one["protocol"]["eps"]: one for one in own if one["suite"] == "worst_case" and one["created"] >= started
-        }
-        return [one for one in own if (one["suite"], protocol_hash(one)) in wanted] + list(worst.values())
-
-
-def _same_weights(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    return all(a.get(key) == b.get(key) for key in ("hash", "chosen_by"))
-
-
-def _cell_summary(cell: Cell, outcome: Outcome) -> dict[str, Any]:
-    summary: dict[str, Any] = {"samples": outcome.samples} | ({} if cell.keep_confidence else outcome.accuracy)
-    if outcome.zero_gradients is not None:
-        summary["zero_gradients"] = outcome.zero_gradients
-    return summary | ({"reference": True} if cell.reference else {})
+    def _compare_attacks(self, records: list[Record]) -> list[Record]:
+        shown = {_key(record): record for record in records}
+        attacks = [record for record in records if "threat" in record["protocol"]]
+        if attacks:
+            with self._book.updating(self._head):
+                saved = self._book.records()
+                for peers in (peers_of(record, saved) for record in attacks):
+                    shown |= {_key(peer): peer for peer in peers if peer["warnings"] or _key(peer) in shown}
+                    for worst in worst_cases(peers):
+                        self._book.write_record(worst)
+                        shown[_key(worst)] = worst
+        return list(shown.values())
 
 
-def _per_sample(outcome: Outcome) -> dict[str, Any]:
-    found = {"correct": outcome.correct} if outcome.confidence is None else {"confidence": outcome.confidence}
-    return {**found, "indices": outcome.indices, "population": outcome.population}
+def _key(record: Record) -> tuple[str, str]:
+    return record["suite"], protocol_hash(record)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from filelock import FileLock
 
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
-from robust_attention.robustness.trials import Outcome
 from robust_attention.runs import RunFolder, read_versioned, write_versioned
 from robust_attention.settings import canonical, differences
 
@@ -34,23 +33,31 @@ class ScoreBook:
         if changes := differences(old, new):
             raise UserError(f"{self.folder.path} holds another run: {some_of(changes)}. Give another run_dir.")
 
-    def read_cell(self, key: str) -> Outcome | None:
+    def read_cell(self, key: str) -> dict[str, Any] | None:
         file = self._cell_file(key)
-        return Outcome(**read_versioned(file)["outcome"]) if file.is_file() else None
+        return read_versioned(file) if file.is_file() else None
 
-    def write_cell(self, key: str, outcome: Outcome) -> None:
-        write_versioned(self._cell_file(key), {"outcome": asdict(outcome)})
+    def write_cell(self, key: str, content: dict[str, Any]) -> None:
+        write_versioned(self._cell_file(key), content)
 
     def _cell_file(self, key: str) -> Path:
         return self.folder.path / "cells" / f"{key}.json"
 
     def records(self) -> list[Record]:
-        """Oldest first."""
+        """The one that was last asked for comes last."""
         files = sorted((self.folder.path / "records").glob("[!.]*.json"))
-        return sorted(map(read_versioned, files), key=lambda record: record["created"])
+        return sorted(map(read_versioned, files), key=lambda record: record["requested"])
 
     def write_record(self, record: Record) -> None:
         write_versioned(self.folder.path / self._record_name(record), record)
+
+    def add_record(self, record: Record) -> None:
+        """The same score asked for again becomes the latest, and loses no metric that it had."""
+        file = self.folder.path / self._record_name(record)
+        earlier = read_versioned(file) if file.is_file() else record
+        if earlier["metrics"].keys() > record["metrics"].keys():
+            record = earlier | {"requested": record["requested"]}
+        self.write_record(record)
 
     @staticmethod
     def _record_name(record: Record) -> str:

@@ -1,17 +1,18 @@
-"""The model under test, as suites see it: its classes, its input and its validation images."""
+"""The model under test, as suites see it: with its data, its input and its classes."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from robust_attention.data.corpus import Corpus
 from robust_attention.data.crops import Crop, evaluation_crop
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.splits import ImageData
 from robust_attention.data.wordnet import imagenet_classes
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
-from robust_attention.models import ImageClassifier
+from robust_attention.models import ImageClassifier, LanguageModel
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Selection:
 class Subject:
     model: ImageClassifier
     data: ImageData
+    same_split: bool = True  # whether `data` validates on what the training run did
 
     @property
     def image_size(self) -> int:
@@ -66,6 +68,13 @@ class Subject:
         if len(shared) == 1:
             notes.append("With one class to choose from, every answer is right.")
         return Selection(kept, notes)
+
+
+@dataclass(frozen=True)
+class TextSubject:
+    model: LanguageModel
+    data: Corpus
+    chosen_split: str | None = None  # the training run's `data.val_split`
 
 
 def model_crop(model: ImageClassifier) -> Crop:

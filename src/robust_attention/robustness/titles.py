@@ -13,8 +13,10 @@ METRIC_NAMES = {
     "aupr": "AUPR",
     "auroc": "AUROC",
     "fpr95": "FPR at 95%",
+    "validation_perplexity": "validation perplexity",
 }
-LOWER_IS_BETTER = ("mce", "relative_mce", "fpr95")
+LOWER_IS_BETTER = ("mce", "relative_mce", "fpr95", "perplexity", "validation_perplexity")
+_BESIDE_PERPLEXITY = ("context", "stride", "vocabulary_size")
 
 
 def score_title(suite: str, protocol: dict[str, Any], with_budget: bool = True) -> str:
@@ -24,11 +26,15 @@ def score_title(suite: str, protocol: dict[str, Any], with_budget: bool = True) 
         words.append(spell_budget(protocol["eps"]))
     if with_budget and "radius" in protocol:
         words.append(f"{protocol['threat']['norm']} {protocol['radius']:g}")
+    if "rate" in protocol:
+        words.append(f"{100 * protocol['rate']:g}%")
+    usual_split = "test" if "context" in protocol else "validation"
     remarks = [
         *(["generated"] if "generated_by" in protocol else []),
         *(["normalised space"] if protocol.get("space") == "normalised" else []),
         *(["transferred"] if "source" in protocol else []),
-        *(["holdout"] if protocol.get("split") == "holdout" else []),
+        *([protocol["split"]] if protocol.get("split", usual_split) != usual_split else []),
+        *(f"{key.removesuffix('_size')} {protocol[key]}" for key in _BESIDE_PERPLEXITY if key in protocol),
         *protocol.get("attacks", []),
     ]
     return " ".join(words) + (f" ({', '.join(remarks)})" if remarks else "")

@@ -1,70 +1,55 @@
-"""What a suite asks to have scored. A trial becomes one record; a cell is one pass over some images."""
+"""What a suite asks to have scored. A trial becomes one record; a cell is one pass over some data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
-import numpy as np
-from torch import Tensor, nn
-
-from robust_attention.data.crops import Crop
-from robust_attention.data.images import LabelledImages
-from robust_attention.data.subsets import fixed_order
-
-# From uint8 [3, H, W] and the image's index to uint8 [3, H, W]. Runs in the loader's workers.
-Distortion = Callable[[Tensor, int], Tensor]
-# From a model, images in [0, 1], labels and the images' indices to attacked images and, if gradients were
-# taken, which images had none.
-Attack = Callable[[nn.Module, Tensor, Tensor, list[int]], tuple[Tensor, Tensor | None]]
-
-
-class Subset(NamedTuple):
-    """The same images for every model. A smaller subset of one seed lies within a larger one."""
-
-    samples: int
-    seed: int
-
-    def indices(self, count: int) -> np.ndarray:
-        return np.sort(fixed_order(count, "subset", self.seed)[: self.samples])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cell:
-    """`options` must hold all that the outcome depends on, the weights and the images aside."""
-
-    name: str
-    images: Callable[[], LabelledImages]  # its classes are the logits that count
-    subset: Subset | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-    crop: Crop | None = None  # in place of the model's own
-    distort: Distortion | None = None
-    attack: Attack | None = None
-    keep_confidence: bool = False
-    reference: bool = False  # scored for comparison, and left out of the trial's mean
+from robust_attention.robustness.scorer import Scorer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    correct: str  # "1" or "0" for each image scored
-    indices: list[int] | None  # those images' places among all; None if all were scored
-    population: str  # the fingerprint of all
-    data: str  # a hash of the scored images and their classes, in any order
-    top5_correct: int
+    """What a cell found, in fields that JSON can hold."""
+
+    data: str  # a hash of what was scored
     non_finite: int
-    zero_gradients: int | None = None
-    confidence: list[float] | None = None
 
     @property
     def samples(self) -> int:
-        return len(self.correct)
+        raise NotImplementedError
 
     @property
-    def accuracy(self) -> dict[str, float]:
-        return {
-            "top1": 100 * self.correct.count("1") / self.samples,
-            "top5": 100 * self.top5_correct / self.samples,
-        }
+    def metrics(self) -> dict[str, float]:
+        raise NotImplementedError
+
+    def summary(self) -> dict[str, Any]:
+        return {"samples": self.samples, **self.metrics}
+
+    def per_sample(self) -> dict[str, Any]:
+        return {}
+
+    def warnings(self) -> list[str]:
+        return [f"The logits of {self.non_finite:,} samples were not finite; they count as wrong."] * (
+            self.non_finite > 0
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    outcome_type: ClassVar[type[Outcome]]
+    unit: ClassVar[str]
+
+    name: str
+    reference: bool = False  # scored for comparison, and left out of the trial's mean
+
+    def identity(self, model: Any) -> Any:
+        """All that the outcome depends on, the weights aside, as plain data."""
+        raise NotImplementedError
+
+    def score(self, model: Any, scorer: Scorer, title: str) -> Outcome:
+        """Called on every rank, and the same on all."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +58,12 @@ class Trial:
 
     suite: str
     protocol: dict[str, Any]
-    cells: list[Cell]
+    cells: Sequence[Cell]
     missing: list[str] = field(default_factory=list)  # what keeps it from being the whole benchmark
     notes: list[str] = field(default_factory=list)
-    on_validation: bool = False  # whether its images derive from the validation split
+    warnings: list[str] = field(default_factory=list)
+    on_chosen_split: bool = False  # whether its data derives from the split that chose `best.ckpt`
 
     def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:
-        scored = [outcomes[cell.name].accuracy for cell in self.cells if not cell.reference]
-        return {name: fmean(accuracy[name] for accuracy in scored) for name in scored[0]}
+        scored = [outcomes[cell.name].metrics for cell in self.cells if not cell.reference]
+        return {name: fmean(metrics[name] for metrics in scored) for name in scored[0]}

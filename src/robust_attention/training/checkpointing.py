@@ -62,7 +62,8 @@ class Checkpoints(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scores = [row[self._module.monitored] for row in self._monitor.progress.history]
-        if not trainer.sanity_checking and scores.index(max(scores)) == len(scores) - 1:
+        best = min if self._module.lower_is_better else max
+        if not trainer.sanity_checking and scores.index(best(scores)) == len(scores) - 1:
             self._save(trainer, self._folder.best_checkpoint, chosen_by=self._module.monitored)
 
     def _save_last(self, trainer: Trainer) -> None:

@@ -13,14 +13,12 @@ from torchmetrics.classification import MulticlassAccuracy
 from robust_attention.attention import AttentionPlan
 from robust_attention.data.augmentation import Augmentation, AugmentedImages
 from robust_attention.data.crops import CroppedImages, evaluation_crop
-from robust_attention.data.images import LabelledImages
 from robust_attention.data.sampler import EpochOrder
 from robust_attention.data.seeding import seed_cpu
 from robust_attention.data.splits import ImageData
 from robust_attention.hashing import derive_seed
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
 from robust_attention.models.blocks import Extras
-from robust_attention.models.checkpoints import model_entries
 from robust_attention.models.vit import ViTShape
 from robust_attention.options import require_number
 from robust_attention.training.launch import Launch
@@ -43,12 +41,12 @@ class ClassificationRecipe:
 
     def __post_init__(self) -> None:
         require_number("data.crop_fraction", self.crop_fraction, "(0, 1]")
-        plan = AttentionPlan(self.shape.depth, **self.attention)
-        for layer in plan.layers:
-            plan.build(self.shape.site(layer))
+        AttentionPlan(self.shape.depth, **self.attention).check(self.shape.site)
 
 
 class Classification(TaskModule):
+    model: ImageClassifier
+    network: VisionTransformer
     monitored = "val/top1"
 
     def __init__(self, recipe: ClassificationRecipe, launch: Launch) -> None:
@@ -60,7 +58,7 @@ class Classification(TaskModule):
         augment = recipe.augmentation.transform(view.image_size, view.mean, view.std)
         crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
         super().__init__(
-            network,
+            ImageClassifier(network, train.classes, view),
             AugmentedImages(train, augment),
             order,
             CroppedImages(validation, crop),
@@ -70,27 +68,11 @@ class Classification(TaskModule):
             launch,
         )
         self.recipe = recipe
-        # Not a submodule, or the network's weights would be listed twice.
-        self._classifier = [ImageClassifier(network, train.classes, view)]
-        self.settings = self._settings(train)
-
-        classes = len(train.classes)
-        self._validation_loss = MeanMetric(nan_strategy="disable")
-        self._accuracy = MetricCollection(
-            {f"val/top{k}": MulticlassAccuracy(classes, min(k, classes), "micro", validate_args=False) for k in (1, 5)},
-            compute_groups=False,
+        self.summary = (
+            f"{len(train):,} training and {len(validation):,} validation images of {len(train.classes):,} classes"
         )
-
-    @property
-    def classifier(self) -> ImageClassifier:
-        return self._classifier[0]
-
-    def _settings(self, train: LabelledImages) -> dict[str, Any]:
-        recipe = self.recipe
-        return {
+        self.settings |= {
             "task": recipe.task,
-            "attention": self.network.plan.settings(),
-            "model": asdict(recipe.shape),
             "data": {
                 "fingerprint": train.fingerprint(),
                 "classes": len(train.classes),
@@ -99,25 +81,23 @@ class Classification(TaskModule):
                 "crop_fraction": recipe.crop_fraction,
             },
             "augment": asdict(recipe.augmentation),
-            "optim": asdict(recipe.optimiser),
-            "ema": {"decay": recipe.ema.decay} if recipe.ema.enabled else None,
-            **self.launch.settings(self.order.steps_per_epoch),
         }
 
-    def model_entries(self) -> dict[str, Any]:
-        return model_entries(self.classifier)
+        classes = len(train.classes)
+        self._validation_loss = MeanMetric(nan_strategy="disable")
+        self._accuracy = MetricCollection(
+            {f"val/top{k}": MulticlassAccuracy(classes, min(k, classes), "micro", validate_args=False) for k in (1, 5)},
+            compute_groups=False,
+        )
 
     def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
-        images, targets = self.recipe.augmentation.mix(*batch, len(self.classifier.classes))
+        images, targets = self.recipe.augmentation.mix(*batch, len(self.model.classes))
         logits, extras = self.network.forward_with_extras(images)
         return cross_entropy(logits.float(), targets), extras
 
-    def on_validation_start(self) -> None:
-        self.classifier.to(self.device)
-
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         pixels, labels = batch
-        logits = self.classifier(pixels.to(torch.float32) / 255).float()
+        logits = self.model(pixels.to(torch.float32) / 255).float()
         self._validation_loss.update(cross_entropy(logits, labels, reduction="none"))
         self._accuracy.update(logits, labels)
 

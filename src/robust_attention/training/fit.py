@@ -90,12 +90,12 @@ def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
     devices = launch.devices
     backends = describe_attention(module.network, devices.device, devices.dtype)
     parameters = sum(weight.numel() for weight in module.network.parameters())
-    warmup = round(optimiser.warmup_epochs * order.steps_per_epoch)
+    warmup = optimiser.count_warmup_steps(order.steps_per_epoch)
     lines = [
         f"Run folder: {folder.path}",
         f"Model: {parameters:,} parameters, {devices.precision} on {hardware_name(devices.device)}",
         *backends,
-        f"Data: {order.samples:,} training and {module.validation_count:,} validation samples",
+        f"Data: {module.summary}",
         f"Effective batch: {launch.batch}",
         f"Learning rate: {optimiser.peak_rate(launch.batch.size):.3g} at its peak, after {warmup:,} warm-up steps",
         f"Steps: {module.total_steps:,}, at {order.steps_per_epoch:,} an epoch"

@@ -1,5 +1,6 @@
 """What the Lightning module of every task does alike: seeding, the schedule, EMA and checkpoint content."""
 
+from dataclasses import asdict
 from typing import Any, ClassVar
 
 import torch
@@ -14,21 +15,23 @@ from robust_attention.data.seeding import seed_cpu
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.models.blocks import Extras
-from robust_attention.models.checkpoints import WEIGHTS_KEYS
+from robust_attention.models.checkpoints import WEIGHTS_KEYS, Model, model_entries
+from robust_attention.models.decoder import Decoder
 from robust_attention.models.vit import VisionTransformer
 from robust_attention.training.launch import Launch
 from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
 
 
 class TaskModule(LightningModule):
-    """A task adds its loss, its validation, and the entries that rebuild its model."""
+    """A task adds its data, its loss and its validation."""
 
-    monitored: ClassVar[str]  # the validation metric whose highest value makes `best.ckpt`
-    settings: dict[str, Any]  # all that affects training, the seed aside
+    monitored: ClassVar[str]  # the validation metric that chooses `best.ckpt`
+    lower_is_better: ClassVar[bool] = False
+    summary: str  # a line on the data
 
     def __init__(
         self,
-        network: VisionTransformer,
+        model: Model,
         train_samples: Dataset[Any],
         order: EpochOrder,
         validation_samples: Dataset[Any],
@@ -40,21 +43,31 @@ class TaskModule(LightningModule):
         super().__init__()
         if validation_count < launch.devices.ranks:
             raise UserError(f"There are fewer validation samples ({validation_count}) than devices; use fewer.")
-        self.network, self.order, self.launch = network, order, launch
+        self.model, self.order, self.launch = model, order, launch
         self.train_samples, self.validation_samples = train_samples, validation_samples
         self.validation_count = validation_count
         self.optimiser_options = optimiser
         self.total_steps = launch.total_steps(order.steps_per_epoch)
-        self.ema = ModelEmaV3(network, ema.decay).requires_grad_(False) if ema.enabled else None
+        self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
+        # All that affects training, the seed aside. A task adds its own.
+        self.settings: dict[str, Any] = {
+            "attention": self.network.plan.settings(),
+            "model": asdict(self.network.shape),
+            "optim": asdict(optimiser),
+            "ema": {"decay": ema.decay} if ema.enabled else None,
+            **launch.settings(order.steps_per_epoch),
+        }
+
+    @property
+    def network(self) -> VisionTransformer | Decoder:
+        assert isinstance(self.model.network, VisionTransformer | Decoder)
+        return self.model.network
 
     def loss(self, batch: Any) -> tuple[Tensor, Extras]:
         raise NotImplementedError
 
     def validation_metrics(self) -> dict[str, float]:
         """The metrics of the batches that `validation_step` saw, over all ranks; then it starts afresh."""
-        raise NotImplementedError
-
-    def model_entries(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -102,12 +115,12 @@ class TaskModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """The weights go under the network's own names, without this module's prefix."""
-        checkpoint.update(self.model_entries())
+        checkpoint.update(model_entries(self.model))
         if self.ema is not None:
             checkpoint[WEIGHTS_KEYS["ema"]] = self.ema.module.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        parts = {"network": "raw"} | ({} if self.ema is None else {"ema.module": "ema"})
+        parts = {"model.network": "raw"} | ({} if self.ema is None else {"ema.module": "ema"})
         checkpoint["state_dict"] = {
             f"{prefix}.{name}": tensor
             for prefix, kind in parts.items()

@@ -14,14 +14,15 @@ from robust_attention.options import as_list, require_flag, require_integer, req
 
 @dataclass(frozen=True, kw_only=True)
 class OptimiserOptions:
-    """The `optim.*` options; the defaults are DeiT's. `lr` is the peak rate at `reference_batch`."""
+    """The `optim.*` options; the defaults are DeiT's. `lr` is the peak rate at `reference_batch`, if there is one."""
 
     lr: float = 5e-4
-    reference_batch: int = 512
+    reference_batch: int | None = 512
     weight_decay: float = 0.05
     betas: Sequence[float] = (0.9, 0.999)
     eps: float = 1e-8
     warmup_epochs: float = 5
+    warmup_steps: int | None = None
     warmup_lr: float = 1e-6
     min_lr: float = 1e-5
 
@@ -30,12 +31,21 @@ class OptimiserOptions:
             require_number(f"optim.{name}", getattr(self, name), "(0, inf)")
         for name in ("weight_decay", "warmup_epochs", "warmup_lr", "min_lr"):
             require_number(f"optim.{name}", getattr(self, name), "[0, inf)")
-        require_integer("optim.reference_batch", self.reference_batch)
+        if self.reference_batch is not None:
+            require_integer("optim.reference_batch", self.reference_batch)
+        if (
+            self.warmup_steps is not None
+            and require_integer("optim.warmup_steps", self.warmup_steps, 0) * self.warmup_epochs
+        ):
+            raise UserError("optim.warmup_steps and optim.warmup_epochs are both set; make one of them 0.")
         if len([require_number("Each of optim.betas", beta, "[0, 1)") for beta in as_list(self.betas)]) != 2:
             raise UserError(f"optim.betas is {self.betas}; give two numbers, such as [0.9,0.999].")
 
     def peak_rate(self, batch_size: int) -> float:
-        return self.lr * batch_size / self.reference_batch
+        return self.lr * batch_size / (self.reference_batch or batch_size)
+
+    def count_warmup_steps(self, steps_per_epoch: int) -> int:
+        return self.warmup_steps or round(self.warmup_epochs * steps_per_epoch)
 
     def build(self, network: nn.Module, no_decay: Collection[str], batch_size: int) -> torch.optim.Optimizer:
         """Biases, norms and `no_decay` get no weight decay."""
@@ -49,7 +59,7 @@ class OptimiserOptions:
             optimiser,
             t_initial=steps,
             lr_min=min(self.min_lr, peak),
-            warmup_t=round(self.warmup_epochs * steps_per_epoch),
+            warmup_t=self.count_warmup_steps(steps_per_epoch),
             warmup_lr_init=min(self.warmup_lr, peak),
             t_in_epochs=False,
         )

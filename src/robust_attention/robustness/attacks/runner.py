@@ -10,7 +10,7 @@ from torch import Tensor
 from robust_attention.hashing import derive_seed
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.attacks.target import Target
-from robust_attention.robustness.scoring import MaskedClassifier
+from robust_attention.robustness.image_cells import MaskedClassifier
 
 NORMS = {"L1": 1.0, "L2": 2.0, "Linf": torch.inf}
 # Foolbox needs finite bounds. No normalised pixel comes near these.

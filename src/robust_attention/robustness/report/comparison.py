@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from robust_attention.errors import UserError
+from robust_attention.robustness.hidden_gradients import WARNING_PREFIX
 from robust_attention.robustness.records import Record, protocol_hash
 from robust_attention.robustness.report.collect import ScoredRun, weights_name
 from robust_attention.robustness.report.intervals import Estimate, difference_of, mean_of
@@ -92,7 +93,8 @@ class Comparison:
     def _wins(self, row: Row, score: Score, metric: str) -> bool:
         """Its interval against every other row excludes zero. Weights picked on these images do not compete."""
         field = [other for other in self.rows if _values(other, score, metric) and not _chosen_here(other, score)]
-        if row not in field or len(field) < 2:
+        flattered = any(text.startswith(WARNING_PREFIX) for one in row.records(score.key) for text in one["warnings"])
+        if row not in field or len(field) < 2 or flattered:
             return False
         own = _values(row, score, metric)
         leads = (difference_of(own, _values(other, score, metric)) for other in field if other is not row)
@@ -137,10 +139,11 @@ class Comparison:
         ]
 
     def _outgrown(self, key: ScoreKey, found: dict[ScoreKey, list[Record]]) -> bool:
-        """A worst case over some attacks, where the same runs have one over more."""
+        """A worst case over some attacks, where the same runs have one over more on the same images."""
         parts = set(found[key][0]["protocol"].get("parts", ()))
         return bool(parts) and any(
             parts < set(records[0]["protocol"].get("parts", ()))
+            and records[0]["protocol"]["data"] == found[key][0]["protocol"]["data"]
             and all(row.scores.get(key, {}).keys() <= row.scores.get(other, {}).keys() for row in self.rows)
             for other, records in found.items()
         )

@@ -13,7 +13,7 @@ from robust_attention.robustness.report.intervals import Estimate
 from robust_attention.robustness.titles import LOWER_IS_BETTER, METRIC_NAMES
 from robust_attention.settings import flatten, spell
 
-HEADLINE_METRICS = ("top1", "mce", "relative_mce", "aupr", "auroc")
+HEADLINE_METRICS = ("top1", "mce", "relative_mce", "aupr", "auroc", "perplexity")
 ABSENT = "–"
 
 
@@ -89,7 +89,7 @@ class Report:
             if (entry := one.entry(row, *column))
         ]
         legend = {
-            "Scores are in percent. Intervals are Student's over seeds, and Welch's for differences; they are "
+            "Scores other than perplexity are in percent. Intervals are Student's over seeds, and Welch's for differences; they are "
             "not widened for the number of columns.": True,
             "* marks a winner: its 95% interval against every other row excludes zero.": any(e.winner for e in found),
             "No column has a winner: no row's 95% interval against every other excludes zero.": not any(
@@ -114,14 +114,17 @@ def mean_text(row: Row, entry: Entry | None) -> Text:
         return Text(ABSENT)
     fewer = entry.seeds == 1 or entry.seeds < len(row.one_run_per_seed())
     seeds = f" ({entry.seeds} seed{'s' * (entry.seeds > 1)})" * fewer
-    marks = " *" * entry.winner + " †" * entry.chosen_on_scored_split + " !" * entry.warned
-    return Text(_spell(entry.mean, "") + seeds + marks, entry.winner)
+    return Text(_spell(entry.mean, "") + seeds + " *" * entry.winner + _doubts(entry), entry.winner)
+
+
+def _doubts(entry: Entry) -> str:
+    return " †" * entry.chosen_on_scored_split + " !" * entry.warned
 
 
 def difference_text(entry: Entry | None) -> Text:
     if entry is None or entry.difference is None:
         return Text(ABSENT)
-    return Text(_spell(entry.difference, "+") + " (no interval)" * (entry.difference.margin is None))
+    return Text(_spell(entry.difference, "+") + " (no interval)" * (entry.difference.margin is None) + _doubts(entry))
 
 
 def _spell(estimate: Estimate, sign: str) -> str:

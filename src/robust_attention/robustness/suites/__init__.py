@@ -8,7 +8,8 @@ from robust_attention.robustness.suites import (  # noqa: F401  (they register t
     imagenet_o,
     natural_shifts,
     patch_corruption,
+    perplexity,
 )
-from robust_attention.robustness.suites.base import Suite, build_suite, suite_class, suite_names
+from robust_attention.robustness.suites.base import Suite, require_suite, suite_class, suite_names
 
-__all__ = ["Suite", "build_suite", "suite_class", "suite_names"]
+__all__ = ["Suite", "require_suite", "suite_class", "suite_names"]

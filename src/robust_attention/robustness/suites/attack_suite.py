@@ -14,7 +14,7 @@ from robust_attention.robustness.attacks.budgets import parse_budget
 from robust_attention.robustness.attacks.runner import AttackRunner
 from robust_attention.robustness.attacks.target import Target
 from robust_attention.robustness.subject import Subject
-from robust_attention.robustness.suites.base import Suite
+from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
 
 _NOT_ARGUMENTS = ("samples", "seed", "eps", "radius", "protocol", "source")
@@ -25,7 +25,7 @@ _NORMALISED_NOTE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttackSuite(Suite):
+class AttackSuite(ImageSuite):
     """Each budget is a record of its own. A subclass's fields are passed on to its attack."""
 
     norm: ClassVar[str] = "Linf"
@@ -101,6 +101,10 @@ class AttackSuite(Suite):
 
     def _load_source(self, subject: Subject) -> ImageClassifier:
         source = load_model(str(self.source))
+        if not isinstance(source, ImageClassifier):
+            raise UserError(f"{self.source} is no image classifier; transfer from one that is.")
+        if weights_hash(source.network) == weights_hash(subject.model.network):
+            raise UserError(f"{self.key('source')} is the scored model itself, which is no transfer; give another.")
         if lacking := sorted(set(subject.validation.images.classes) - set(source.classes)):
             raise UserError(f"{self.source} lacks the classes {some_of(lacking)}; transfer from a model that has them.")
         if source.preprocessing.image_size != subject.image_size:

@@ -1,18 +1,17 @@
 """What every suite has, and suites by name."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from robust_attention.errors import UserError
-from robust_attention.options import as_list, from_options, require_integer
-from robust_attention.robustness.subject import Subject
-from robust_attention.robustness.trials import Cell, Subset, Trial
+from robust_attention.options import as_list, require_integer
+from robust_attention.robustness.trials import Trial
 
 T = TypeVar("T")
 S = TypeVar("S", bound=type["Suite"])
 
-_suites: dict[str, type["Suite"]] = {}
+_suites: dict[str, dict[str, type["Suite"]]] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +19,7 @@ class Suite:
     """A suite's fields are its options. Making one checks them; `trials` checks its data."""
 
     name: ClassVar[str]
-    tasks: ClassVar[Collection[str]] = ("digits", "imagenet")
+    tasks: ClassVar[Collection[str]]
 
     samples: int | None
     seed: int
@@ -30,7 +29,7 @@ class Suite:
             require_integer(self.key("samples"), self.samples)
         require_integer(self.key("seed"), self.seed, minimum=0)
 
-    def trials(self, subject: Subject) -> list[Trial]:
+    def trials(self, subject: Any) -> list[Trial]:
         raise NotImplementedError
 
     def key(self, option: str) -> str:
@@ -43,58 +42,30 @@ class Suite:
             raise UserError(f"{self.key(option)} is empty; give one value or more.")
         return list(dict.fromkeys(values))
 
-    def subset(self, available: int) -> Subset | None:
-        return Subset(self.samples, self.seed) if self.samples is not None and self.samples < available else None
-
-    def limits(self, available: int) -> tuple[dict[str, Any], list[str]]:
-        """What a sample limit adds to the protocol, and to the list of what is missing."""
-        subset = self.subset(available)
-        if subset is None:
-            return {}, []
-        return {"subset": subset._asdict()}, [f"a limit of {subset.samples:,} of {available:,} images"]
-
-    def validation_cell(self, subject: Subject, name: str, **settings: Any) -> Cell:
-        images = subject.validation.images
-        return Cell(name=name, images=lambda: images, subset=self.subset(len(images)), **settings)
-
-    def validation_trial(
-        self, subject: Subject, protocol: dict[str, Any], cells: list[Cell], notes: Collection[str] = ()
-    ) -> Trial:
-        selection = subject.validation
-        limit, missing = self.limits(len(selection.images))
-        split = "holdout" if subject.data.holdout else subject.data.val_split or "validation"
-        return Trial(
-            suite=self.name,
-            protocol={"split": split, **selection.protocol, **protocol, **limit},
-            cells=cells,
-            missing=missing,
-            notes=[*notes, *selection.notes],
-            on_validation=True,
-        )
-
 
 def register_suite(name: str) -> Callable[[S], S]:
+    """One name may have a class for each kind of task."""
+
     def add(suite: S) -> S:
         suite.name = name
-        _suites[name] = suite
+        _suites.setdefault(name, {}).update(dict.fromkeys(suite.tasks, suite))
         return suite
 
     return add
 
 
-def suite_names() -> list[str]:
-    return sorted(_suites)
+def suite_names(task: str | None = None) -> list[str]:
+    return sorted(name for name, by_task in _suites.items() if task is None or task in by_task)
 
 
-def suite_class(name: object) -> type[Suite]:
+def require_suite(name: object) -> str:
     if not isinstance(name, str) or name not in _suites:
         raise UserError(f"There is no suite {name!r}; choose from {', '.join(suite_names())}.")
-    return _suites[name]
+    return name
 
 
-def build_suite(name: str, task: str, options: Mapping[str, Any]) -> Suite:
-    suite = suite_class(name)
-    if task not in suite.tasks:
-        fitting = [other for other in suite_names() if task in _suites[other].tasks]
-        raise UserError(f"The suite {name} does not fit the task {task}; choose from {', '.join(fitting)}.")
-    return from_options(suite, f"suites.{name}", options)
+def suite_class(name: object, task: str) -> type[Suite]:
+    by_task = _suites[require_suite(name)]
+    if task not in by_task:
+        raise UserError(f"The suite {name} does not fit the task {task}; choose from {', '.join(suite_names(task))}.")
+    return by_task[task]

@@ -11,8 +11,9 @@ from torch import Tensor
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.robustness.subject import Subject
-from robust_attention.robustness.suites.base import Suite, register_suite
+from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.grid import chosen_grid, grid_protocol
+from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
 
 _LIBRARY = "imagecorruptions-imaug"
@@ -44,7 +45,7 @@ class Corrupt:
 
 @register_suite("corruptions")
 @dataclass(frozen=True, kw_only=True)
-class Corruptions(Suite):
+class Corruptions(ImageSuite):
     corruptions: str | Sequence[str]
     severities: int | Sequence[int]
 

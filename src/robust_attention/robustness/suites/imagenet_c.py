@@ -15,12 +15,13 @@ from robust_attention.data.images import LabelledImages
 from robust_attention.data.listing import subfolders
 from robust_attention.data.wordnet import imagenet_classes
 from robust_attention.errors import UserError, explain, some_of
+from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.metrics import mean_corruption_error, relative_corruption_error
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD, chosen_grid, grid_protocol
 from robust_attention.robustness.suites.published import PublishedSuite
-from robust_attention.robustness.trials import Cell, Outcome, Trial
+from robust_attention.robustness.trials import Outcome, Trial
 
 _PUBLISHED_SIZE = 224
 _GROUP_FOLDERS = ("noise", "blur", "weather", "digital", "extra")
@@ -50,7 +51,7 @@ class _CorruptionErrors(Trial):
     def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:
         metrics = super().metrics(outcomes)
         if self.whole:
-            top1 = {name: outcome.accuracy["top1"] for name, outcome in outcomes.items()}
+            top1 = {name: outcome.metrics["top1"] for name, outcome in outcomes.items()}
             errors = {name: 100 - fmean(top1[f"{name}/{level}"] for level in SEVERITIES) for name in STANDARD}
             metrics["mce"] = mean_corruption_error(errors)
             if "clean" in top1:
@@ -82,12 +83,16 @@ class ImageNetC(PublishedSuite):
         crop, cells, incomplete, most = _AsPublished(subject.image_size), [], defaultdict(list), 0
         for (name, level), folder in folders.items():
             selection, missing = self.select(subject, folder)
-            crop(selection.images.decode(0))
+            probe = selection.images.decode(0)
+            crop(probe)
+            if probe.size != (_PUBLISHED_SIZE, _PUBLISHED_SIZE):
+                cut = "" if probe.size == (crop.size, crop.size) else f", of which the central {crop.size} px count"
+                missing.append(f"files of another size than the published 224 px{cut}")
             most = max(most, len(selection.images))
             for text in missing:
                 incomplete[text].append(f"{name}/{level}")
             cells.append(
-                Cell(
+                ImageCell(
                     name=f"{name}/{level}",
                     # Listed again when it is scored: all cells together have 3.75 million names.
                     images=partial(self._images, subject, folder),
@@ -121,7 +126,7 @@ class ImageNetC(PublishedSuite):
                 cells=cells,
                 missing=missing,
                 notes=notes,
-                on_validation=not subject.data.holdout,
+                on_chosen_split=not (subject.same_split and subject.data.holdout),
                 whole=whole,
             )
         ]

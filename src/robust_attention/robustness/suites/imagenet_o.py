@@ -1,19 +1,21 @@
 """ImageNet-O (Hendrycks et al., arXiv:1907.07174): does low confidence give away images of no known class?"""
 
 from collections.abc import Mapping
+from typing import Any
 
 from robust_attention.errors import UserError
+from robust_attention.robustness.image_cells import ImageCell, Subset
 from robust_attention.robustness.metrics import detection_metrics
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.published import PublishedSuite
-from robust_attention.robustness.trials import Cell, Outcome, Subset, Trial
+from robust_attention.robustness.trials import Trial
 
 _INLIERS_PER_CLASS = 50
 
 
 class _Detection(Trial):
-    def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:
+    def metrics(self, outcomes: Mapping[str, Any]) -> dict[str, float]:
         outliers, inliers = ([-value for value in outcomes[cell.name].confidence or ()] for cell in self.cells)
         return detection_metrics(outliers, inliers)
 
@@ -39,7 +41,7 @@ class ImageNetO(PublishedSuite):
         counts = [max(1, round(share * len(images))) for images in (outliers, inliers)]
         subsets = [Subset(count, self.seed) if share < 1 else None for count in counts]
         cells = [
-            Cell(name=name, images=images, subset=subset, options={"confidence": True}, keep_confidence=True)
+            ImageCell(name=name, images=images, subset=subset, keep_confidence=True)
             for name, images, subset in zip(
                 ("outliers", "inliers"), (lambda: outliers, lambda: inliers), subsets, strict=True
             )
@@ -52,6 +54,6 @@ class ImageNetO(PublishedSuite):
                 cells=cells,
                 missing=missing + limited,
                 notes=[*selection.notes, f"Guessing gives an AUPR of {100 * counts[0] / sum(counts):.2f}."],
-                on_validation=True,
+                on_chosen_split=subject.same_split,
             )
         ]

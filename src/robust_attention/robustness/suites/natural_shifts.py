@@ -5,10 +5,11 @@ from pathlib import Path
 
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.published import PublishedSuite
-from robust_attention.robustness.trials import Cell, Trial
+from robust_attention.robustness.trials import Trial
 
 
 class NaturalShift(PublishedSuite):
@@ -16,7 +17,7 @@ class NaturalShift(PublishedSuite):
         selection, missing = self.select(subject, self.folder())
         images = selection.images
         limit, limited = self.limits(len(images))
-        cell = Cell(name=self.name, images=lambda: images, subset=self.subset(len(images)))
+        cell = ImageCell(name=self.name, images=lambda: images, subset=self.subset(len(images)))
         protocol = selection.protocol | limit
         return [
             Trial(

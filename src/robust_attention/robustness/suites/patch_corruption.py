@@ -11,9 +11,10 @@ from robust_attention.data.crops import Crop
 from robust_attention.data.images import LabelledImages
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
-from robust_attention.options import require_choice, require_integer, require_number
+from robust_attention.options import as_list, require_choice, require_integer, require_number
 from robust_attention.robustness.subject import Subject
-from robust_attention.robustness.suites.base import Suite, register_suite
+from robust_attention.robustness.suites.base import register_suite
+from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
 
 _FILLS = ("noise", "zeros", "other_image")
@@ -47,7 +48,7 @@ class ReplacePatches:
 
 @register_suite("patch_corruption")
 @dataclass(frozen=True, kw_only=True)
-class PatchCorruption(Suite):
+class PatchCorruption(ImageSuite):
     shares: float | Sequence[float]
     fills: str | Sequence[str]
     patch_size: int | None
@@ -87,7 +88,7 @@ class PatchCorruption(Suite):
 
     def _patch_size(self, subject: Subject) -> int:
         embedding = getattr(subject.model.network, "patch_embed", None)
-        size = self.patch_size or getattr(embedding, "patch_size", [_USUAL_PATCH_SIZE])[0]
+        size = self.patch_size or as_list(getattr(embedding, "patch_size", _USUAL_PATCH_SIZE))[0]
         if subject.image_size % size:
             raise UserError(
                 f"Patches of {size} px do not tile images of {subject.image_size} px; "

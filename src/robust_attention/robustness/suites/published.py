@@ -11,11 +11,11 @@ from robust_attention.data.listing import subfolders
 from robust_attention.data.wordnet import imagenet_classes
 from robust_attention.errors import UserError
 from robust_attention.robustness.subject import Selection, Subject, require_known_classes
-from robust_attention.robustness.suites.base import Suite
+from robust_attention.robustness.suites.image_suite import ImageSuite
 
 
 @dataclass(frozen=True, kw_only=True)
-class PublishedSuite(Suite):
+class PublishedSuite(ImageSuite):
     tasks: ClassVar[Collection[str]] = ("imagenet",)
     title: ClassVar[str]
     class_subset: ClassVar[str] = ""

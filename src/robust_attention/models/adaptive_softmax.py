@@ -1,0 +1,45 @@
+"""Adaptive softmax (Grave et al., arXiv:1609.04309), tied to the input embedding.
+
+PyTorch's own layer cannot share one embedding among its clusters, and gives the tails no bias.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, linear
+
+
+class AdaptiveSoftmax(nn.Module):
+    """Frequent words and one entry for each cluster of rarer ones make the head. Logits are taken in float32."""
+
+    def __init__(self, width: int, words: int, cutoffs: Sequence[int]) -> None:
+        super().__init__()
+        self.edges = [0, *(cutoff for cutoff in cutoffs if cutoff < words), words]
+        self.bias = nn.Parameter(torch.zeros(words))
+        self.cluster_weight = nn.Parameter(torch.zeros(len(self.edges) - 2, width))
+        self.cluster_bias = nn.Parameter(torch.zeros(len(self.edges) - 2))
+
+    def _layers(self, embedding: Tensor) -> list[tuple[Tensor, Tensor]]:
+        sizes = [end - start for start, end in pairwise(self.edges)]
+        (weight, bias), *tails = zip(embedding.split(sizes), self.bias.split(sizes), strict=True)
+        return [(torch.cat([weight, self.cluster_weight]), torch.cat([bias, self.cluster_bias])), *tails]
+
+    def losses(self, hidden: Tensor, embedding: Tensor, targets: Tensor) -> Tensor:
+        """−log p of each target, from hidden [T, C] and targets [T]. A tail is computed only for its own rows."""
+        head, *tails = self._layers(embedding)
+        head_targets, total = targets, torch.zeros_like(targets, dtype=torch.float32)
+        for cluster, (tail, (start, end)) in enumerate(zip(tails, pairwise(self.edges[1:]), strict=True)):
+            inside = (targets >= start) & (targets < end)
+            rows = inside.nonzero()[:, 0]
+            head_targets = head_targets.masked_fill(inside, self.edges[1] + cluster)
+            within = cross_entropy(linear(hidden[rows], *tail).float(), targets[rows] - start, reduction="none")
+            total = total.index_add(0, rows, within)
+        return total + cross_entropy(linear(hidden, *head).float(), head_targets, reduction="none")
+
+    def forward(self, hidden: Tensor, embedding: Tensor) -> Tensor:
+        """log p of every word, [..., V]."""
+        head, *tails = (linear(hidden, *layer).float().log_softmax(-1) for layer in self._layers(embedding))
+        frequent, clusters = head.split([self.edges[1], len(tails)], -1)
+        return torch.cat([frequent, *(tail + clusters[..., index, None] for index, tail in enumerate(tails))], -1)

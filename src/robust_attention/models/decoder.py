@@ -1,0 +1,107 @@
+"""The causal transformer of the WikiText-103 experiments: post-norm, with sinusoids and a tied adaptive softmax."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robust_attention.attention import AttentionLayer, AttentionPlan, Site
+from robust_attention.errors import UserError
+from robust_attention.models.adaptive_softmax import AdaptiveSoftmax
+from robust_attention.models.blocks import Block, Extras, host_modules, run_blocks
+from robust_attention.options import as_list, require_integer, require_multiple, require_number
+
+_INIT_STD = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderShape:
+    """The `model.*` options; the defaults are the small published model's."""
+
+    context: int = 256
+    width: int = 128
+    depth: int = 16
+    heads: int = 8
+    mlp_ratio: float = 16.0
+    dropout: float = 0.1
+    attention_dropout: float = 0.0
+    cutoffs: Sequence[int] = (20_000, 40_000, 200_000)
+
+    def __post_init__(self) -> None:
+        for name in ("context", "width", "depth", "heads"):
+            require_integer(f"model.{name}", getattr(self, name))
+        for name in ("dropout", "attention_dropout"):
+            require_number(f"model.{name}", getattr(self, name), "[0, 1)")
+        require_number("model.mlp_ratio", self.mlp_ratio, "(0, inf)")
+        require_multiple("model.width", self.width, "model.heads", self.heads)
+        cutoffs = [require_integer("Each of model.cutoffs", cutoff) for cutoff in as_list(self.cutoffs)]
+        if isinstance(self.cutoffs, int) or cutoffs != sorted(set(cutoffs)):
+            raise UserError(f"model.cutoffs is {self.cutoffs}; give a rising list, such as [2000,10000].")
+
+    def site(self, layer: int) -> Site:
+        return Site(self.heads, self.width // self.heads, self.context, layer, causal=True)
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """All sines, then all cosines."""
+    frequencies = 10_000 ** -(torch.arange(0, width, 2, device=positions.device) / width)
+    angles = positions[..., None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], -1)[..., :width]
+
+
+class Decoder(nn.Module):
+    """Takes token ids [B, N], and a `key_padding_mask` that is true at padding."""
+
+    def __init__(self, shape: DecoderShape, words: int, attention: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.shape = shape
+        self.plan = AttentionPlan(shape.depth, **attention)
+        self.embedding = nn.Embedding(words, shape.width)
+        self.drop = nn.Dropout(shape.dropout)
+        self.blocks = nn.ModuleList(
+            Block(
+                AttentionLayer(shape.site(layer), self.plan, bias=False, dropout=shape.attention_dropout),
+                shape.mlp_ratio,
+                shape.dropout,
+                post_norm=True,
+                activation=nn.ReLU,
+                norm_eps=1e-5,
+            )
+            for layer in range(shape.depth)
+        )
+        self.head = AdaptiveSoftmax(shape.width, words, shape.cutoffs)
+
+        nn.init.normal_(self.head.cluster_weight, std=_INIT_STD)
+        for module in host_modules(self):
+            if isinstance(module, nn.Linear | nn.Embedding | nn.LayerNorm):
+                nn.init.normal_(module.weight, mean=float(isinstance(module, nn.LayerNorm)), std=_INIT_STD)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
+
+    def no_weight_decay(self) -> set[str]:
+        return set()
+
+    def features(self, tokens: Tensor, key_padding_mask: Tensor | None = None) -> tuple[Tensor, Extras]:
+        """Positions count up over the real tokens, so neither padding nor later tokens move them."""
+        if tokens.ndim != 2 or tokens.shape[1] > self.shape.context:
+            raise UserError(f"tokens is {list(tokens.shape)}; give [B, N] with N at most {self.shape.context}.")
+        if key_padding_mask is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)
+        else:
+            positions, tokens = (~key_padding_mask).cumsum(1) - 1, tokens.masked_fill(key_padding_mask, 0)
+        x = self.embedding(tokens) * self.shape.width**0.5
+        x = self.drop(x + sinusoids(positions, self.shape.width).to(x.dtype))
+        x, extras = run_blocks(self.blocks, x, key_padding_mask)
+        return self.drop(x), extras
+
+    def losses(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Extras]:
+        """−log p of each target that is not negative, as one flat tensor."""
+        hidden, extras = self.features(tokens)
+        scored = targets >= 0
+        return self.head.losses(hidden[scored], self.embedding.weight, targets[scored]), extras
+
+    def forward(self, tokens: Tensor, key_padding_mask: Tensor | None = None) -> Tensor:
+        """log p of each next word, [B, N, V]."""
+        return self.head(self.features(tokens, key_padding_mask)[0], self.embedding.weight)

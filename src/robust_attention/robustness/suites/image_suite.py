@@ -1,0 +1,43 @@
+"""What the suites of image classifiers share: the sample limit, and the validation images."""
+
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from robust_attention.data.hub import split_name
+from robust_attention.robustness.image_cells import ImageCell, Subset
+from robust_attention.robustness.subject import Subject
+from robust_attention.robustness.suites.base import Suite
+from robust_attention.robustness.trials import Trial
+
+
+class ImageSuite(Suite):
+    tasks: ClassVar[Collection[str]] = ("digits", "imagenet")
+
+    def subset(self, available: int) -> Subset | None:
+        return Subset(self.samples, self.seed) if self.samples is not None and self.samples < available else None
+
+    def limits(self, available: int) -> tuple[dict[str, Any], list[str]]:
+        """What a sample limit adds to the protocol, and to the list of what is missing."""
+        subset = self.subset(available)
+        if subset is None:
+            return {}, []
+        return {"subset": subset._asdict()}, [f"a limit of {subset.samples:,} of {available:,} images"]
+
+    def validation_cell(self, subject: Subject, name: str, **settings: Any) -> ImageCell:
+        images = subject.validation.images
+        return ImageCell(name=name, images=lambda: images, subset=self.subset(len(images)), **settings)
+
+    def validation_trial(
+        self, subject: Subject, protocol: dict[str, Any], cells: list[ImageCell], notes: Collection[str] = ()
+    ) -> Trial:
+        selection = subject.validation
+        limit, missing = self.limits(len(selection.images))
+        split = "holdout" if subject.data.holdout else split_name(subject.data.val_split)
+        return Trial(
+            suite=self.name,
+            protocol={"split": split, **selection.protocol, **protocol, **limit},
+            cells=cells,
+            missing=missing,
+            notes=[*notes, *selection.notes],
+            on_chosen_split=subject.same_split,
+        )

@@ -1,0 +1,115 @@
+"""A language model's perplexity on the test split, as it is and under Word Swap."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from robust_attention.data.hub import split_name
+from robust_attention.data.tokens import encode
+from robust_attention.data.wikitext import why_not_comparable
+from robust_attention.data.word_swap import REPLACEMENT, swap_words
+from robust_attention.errors import UserError
+from robust_attention.options import require_integer, require_number
+from robust_attention.robustness.subject import TextSubject
+from robust_attention.robustness.suites.base import Suite, register_suite
+from robust_attention.robustness.text_cells import TextCell
+from robust_attention.robustness.trials import Outcome, Trial
+from robust_attention.vocabulary import UNKNOWN
+
+
+class _Perplexities(Trial):
+    def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:
+        metrics = super().metrics(outcomes)
+        if "validation" in outcomes:
+            metrics["validation_perplexity"] = outcomes["validation"].metrics["perplexity"]
+        return metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSuite(Suite):
+    tasks: ClassVar[Collection[str]] = ("wikitext103",)
+
+    context: int | None
+    stride: int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("context", "stride"):
+            if getattr(self, option) is not None:
+                require_integer(self.key(option), getattr(self, option))
+
+    def cell(self, subject: TextSubject, name: str, ids: np.ndarray, reference: bool = False) -> TextCell:
+        longest = subject.model.network.shape.context
+        context = self.context or longest
+        if context > longest:
+            raise UserError(f"{self.key('context')} is {context}, but the model's is {longest}; give at most that.")
+        if (self.stride or context) > context:
+            raise UserError(f"{self.key('stride')} is {self.stride}, which would skip tokens; give at most {context}.")
+        limited = ids if self.samples is None else ids[: self.samples + 1]
+        return TextCell(name=name, ids=limited, context=context, stride=self.stride or context, reference=reference)
+
+    def trial(self, subject: TextSubject, cells: list[TextCell], protocol: dict[str, Any], notes: list[str]) -> Trial:
+        vocabulary, scored, split = subject.model.vocabulary, cells[0], split_name(subject.data.test_split)
+        test = encode(subject.data.test(), vocabulary)
+        tokens = len(test.ids)
+        doubt = why_not_comparable(test, len(vocabulary))
+        counted = f"The {split} split has {tokens:,} tokens; the first has no context, and is not scored."
+        if lacking := int((test.ids == vocabulary.ids[UNKNOWN]).sum()) - test.written_unknowns:
+            counted += f" {lacking:,} of them are not in the vocabulary, and count as {UNKNOWN}."
+        return _Perplexities(
+            suite=self.name,
+            protocol={
+                "split": split,
+                "tokens": len(scored.ids),
+                "context": scored.context,
+                "stride": scored.stride,
+                "vocabulary_size": len(vocabulary),
+                "vocabulary": vocabulary.fingerprint,
+                **protocol,
+            },
+            cells=cells,
+            missing=[f"a limit of the first {self.samples:,} tokens"] if len(scored.ids) < tokens else [],
+            notes=[counted, *notes],
+            warnings=[doubt] if doubt else [],
+            on_chosen_split=split == split_name(subject.chosen_split),
+        )
+
+
+@register_suite("clean")
+class CleanText(TextSuite):
+    def trials(self, subject: TextSubject) -> list[Trial]:
+        test, validation = (
+            encode(text, subject.model.vocabulary) for text in (subject.data.test(), subject.data.validation())
+        )
+        cells = [self.cell(subject, "test", test.ids), self.cell(subject, "validation", validation.ids, reference=True)]
+        return [self.trial(subject, cells, {}, [])]
+
+
+@register_suite("word_swap")
+@dataclass(frozen=True, kw_only=True)
+class WordSwap(TextSuite):
+    rate: float | Sequence[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._rates()
+
+    def _rates(self) -> list[float]:
+        return self.each("rate", lambda key, rate: require_number(key, rate, "(0, 1)"))
+
+    def trials(self, subject: TextSubject) -> list[Trial]:
+        text, vocabulary, trials = subject.data.test(), subject.model.vocabulary, []
+        clean = self.cell(subject, "clean", encode(text, vocabulary).ids, reference=True)
+        for rate in self._rates():
+            ids, swapped, words = swap_words(text.lines(), vocabulary, rate, self.seed)
+            reached = swapped / max(words, 1)
+            notes = [
+                f"Word swap replaced {swapped:,} of the split's {words:,} words ({reached:.2%}), targets included."
+            ]
+            if REPLACEMENT not in vocabulary.ids:
+                notes.append(f"The vocabulary lacks {REPLACEMENT}, so it is {UNKNOWN}, which may be easier to predict.")
+            protocol = {"rate": rate, "rate_reached": reached, "swapped": swapped, "seed": self.seed}
+            trials.append(self.trial(subject, [self.cell(subject, "swapped", ids), clean], protocol, notes))
+        return trials

@@ -1,0 +1,66 @@
+"""Cells of text: the summed loss of a stream of tokens, each predicted once."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from robust_attention.data.tokens import fingerprint
+from robust_attention.errors import UserError
+from robust_attention.models import LanguageModel
+from robust_attention.robustness.scorer import Scorer
+from robust_attention.robustness.trials import Cell, Outcome
+from robust_attention.windows import Windows
+
+# Windows are cheap to cut, but their logits are large: 128 of 256 tokens would take 2.6 GB for the head alone.
+_MOST_TARGETS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOutcome(Outcome):
+    tokens: int
+    loss: float  # summed, in nats
+
+    @property
+    def samples(self) -> int:
+        return self.tokens
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {"perplexity": math.exp(self.loss / self.tokens)}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TextCell(Cell):
+    outcome_type = TextOutcome
+    unit = "tokens"
+
+    ids: np.ndarray
+    context: int
+    stride: int
+
+    def identity(self, model: LanguageModel) -> Any:
+        return [fingerprint(self.ids), self.context, self.stride]
+
+    def score(self, model: LanguageModel, scorer: Scorer, title: str) -> TextOutcome:
+        shares = scorer.ranks.on_each(lambda: self._run(model, scorer, title))
+        tokens, loss = sum(count for count, _ in shares), sum(total for _, total in shares)
+        if not loss / tokens < math.log(np.finfo(float).max):
+            raise UserError(
+                f"The loss on {title} is not finite; score other weights, or use trainer.precision=32-true."
+            )
+        return TextOutcome(data=fingerprint(self.ids), non_finite=0, tokens=tokens, loss=loss)
+
+    @torch.no_grad()
+    def _run(self, model: LanguageModel, scorer: Scorer, title: str) -> tuple[int, float]:
+        windows, device = Windows(self.ids, self.context, self.stride), scorer.ranks.device
+        at_once = max(1, _MOST_TARGETS_AT_ONCE // self.stride)
+        tokens, loss = 0, 0.0
+        for inputs, targets in scorer.own_batches(windows, range(len(windows)), title):
+            for part in zip(inputs.to(device).split(at_once), targets.to(device).split(at_once), strict=True):
+                with torch.autocast(device.type, scorer.dtype, enabled=scorer.dtype != torch.float32):
+                    losses, _ = model.network.losses(*part)
+                tokens, loss = tokens + len(losses), loss + losses.cpu().double().sum().item()
+        return tokens, loss

@@ -1,0 +1,98 @@
+"""Word-level language modelling."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchmetrics import MeanMetric
+
+from robust_attention.attention import AttentionPlan
+from robust_attention.data.corpus import Corpus
+from robust_attention.data.sampler import EpochOrder
+from robust_attention.data.seeding import seed_cpu
+from robust_attention.data.tokens import TokenStream, encode, encode_for_training
+from robust_attention.errors import UserError
+from robust_attention.hashing import derive_seed
+from robust_attention.models import LanguageModel
+from robust_attention.models.blocks import Extras
+from robust_attention.models.decoder import Decoder, DecoderShape
+from robust_attention.training.launch import Launch
+from robust_attention.training.module import TaskModule
+from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+from robust_attention.windows import Windows
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageRecipe:
+    """Making one checks every option, and reads no data."""
+
+    task: str
+    shape: DecoderShape
+    attention: Mapping[str, Any]
+    data: Corpus
+    optimiser: OptimiserOptions
+    ema: EmaOptions
+
+    def __post_init__(self) -> None:
+        AttentionPlan(self.shape.depth, **self.attention).check(self.shape.site)
+
+
+class _Segments(Dataset[tuple[Tensor, Tensor]]):
+    """Indexed by `RankSampler`'s (index, seed). Each process maps the file for itself."""
+
+    def __init__(self, stream: TokenStream, context: int) -> None:
+        self._stream, self._context = stream, context
+
+    @cached_property
+    def _windows(self) -> Windows:
+        return Windows(self._stream.ids, self._context, self._context)
+
+    def __getitem__(self, draw: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        return self._windows[draw[0]]
+
+
+class LanguageModelling(TaskModule):
+    model: LanguageModel
+    monitored = "val/perplexity"
+    lower_is_better = True
+
+    def __init__(self, recipe: LanguageRecipe, launch: Launch) -> None:
+        texts, context, batch = (recipe.data.train(), recipe.data.validation()), recipe.shape.context, launch.batch.size
+        train, vocabulary = encode_for_training(texts[0])
+        validation = Windows(encode(texts[1], vocabulary).ids, context, context)
+        segments = (len(train.ids) - 1) // context
+        if segments < batch:
+            raise UserError(
+                f"{texts[0].name} has {len(train.ids):,} tokens, and one batch of {batch} × {context} needs "
+                f"{batch * context + 1:,}; lower batch_size or model.context."
+            )
+        order = EpochOrder(segments, batch, launch.seed, step_limit=launch.step_limit)
+        seed_cpu(derive_seed("weights", launch.seed))
+        model = LanguageModel(Decoder(recipe.shape, len(vocabulary), recipe.attention), vocabulary)
+        super().__init__(
+            model, _Segments(train, context), order, validation, len(validation), recipe.optimiser, recipe.ema, launch
+        )
+        self.summary = (
+            f"{len(train.ids):,} training and {len(validation.tokens):,} validation tokens; "
+            f"a vocabulary of {len(vocabulary):,}, cut at {model.network.head.edges[1:-1]}"
+        )
+        self.settings |= {
+            "task": recipe.task,
+            "data": {"fingerprint": train.fingerprint, "vocabulary": vocabulary.fingerprint},
+        }
+        self._validation_loss = MeanMetric(nan_strategy="disable")
+
+    def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
+        losses, extras = self.model.network.losses(*batch)
+        return losses.mean(), extras
+
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._validation_loss.update(self.model.network.losses(*batch)[0])
+
+    def validation_metrics(self) -> dict[str, float]:
+        loss = self._validation_loss.compute()
+        self._validation_loss.reset()
+        return {"val/loss": loss.item(), "val/perplexity": loss.double().exp().item()}
