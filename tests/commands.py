@@ -13,6 +13,7 @@ from robust_attention.cli import main
 
 CHECKOUT = Path(__file__).parents[1]
 TINY = ("model.width=16", "model.depth=2", "model.heads=1", "trainer.accelerator=cpu", "data.workers=0")
+TINY_LM = (*TINY, "experiment=wikitext103_mini", "model.context=8", "model.cutoffs=[10,20]", "batch_size=4")
 
 
 def _words(words, keys):

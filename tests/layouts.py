@@ -94,4 +94,15 @@ def webdataset(root, train, val):
     return root
 
 
+def corpus(root, lines=60):
+    """Sentences over 40 words of falling frequency, in which a word often follows from the one before."""
+    root.mkdir(parents=True, exist_ok=True)
+    for seed, split in enumerate(("train", "valid", "test")):
+        random = np.random.RandomState(seed)
+        starts = ([random.zipf(1.5) % 38 for _ in range(random.randint(0, 6))] for _ in range(lines))
+        text = "".join(" " + "".join(f"w{n} w{n + 1} the , " for n in line) + "\n" for line in starts)
+        (root / f"wiki.{split}.tokens").write_text(text)
+    return root
+
+
 LAYOUTS = [folders, kaggle, parquet, webdataset]

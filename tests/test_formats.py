@@ -8,6 +8,7 @@ import pytest
 from robust_attention import load_model
 from robust_attention.models.checkpoints import weights_hash
 from tests.commands import CHECKOUT, read, records, run, suites
+from tests.layouts import corpus
 
 
 @pytest.fixture(params=["1"])
@@ -29,6 +30,14 @@ def test_its_scores_are_kept_reused_and_reported(old_run):
     assert "Cells: 0 scored" in run("eval", checkpoint=old_run, suite="[clean,pgd]")
     assert {(one["suite"], one["metrics"]["top1"]) for one in records(old_run)} == before
     assert f"{suites(old_run)['clean']['metrics']['top1']:.2f} (1 seed)" in run("report", old_run)
+
+
+def test_its_language_model_still_scores_text():
+    old_run = CHECKOUT / "tests/formats/1-text"
+    run("eval", f"data.root={corpus(Path('text'))}", checkpoint=old_run, run_dir="again")
+    stored, again = suites(old_run)["clean"], suites("again")["clean"]
+    assert (again["protocol"], again["metrics"]) == (stored["protocol"], pytest.approx(stored["metrics"], rel=1e-4))
+    assert f"{stored['metrics']['perplexity']:.2f} (1 seed)" in run("report", old_run)
 
 
 def test_its_command_still_finds_it_finished(old_run):

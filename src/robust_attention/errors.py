@@ -5,6 +5,10 @@ class UserError(ValueError):
     """Bad input. The message is one line that names the cause and the fix; commands print only that."""
 
 
+class ReportedElsewhere(UserError):
+    """Another rank prints it."""
+
+
 def explain(error: BaseException) -> str:
     """An error in one line. A loader's worker sends ours back as the last line of its traceback."""
     if isinstance(error, UserError):

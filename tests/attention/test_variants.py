@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -73,6 +76,22 @@ def test_a_registered_variant_trains_with_its_options_statistics_and_loss(own_va
     assert row["train/auxiliary_loss"] == pytest.approx(2 * row["train/layer1/free"] ** 2, rel=1e-3)
     # Nothing but the auxiliary loss moves it.
     assert load_model("run").network.blocks[1].attn.variant.free < 0.995
+
+
+def test_a_variants_source_is_part_of_its_runs_hash(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    for factor in ("1", "100"):
+        monkeypatch.setattr(registry, "_variants", {})
+        (tmp_path / "plugin.py").write_text(
+            "from robust_attention.attention import Variant, register\n"
+            "@register('scaled_values')\n"
+            "class ScaledValues(Variant):\n"
+            f"    def forward(self, q, k, v, context): return {factor} * (q + k + v)\n"
+        )
+        sys.modules.pop("plugin", None)
+        importlib.import_module("plugin")
+        run("train", *TINY, "attention=scaled_values", "trainer.max_steps=1")
+    assert len(list(tmp_path.glob("runs/digits/scaled_values-*"))) == 2
 
 
 def test_a_name_is_registered_once(own_variant):

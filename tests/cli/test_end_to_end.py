@@ -25,7 +25,7 @@ def test_the_quickstart_learns_the_digits_and_its_last_line_repeats_the_score():
     assert trained["top1"] >= 90
     assert re.search(r"Epoch \d+: 100%", printed)
     _, script, *words = shlex.split(printed.splitlines()[-1])
-    assert script == "eval.py"
+    assert Path(script) == CHECKOUT / "eval.py"
     run("eval", *words, batch_size=37, run_dir="again")
     assert suites("again")["clean"]["metrics"] == trained
 
@@ -51,6 +51,29 @@ def test_deit_tiny_steps_on_a_thousand_classes_in_every_layout(sample_data, tmp_
     )
     assert load_model("run").classes == imagenet_classes()
     assert read("run/results.json")["training"]["history"][0]["train/loss"] == pytest.approx(6.9, abs=0.5)
+
+
+def test_the_small_language_recipe_beats_a_unigram_model(sample_data):
+    words = f"data.root={sample_data / 'wikitext-2'}", "data.train_split=valid", "data.val_split=test"
+    printed = run(
+        "train", "experiment=wikitext103_mini", *words, "trainer.limit_val_batches=2", suite="word_swap", run_dir="run"
+    )
+    clean, swapped = (suites("run")[name]["metrics"]["perplexity"] for name in ("clean", "word_swap"))
+    assert clean < 450
+    assert abs(swapped - clean) > 1
+    assert "This text is WikiText-2" in printed
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_published_language_model_steps_with_the_whole_vocabulary(tmp_path, accelerator):
+    words = [f"w{index}" for index in range(267_733)]
+    for split, kept in (("train", words), ("valid", words[::2000]), ("test", words[1::2000])):
+        (tmp_path / f"{split}.txt").write_text(" ".join(kept))
+    short = "batch_size=2", "trainer.max_steps=2", f"trainer.accelerator={accelerator}"
+    printed = run("train", "task=wikitext103", f"data.root={tmp_path}", *short, run_dir="run")
+    assert "a vocabulary of 267,735, cut at [20000, 40000, 200000]" in printed
+    assert ("back end: triton" in printed, "bf16-mixed" in printed) == (accelerator == "cuda",) * 2
+    assert 1e4 < suites("run")["clean"]["metrics"]["perplexity"] < 1e10
 
 
 @pytest.mark.gpu

@@ -1,8 +1,9 @@
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.commands import TINY, mistake, run
+from tests.commands import TINY, command_line, mistake, run
 from tests.layouts import split_folders
 
 
@@ -34,11 +35,33 @@ from tests.layouts import split_folders
         ("suite=pgd suites.pgd.eps=8", "write 8/255"),
         ("suites.pgd.step=8", "suites.pgd has no option 'step'"),
         ("task=digits", "task=imagenet"),
+        ("logger=false", "choose from csv"),
+        ("model=224", "choose from deit_base"),
+        ("run_dir=", "has no value"),
+        ("experiment=null trainer.check_val_every_n_epoch=0", "at least 1"),
+        ("trainer.min_epochs=3", "cannot be set"),
+        ("attention.backend=triton trainer.accelerator=cpu model.heads=1", "up to 128 wide"),
     ],
 )
 def test_the_config_is_checked_before_any_data_is_read(words, message):
     assert message in mistake("train", "task=imagenet", "data.root=absent", *words.split())
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("word", ["trainer.val_check_interval=1000", "trainer.limit_val_batches=0.01"])
+def test_a_validation_setting_that_does_not_fit_the_data_is_named(word):
+    assert word.split("=")[0].removeprefix("trainer.") in mistake("train", *TINY, word)
+
+
+@pytest.mark.slow
+def test_a_broken_image_on_one_of_two_ranks_is_one_line(tmp_path):
+    file = split_folders(tmp_path / "data") / "train/bee/3.JPEG"
+    file.write_bytes(b"broken")
+    words = "experiment=imagenet_mini", "batch_size=6", "data.root=data", "run_dir=run", "trainer.devices=2"
+    done = subprocess.run(command_line("train", *TINY, *words), capture_output=True, text=True, timeout=300)
+    assert done.returncode != 0
+    assert done.stderr.count(f"{file} cannot be read") == 1
+    assert "Traceback" not in done.stderr
 
 
 def test_missing_data_is_named(monkeypatch):
@@ -68,6 +91,7 @@ def test_a_broken_image_is_named_and_the_run_can_go_on_once_it_is_mended(tmp_pat
     ("words", "message"),
     [
         ("checkpoint=absent", "absent does not exist"),
+        ("checkpoint=[]", "is empty"),
         ("checkpoint=.", "has no checkpoints/last.ckpt"),
         ("checkpoint=timm/resnet1", "try resnet"),
         ("suite=[clean,imagenet_a]", "does not fit the task digits"),

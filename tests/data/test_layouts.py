@@ -1,13 +1,14 @@
 import gzip
 import os
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
 from PIL import Image
 from timm.data import ImageNetInfo
 
-from robust_attention.data import kaggle, listing
+from robust_attention.data import hub, kaggle, listing
 from robust_attention.data.folders import read_class_folders
 from robust_attention.data.splits import ImageData
 from robust_attention.data.wordnet import imagenet_classes
@@ -53,6 +54,28 @@ def test_other_label_names_are_kept(files, tmp_path):
     root = layouts.parquet(tmp_path / "data", *files, names=["z", "y", "x"], with_ids=False)
     images = ImageData(root=str(root)).validation()
     assert [images.classes[label] for label in images.labels] == list("zzyyxx")
+
+
+def test_a_shards_folder_decides_its_split(files, tmp_path):
+    root = layouts.parquet(tmp_path / "data", *files)
+    for split, folder in (("train", "train"), ("validation", "val")):
+        (root / folder).mkdir()
+        next(root.glob(f"data/{split}*")).rename(root / folder / "train-00000-of-00001.parquet")
+    assert [len(split) for split in ImageData(root=str(root)).for_training()] == [9, 6]
+
+
+def test_missing_and_cut_shards_draw_a_warning(files, tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr(hub.log, "warning", lambda text, *values: said.append(text % values))
+    shard = next(layouts.parquet(tmp_path / "parquet", *files).glob("data/validation*"))
+    shard.rename(shard.with_name("validation-00000-of-00014.parquet"))
+    shard = next(layouts.webdataset(tmp_path / "tars", *files).glob("*validation-0001.tar"))
+    with tarfile.open(shard) as archive:
+        end = archive.getmembers()[-2].offset
+    shard.write_bytes(shard.read_bytes()[:end])
+    assert [len(ImageData(root=name).validation()) for name in ("parquet", "tars")] == [6, 5]
+    assert "Only 1 of the 14 shards" in said[0]
+    assert "cut short" in said[1]
 
 
 def test_a_damaged_shard_is_reported(files, tmp_path):

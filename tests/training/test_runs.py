@@ -1,10 +1,13 @@
 import shutil
+import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from filelock import FileLock
+from lightning.pytorch.callbacks import timer
 
 from robust_attention.training.classification import Classification
 from tests.commands import TINY, mistake, read, run, run_process, suites
@@ -109,12 +112,48 @@ def test_a_non_finite_step_stops_the_run_and_leaves_the_last_good_checkpoint(mon
     assert "diverged" in mistake("train", *WHOLE_RECIPE, run_dir="run")
 
 
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_ends_the_run_with_a_word_and_a_failing_status(monkeypatch, capsys, number, code):
+    sabotage(monkeypatch, 4, lambda loss: signal.raise_signal(number) or loss)
+    handlers = {name: signal.getsignal(name) for name in (signal.SIGINT, signal.SIGTERM)}
+    with pytest.raises(SystemExit) as ending:
+        run("train", *WHOLE_RECIPE, run_dir="run")
+    for name, handler in handlers.items():
+        signal.signal(name, handler)
+    assert (ending.value.code, read("run/status.json")["state"]) == (code, "stopped")
+    assert "The same command goes on" in capsys.readouterr().err
+
+
+def test_a_time_limit_counts_for_each_start(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timer, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    loss = Classification.loss
+    monkeypatch.setattr(Classification, "loss", lambda *arguments: now.append(now.pop() + 1) or loss(*arguments))
+    for step in (4, 8):
+        assert f"Stopped at step {step} " in run("train", *TINY, "trainer.max_time=00:00:00:04", run_dir="run")
+
+
+def test_running_out_of_memory_names_the_setting(monkeypatch):
+    def exhaust(_):
+        raise torch.OutOfMemoryError
+
+    sabotage(monkeypatch, 0, exhaust)
+    assert "lower max_device_batch" in mistake("train", *SHORT)
+
+
 def test_an_experiment_finds_its_folder_again_wherever_its_data_lies(tmp_path):
     words = *SHORT, "experiment=imagenet_mini", "batch_size=4"
     split_folders(tmp_path / "here")
     run("train", *words, "data.root=here")
     shutil.move("here", "there")
-    same = "data.root=there", "data.workers=1", "logger=tensorboard", "attention.lam=4", "max_device_batch=2"
+    same = (
+        "data.root=there",
+        "data.workers=1",
+        "logger=tensorboard",
+        "attention.lam=4",
+        "attention.backend=reference",
+        "max_device_batch=2",
+    )
     assert "not trained again" in run("train", *words, *same)
     run("train", *words, "data.root=there", "seed=1")
     run("train", *words, "data.root=there", "attention.lam=inf")

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from robust_attention.attention.interface import Site, Variant
 from robust_attention.attention.registry import HOST_SETTINGS, variant_class, variant_options
 from robust_attention.attention.softmax import Softmax
 from robust_attention.errors import UserError
+from robust_attention.hashing import digest
 from robust_attention.options import as_list, require_flag, require_integer, require_known
 
 
@@ -53,6 +55,15 @@ class AttentionPlan:
         """Every setting spelled out, in one form, so that equal plans have equal settings."""
         layers = "all" if self._everywhere else self.layers
         return {"name": self.name, "layers": layers, "share_qk": self.share_qk, **self.options}
+
+    def plugin_source(self) -> str | None:
+        """A hash of the file of a variant from outside the package, whose code may change between runs."""
+        if self._variant.__module__.startswith("robust_attention."):
+            return None
+        try:
+            return digest(Path(inspect.getfile(self._variant)).read_text(encoding="utf-8"), 10)
+        except (OSError, TypeError):  # It was typed into a notebook or a shell.
+            return "unknown"
 
     def changed_settings(self) -> dict[str, Any]:
         """The settings that differ from the variant's defaults."""

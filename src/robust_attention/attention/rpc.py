@@ -23,7 +23,7 @@ class RPC(Variant):
         backend: str = "auto",
     ) -> None:
         super().__init__(site)
-        check_rpc_options(iterations, lam, threshold, backend)
+        check_rpc_options(iterations, lam, threshold, backend, prefix="attention.")
         self.iterations, self.lam, self.threshold, self.backend = iterations, lam, threshold, backend
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Attended:

@@ -28,6 +28,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the configs inside the package; a checkout has them at its top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
+_GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger", "experiment", "debug")
 # Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
 _OPEN_KEY = re.compile(r"(attention|trainer|suites)\.[\w.]+=")
 _PATH_KEY = re.compile(r"(\+{0,2}(?:checkpoint|run_dir|runs_root|[\w.]+\.(?:root|source|classes))=)(.*)", re.DOTALL)
@@ -48,7 +49,7 @@ def run_hydra(name: str, words: Sequence[str], job: Callable[[Config], None]) ->
             escaped.append(error)  # Raised through Hydra, it would get a line of Hydra's in front.
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print its own account of an error, and exit.
-    sys.argv = [command_line[0], *map(_for_hydra, words)]
+    sys.argv = [command_line[0], *(_for_hydra(word) for word in words if word not in ("experiment=null", "debug=null"))]
     try:
         hydra.main(str(CONF), name, version_base="1.3")(start)()
         if escaped:
@@ -75,13 +76,22 @@ def group_choices(group: str) -> list[str]:
 def _plain(config: DictConfig, name: str) -> Config:
     content: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     own = OmegaConf.load(CONF / f"{name}.yaml")
-    groups = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger") if name == "train" else ()
+    groups = _GROUPS if name == "train" else ()
     require_known(name, content, [*groups, *(str(key) for key in own if key not in ("defaults", "hydra"))])
     return content
 
 
 def _for_hydra(word: str) -> str:
     """No key needs a `+`, and no path needs quotes for its brackets, signs or accents."""
+    key, _, value = word.partition("=")
+    if key and word == f"{key}=":
+        raise UserError(f"{key}= has no value; give one, or leave it out.")
+    if (
+        key in _GROUPS
+        and _parses(word)
+        and not re.fullmatch(r"(?!(true|false|null)\b)[\"'a-z_].*", value, re.IGNORECASE)
+    ):
+        raise UserError(f"There is no {key} '{value}'; choose from {', '.join(group_choices(key))}.")
     if path := _PATH_KEY.fullmatch(word):
         key, value = path.groups()
         # An existing path is taken as it stands, even if it has commas.

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from robust_attention.errors import UserError, explain
+from robust_attention.errors import ReportedElsewhere, UserError, explain
 
 log = logging.getLogger("robust_attention")
 
@@ -51,6 +51,7 @@ def quieten_libraries() -> None:
     # Some of ImageNet's files have broken EXIF blocks, which do not matter to the pixels.
     warnings.filterwarnings("ignore", ".*(EXIF|Metadata Warning|Truncated File Read)", module="PIL")
     warnings.filterwarnings("ignore", r".*LeafSpec.* is deprecated")
+    warnings.filterwarnings("ignore", r".*broadcast_buffers.* is deprecated")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
@@ -63,10 +64,11 @@ def mistakes_as_messages() -> Iterator[None]:
     except (UserError, OSError) as error:
         if os.environ.get("ROBUST_ATTENTION_TRACEBACK"):
             raise
-        print(f"error: {describe(error)}", file=sys.stderr)
+        if not isinstance(error, ReportedElsewhere):
+            print(f"error: {describe(error)}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
+        log.warning("Interrupted. The same command goes on from what was saved.")
         raise SystemExit(_INTERRUPTED) from None
 
 

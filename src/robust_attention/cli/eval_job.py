@@ -48,6 +48,8 @@ def evaluate(config: Config) -> None:
     require_one_process_in_sweeps(devices.ranks)
 
     checkpoints = [found for pattern in as_list(config["checkpoint"]) for found in _find_checkpoints(str(pattern))]
+    if not checkpoints:
+        raise UserError("checkpoint is empty; give a run folder, a checkpoint or timm/<name>.")
     if len(checkpoints) == 1:
         _score(_plan(checkpoints[0], config, in_sweep=False), config, devices)
     elif config["run_dir"] is not None:
@@ -113,7 +115,8 @@ def _plan(checkpoint: str, config: Config, *, in_sweep: bool) -> _Plan:
     seeds = {} if config["seed"] is None else {name: {"seed": config["seed"]} for name in as_list(config["suite"])}
     suites = build_suites(config["suite"], task, trained.get("suites", {}), seeds, config["suites"])
     changes = {key: value for key, value in config["data"].items() if value is not None and key != "workers"}
-    subject = task_named(task).subject(task, candidate.model, trained.get("data", {}), changes)
+    data = candidate.run["settings"].get("data", {}) | trained.get("data", {})
+    subject = task_named(task).subject(task, candidate.model, data, changes)
     if config["run_dir"] is None:
         book = ScoreBook(candidate.own_folder(Path(str(config["runs_root"])).expanduser()))
     else:

@@ -1,7 +1,7 @@
 """What each kind of task makes of a config: its recipe, and the data that its checkpoints are scored on."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,6 +91,13 @@ def _image_subject(task: str, model: Any, trained: Config, changes: Config) -> S
             f"The model was not trained with data.holdout={data.holdout}, so it has seen those images; "
             "leave data.holdout out, or give 0 for the validation split."
         )
+    if data.holdout and "fingerprint" in trained:
+        train, _ = replace(data, classes=model.classes).for_training()
+        if train.fingerprint() != trained["fingerprint"]:
+            raise UserError(
+                "The training images have changed, so the holdout would take some that the model has seen; "
+                "restore them, or give data.holdout=0 for the validation split."
+            )
     same_split = data.holdout == holdout and split_name(data.val_split) == split_name(trained.get("val_split"))
     return Subject(model, data, same_split)
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from robust_attention.attention import AttentionPlan
 from robust_attention.cli.composing import Config, in_sweep
 from robust_attention.cli.console import quieten_libraries
 from robust_attention.cli.suites import absolute, build_suites, default_root
@@ -44,6 +45,9 @@ def train(config: Config) -> None:
         checkpoint_minutes=config["checkpoint_minutes"],
     )
     require_one_process_in_sweeps(launch.devices.ranks)
+    plan = AttentionPlan(recipe.shape.depth, **recipe.attention)
+    for layer in plan.layers:  # A back end that cannot run here says so now.
+        plan.build(recipe.shape.site(layer)).describe(launch.devices.device, launch.devices.dtype)
     suites = build_suites(["clean", *as_list(config["suite"])], recipe.task, config["suites"])
     if config["suites"]:  # The options of other suites are checked too, since `eval` will take them from here.
         build_suites(list(config["suites"]), recipe.task, config["suites"])
@@ -51,6 +55,8 @@ def train(config: Config) -> None:
     module = task.module(recipe, launch)
     subject = task.subject(recipe.task, module.model, config["data"], {})
     trials = [trial for suite in suites for trial in suite.trials(subject)]
+    for text in (text for trial in trials for text in trial.warnings):
+        log.warning("%s", text)  # Better known before a long training than after it.
     folder = _run_folder(config, module, task.architecture)
     config |= {"attention": module.network.plan.settings(), "run_dir": str(folder.path)}
 
@@ -63,7 +69,13 @@ def train(config: Config) -> None:
         )
         return
     _score(folder, trials, launch, config["attention"].get("backend", "auto"))
-    program = "python eval.py" if Path(sys.argv[0]).name == "train.py" else "robust-attention eval"
+    script = Path(sys.argv[0])
+    usual = {
+        "train.py": f"python {shlex.quote(str(script.with_name('eval.py')))}",
+        "robust-attention": "robust-attention eval",
+    }
+    # A user's own script is the one that knows its variant.
+    program = usual.get(script.name, f"python {shlex.quote(str(script))} eval")
     log.info("Trained in %.0f s. To evaluate it:", progress.seconds)
     log.info("  %s %s", program, shlex.quote(f"checkpoint={folder.path}"))
 
@@ -89,7 +101,7 @@ def _run_folder(config: Config, module: TaskModule, architecture: str) -> RunFol
     if config["run_dir"] is not None:
         return RunFolder(Path(str(config["run_dir"])).expanduser())
     plan, shape = module.network.plan, module.network.shape
-    options = (f"{key}{spell(value)}" for key, value in plan.changed_settings().items())
+    options = (f"{key}{spell(value)}" for key, value in plan.changed_settings().items() if key != "backend")
     name = folder_name([plan.name, *options, f"{architecture}{shape.depth}x{shape.width}"], module.settings)
     return RunFolder(Path(str(config["runs_root"])).expanduser() / config["task"] / name / f"seed{config['seed']}")
 

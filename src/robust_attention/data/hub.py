@@ -1,5 +1,6 @@
 """Splits that Hugging Face `datasets` reads: of a Hub name, of local parquet files, or of WebDataset shards."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +10,13 @@ from typing import Any
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.hashing import digest
 
+log = logging.getLogger(__name__)
+
 HUB_PREFIX = re.compile(r"hf:(//)?(datasets/)?")
 VALIDATION_NAMES = ("val", "validation", "valid")
 
 _BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
+_TAR_END = bytes(1024)
 
 
 def split_name(name: object) -> str:
@@ -23,6 +27,28 @@ def split_name(name: object) -> str:
 def find_shards(root: Path) -> list[Path]:
     found = (file for depth in range(3) for suffix in _BUILDERS for file in root.glob("*/" * depth + "*" + suffix))
     return sorted(file for file in found if not any(p.startswith(".") for p in file.relative_to(root).parts))
+
+
+def _split_of(shard: Path, wanted: str) -> str | None:
+    """The outermost part of the path that names one split decides: `val/train-0.parquet` is validation data."""
+    for part in map(str.lower, shard.parts):
+        names = {"train", "test", *VALIDATION_NAMES, wanted.lower()}
+        found = {name for name in names if re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", part)}
+        found = {name for name in found if not any(name != other and name in other for other in found)}
+        if len(found) == 1:
+            return found.pop()
+    return None
+
+
+def _warn_if_incomplete(shards: Sequence[Path], origin: str) -> None:
+    total = re.search(r"-of-(\d+)", shards[0].name)
+    if total and len(shards) < int(total[1]):
+        log.warning("Only %d of the %d shards of %s are there.", len(shards), int(total[1]), origin)
+    for shard in (shard for shard in shards if shard.suffix == ".tar"):
+        with shard.open("rb") as stream:
+            stream.seek(max(shard.stat().st_size - len(_TAR_END), 0))
+            if stream.read() != _TAR_END:
+                log.warning("%s seems cut short, so it may lack images; fetch it again.", shard)
 
 
 def dataset_stamp(dataset: Any) -> str:
@@ -70,8 +96,8 @@ class DatasetSplits:
     def shards(self, split: str) -> list[Path]:
         if HUB_PREFIX.match(self.root):
             return []
-        word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
-        return [file for file in find_shards(Path(self.root)) if word.search(str(file.relative_to(self.root)))]
+        shards = find_shards(Path(self.root))
+        return [file for file in shards if _split_of(file.relative_to(self.root), split) == split.lower()]
 
     def open(self, split: str) -> Any:
         import datasets
@@ -84,6 +110,7 @@ class DatasetSplits:
         if len({shard.name for shard in shards}) < len(shards):
             folders = some_of(sorted({str(shard.parent) for shard in shards}))
             raise UserError(f"{self.root} holds several versions of a data set ({folders}); set data.root to one.")
+        _warn_if_incomplete(shards, self.origin(split))
         # `datasets` takes paths as patterns.
         files = [re.sub(r"([*?[])", r"[\1]", str(shard.absolute())) for shard in shards]
         return self._ask(datasets.load_dataset, _BUILDERS[shards[0].suffix], data_files=files, split="train")

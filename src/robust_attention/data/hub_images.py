@@ -94,7 +94,10 @@ def _column(dataset: Any, name: str) -> np.ndarray:
     column = dataset.data.column(name)
     if column.null_count:
         raise UserError(f"{column.null_count} rows have no '{name}'; remove them from the data set.")
-    return column.to_numpy()
+    values = column.to_numpy()
+    if not len(values) or not isinstance(values[0], np.integer | np.bool_ | str):
+        raise UserError(f"The column '{name}' has {len(values):,} rows of {column.type}; give each image one class.")
+    return values
 
 
 def _ids_in_file_names(rows: _Rows, label_column: str) -> dict[Any, str]:

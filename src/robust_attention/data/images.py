@@ -58,7 +58,10 @@ class LabelledImages:
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             cause = "no known image format" if isinstance(error, UnidentifiedImageError) else first_line(error)
             name = self.source.name(int(self.positions[index]))
-            raise UserError(f"{name} cannot be read as an image ({cause}); replace or remove it.") from error
+            raise UserError(
+                f"{name} cannot be read as an image ({cause}); replace it. "
+                "Removing a training image instead starts a new run."
+            ) from error
 
     def take(self, indices: np.ndarray) -> Self:
         return replace(self, positions=self.positions[indices], labels=self.labels[indices])

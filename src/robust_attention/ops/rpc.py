@@ -81,13 +81,13 @@ def rpc_attention_with_shrinkage(
     return out, (share * real).sum() / (real.sum() * k.shape[1]).clamp_min(1)
 
 
-def check_rpc_options(iterations: int, lam: float, threshold: str, backend: str) -> None:
+def check_rpc_options(iterations: int, lam: float, threshold: str, backend: str, prefix: str = "") -> None:
     # The compiler may hand numbers over as symbols, which cannot be inspected.
     if not torch.compiler.is_compiling():
-        require_integer("iterations", iterations)
-        require_number("lam", lam, "(0, inf]")
-    require_choice("threshold", threshold, rpc_reference.THRESHOLDS)
-    require_choice("backend", backend, BACKENDS)
+        require_integer(f"{prefix}iterations", iterations)
+        require_number(f"{prefix}lam", lam, "(0, inf]")
+    require_choice(f"{prefix}threshold", threshold, rpc_reference.THRESHOLDS)
+    require_choice(f"{prefix}backend", backend, BACKENDS)
 
 
 def rpc_backend(requested: str, device: torch.device, dtype: torch.dtype, width: int) -> Backend:

@@ -73,6 +73,7 @@ def _signs(record: Record, peers: list[Record]) -> Iterator[str]:
         # McNemar's exact test: only the images on which the two attacks disagree carry evidence.
         if only_rival and binomtest(only_rival, only_rival + only_pgd, 0.5, "greater").pvalue < _SIGNIFICANCE:
             yield (
-                f"{attack_name(rival)} is stronger than pgd at {spell_budget(record['protocol']['eps'])}; it alone breaks "
-                f"{only_rival:,} of {len(shared):,} images, and pgd alone {only_pgd:,}. Report worst_case."
+                f"{attack_name(rival)} is stronger than pgd at {spell_budget(record['protocol']['eps'])}; "
+                f"it alone breaks {only_rival:,} of {len(shared):,} images, and pgd alone {only_pgd:,}. "
+                "Report worst_case."
             )

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import distributed
 
-from robust_attention.errors import UserError, explain
+from robust_attention.errors import ReportedElsewhere, UserError, explain
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Ranks:
         distributed.all_gather_object(gathered, (result, problem))
         for _, problem in gathered:
             if problem:
-                raise UserError(problem)
+                raise (ReportedElsewhere if self.index else UserError)(problem)
         return [result for result, _ in gathered]
 
     def on_first(self, work: Callable[[], T]) -> T:

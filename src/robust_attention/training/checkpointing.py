@@ -24,6 +24,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         # The step says all that Lightning's counters do, and `loop_state` rebuilds them from it.
         content = {key: value for key, value in checkpoint.items() if key != "loops"}
+        # With its timer restored, a run that `trainer.max_time` stopped would stop again at once.
+        content["callbacks"] = {}
         with atomic_write(Path(path)) as stream:
             torch.save(content, stream)
 

@@ -17,6 +17,7 @@ from robust_attention.provenance import environment, hardware_name
 from robust_attention.runs import RunFolder, write_versioned
 from robust_attention.settings import canonical
 from robust_attention.training.checkpointing import AtomicCheckpointIO, Checkpoints
+from robust_attention.training.failures import among_ranks, for_the_user
 from robust_attention.training.loggers import LoggerOptions
 from robust_attention.training.module import TaskModule
 from robust_attention.training.monitor import Diverged, Monitor, Progress
@@ -58,7 +59,9 @@ def fit(module: TaskModule, folder: RunFolder, logger: LoggerOptions, config: di
 
         _announce(module, folder, saved.step)
         set_state("running")
+        first_error = folder.path / ".first_error"
         if leads:
+            first_error.unlink(missing_ok=True)
             write_text(folder.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         arguments = launch.trainer_arguments()
         callbacks: list[Callback] = [monitor, Checkpoints(folder, module, monitor, run_entry, on_saved)]
@@ -75,12 +78,17 @@ def fit(module: TaskModule, folder: RunFolder, logger: LoggerOptions, config: di
             for destination in trainer.loggers:
                 destination.log_hyperparams({"seed": launch.seed, **settings})
             trainer.fit(module, ckpt_path=resumed)
-        except Exception as error:
-            set_state("diverged" if isinstance(error, Diverged) else "failed", explain(error))
-            raise
-        except BaseException:
-            set_state("stopped")
-            raise
+        except BaseException as cause:
+            error = for_the_user(cause)
+            if launch.devices.ranks > 1:
+                error = among_ranks(error, first_error)
+            if isinstance(error, Exception):
+                set_state("diverged" if isinstance(cause, Diverged) else "failed", explain(error))
+            else:
+                set_state("stopped")
+            if error is cause:
+                raise
+            raise error from cause
         set_state("finished" if saved.step >= module.total_steps else "stopped")
     return saved
 
@@ -97,7 +105,8 @@ def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
         *backends,
         f"Data: {module.summary}",
         f"Effective batch: {launch.batch}",
-        f"Learning rate: {optimiser.peak_rate(launch.batch.size):.3g} at its peak, after {warmup:,} warm-up steps",
+        f"Learning rate: {optimiser.peak_rate(launch.batch.size):.3g} at its peak, after {warmup:,} warm-up steps"
+        + (", which this run is too short to reach" if warmup >= module.total_steps else ""),
         f"Steps: {module.total_steps:,}, at {order.steps_per_epoch:,} an epoch"
         + (f"; going on from step {step:,}" if step else ""),
     ]

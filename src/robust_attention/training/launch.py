@@ -21,6 +21,7 @@ _NOT_OFFERED = {
     "use_distributed_sampler": "the run deals samples to the devices itself",
     "limit_test_batches": "use suites.<name>.samples",
     "limit_predict_batches": "use suites.<name>.samples",
+    **dict.fromkeys(("min_epochs", "min_steps"), "a run always trains to trainer.max_epochs or max_steps"),
     **dict.fromkeys(("callbacks", "plugins", "barebones", "model_registry"), "the run sets that up itself"),
 }
 _AFFECT_TRAINING = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
@@ -50,6 +51,12 @@ class Launch:
         self.workers = count_workers(workers, self.devices.device, self.devices.per_node)
 
     def total_steps(self, steps_per_epoch: int) -> int:
+        interval = self._options.get("val_check_interval")
+        if type(interval) is int and interval > steps_per_epoch and self._options.get("check_val_every_n_epoch", 1):
+            raise UserError(
+                f"trainer.val_check_interval={interval} is more than an epoch's {steps_per_epoch} steps; "
+                "lower it, or add trainer.check_val_every_n_epoch=null."
+            )
         limits = {"max_steps": 1, "max_epochs": steps_per_epoch}
         return min(self._options[name] * steps for name, steps in limits.items() if name in self._options)
 
@@ -94,8 +101,11 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("max_epochs", "max_steps"):
         if options.get(name) == -1:
             del options[name]
-    for name in options.keys() & {"max_epochs", "max_steps", "log_every_n_steps"}:
-        require_integer(f"trainer.{name}", options[name])
+    for name in ("max_epochs", "max_steps", "log_every_n_steps", "check_val_every_n_epoch"):
+        if options.get(name) is not None:
+            require_integer(f"trainer.{name}", options[name])
+    if isinstance(options.get("val_check_interval"), int | float):
+        require_number("trainer.val_check_interval", options["val_check_interval"], "(0, inf)")
     if not options.keys() & {"max_epochs", "max_steps"}:
         raise UserError("The schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
     if isinstance(limit := options.get("limit_train_batches", 1), float):

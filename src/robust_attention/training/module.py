@@ -51,7 +51,9 @@ class TaskModule(LightningModule):
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
         # All that affects training, the seed aside. A task adds its own.
         self.settings: dict[str, Any] = {
-            "attention": self.network.plan.settings(),
+            # Like devices, back ends differ only in rounding, so a run may go on with another.
+            "attention": self.network.plan.settings() | {"backend": None},
+            "plugin_source": self.network.plan.plugin_source(),
             "model": asdict(self.network.shape),
             "optim": asdict(optimiser),
             "ema": {"decay": ema.decay} if ema.enabled else None,

@@ -47,7 +47,11 @@ def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any]) ->
             raise UserError(f"{folder.path} holds another run: {some_of(changes, 5)}. Give another run_dir.")
         if not saved:
             raise UserError(f"{folder.path} has scores, but its checkpoints are gone; give another run_dir.")
-    if status and status["state"] == "diverged" and not differences(status["settings"], settings):
+    if (
+        status
+        and (status["state"], status["seed"]) == ("diverged", seed)
+        and not differences(status["settings"], settings)
+    ):
         raise UserError(
             f"The run in {folder.path} diverged, and would again; lower optim.lr, or delete it to start afresh."
         )

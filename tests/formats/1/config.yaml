@@ -65,6 +65,7 @@ optim:
   - 0.999
   eps: 1.0e-08
   warmup_epochs: 1
+  warmup_steps: null
   warmup_lr: 1.0e-06
   min_lr: 1.0e-05
 trainer:

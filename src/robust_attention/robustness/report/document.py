@@ -89,8 +89,8 @@ class Report:
             if (entry := one.entry(row, *column))
         ]
         legend = {
-            "Scores other than perplexity are in percent. Intervals are Student's over seeds, and Welch's for differences; they are "
-            "not widened for the number of columns.": True,
+            "Scores other than perplexity are in percent. Intervals are Student's over seeds, "
+            "and Welch's for differences; they are not widened for the number of columns.": True,
             "* marks a winner: its 95% interval against every other row excludes zero.": any(e.winner for e in found),
             "No column has a winner: no row's 95% interval against every other excludes zero.": not any(
                 entry.winner for entry in found
