@@ -4,6 +4,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -50,6 +51,25 @@ def test_a_file_gives_the_same_tokens_however_it_was_saved(name, text):
 def test_parquet_and_a_hub_name_give_them_too(root):
     as_parquet(TEXT, "someone/text/data/train-00000-of-00001.parquet")
     assert words_of(Corpus(root=root).train()) == WORDS
+
+
+def test_shards_are_read_in_the_order_of_their_numbers_and_anew_when_one_changes():
+    for number in range(11):
+        as_parquet(f"w{number}", f"train-{number}.parquet")
+    assert words_of(Corpus(root=".").train())[::2] == [f"w{number}" for number in range(11)]
+    before = Path("train-0.parquet").stat()
+    as_parquet("x0", "train-0.parquet")
+    os.utime("train-0.parquet", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert words_of(Corpus(root=".").train())[0] == "x0"
+
+
+def test_bad_parquet_splits_are_named():
+    pyarrow.parquet.write_table(pyarrow.table({"text": pyarrow.array([b"caf\xe9"]).view("string")}), "train.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"text": pyarrow.array([], "string")}), "valid.parquet")
+    corpus = Corpus(root=".")
+    for split, message in ((corpus.train, "not UTF-8"), (corpus.validation, "no rows"), (corpus.test, "test_split")):
+        with pytest.raises(UserError, match=message):
+            encode_for_training(split())
 
 
 def test_two_versions_in_one_folder_are_not_joined():
@@ -110,6 +130,8 @@ def test_wikitext_has_its_published_counts_and_its_lookalikes_are_told_apart(sam
     assert why_not_comparable(real, 267_735) is None
     assert "33,278 words" in why_not_comparable(real, 33_278)
     assert "WikiText-2" in why_not_comparable(stream(sample_data / "wikitext-2"), 267_735)
+    saved(text.replace("\n \n", "\n").encode(), f"squeezed/{split}.txt")
+    assert "with its blank ones" in why_not_comparable(stream("squeezed"), 267_735)
     assert "-raw" in why_not_comparable(stream("raw"), 267_735)
 
 
@@ -128,8 +150,8 @@ def test_every_token_but_the_first_is_a_target_once(count, context, overlap):
 def test_word_swap_takes_a_share_of_each_line_but_no_stop_word():
     vocabulary = Vocabulary(["<eos>", "<unk>", "AAA", "The", "cat", ","])
     lines = ["The cat , " * 100, "The cat ,", "The , <unk>", ""]
-    ids, swapped, words = swap_words(lines, vocabulary, 0.026, seed=0)
-    assert (swapped, words) == (5 + 1, 200 + 2 + 2)
+    ids, words, swapped = swap_words(lines, vocabulary, 0.026, seed=0)
+    assert (swapped.sum(), words.sum()) == (5 + 1, 200 + 2 + 2)
     assert np.bincount(ids).tolist() == [4, 1, 6, 102, 95, 102]
     assert ids[301:305].tolist() == [3, 2, 5, 0]
     assert np.array_equal(ids, swap_words(lines, vocabulary, 0.026, seed=0)[0])

@@ -74,7 +74,18 @@ def test_word_swap_changes_the_score_and_records_the_rate_reached(lm_run):
     assert few["cells"]["clean"]["perplexity"] < few["metrics"]["perplexity"] < many["metrics"]["perplexity"]
     lines = [line for line in (lm_run.parent / "text/wiki.test.tokens").read_text().splitlines() if line.strip()]
     words = sum(len(line.replace(",", "").split()) for line in lines)
-    assert few["protocol"]["rate_reached"] == len(lines) / words
+    assert few["protocol"]["rate_reached"] == pytest.approx(len(lines) / words, abs=1e-6)
+    run("eval", "suites.word_swap.samples=30", suite="word_swap", checkpoint=lm_run, run_dir="run")
+    assert 0 < suites("run")["word_swap"]["protocol"]["swapped"] < 8
+
+
+def test_another_validation_split_is_another_score_and_the_training_text_draws_a_warning(lm_run):
+    assert "WARNING" not in run("eval", checkpoint=lm_run, run_dir="run")
+    assert "validation split is the training text" in run(
+        "eval", "data.val_split=train", checkpoint=lm_run, run_dir="run"
+    )
+    assert "scored split is the training text" in run("eval", "data.test_split=train", checkpoint=lm_run, run_dir="run")
+    assert len(records("run")) == 3
 
 
 def test_the_report_takes_lower_perplexity_as_better(lm_run):

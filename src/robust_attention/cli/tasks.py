@@ -103,7 +103,9 @@ def _image_subject(task: str, model: Any, trained: Config, changes: Config) -> S
 
 
 def _text_subject(task: str, model: Any, trained: Config, changes: Config) -> TextSubject:
-    return TextSubject(model, Corpus(**_data_options(Corpus, task, trained, changes)), trained["val_split"])
+    return TextSubject(
+        model, Corpus(**_data_options(Corpus, task, trained, changes)), trained["val_split"], trained["fingerprint"]
+    )
 
 
 _IMAGES = Task(_classification_recipe, Classification, _image_subject, "vit")

@@ -53,7 +53,7 @@ def train(config: Config) -> None:
         build_suites(list(config["suites"]), recipe.task, config["suites"])
 
     module = task.module(recipe, launch)
-    subject = task.subject(recipe.task, module.model, config["data"], {})
+    subject = task.subject(recipe.task, module.model, module.settings["data"] | config["data"], {})
     trials = [trial for suite in suites for trial in suite.trials(subject)]
     for text in (text for trial in trials for text in trial.warnings):
         log.warning("%s", text)  # Better known before a long training than after it.

@@ -63,11 +63,14 @@ class _Rows:
     def lines(self) -> Iterator[str]:
         """A row is a line, with or without its end. An empty row is a blank line, and counts."""
         column = pick_column(self.dataset, ["text"], self.name)
-        for batch in self.dataset.select_columns(column).iter(_ROWS_AT_ONCE):
-            for row in batch[column]:
-                if not isinstance(row, str):
-                    raise UserError(f"A row of {self.name} holds {row!r}; store a blank line as an empty text.")
-                yield from split_lines(row.removeprefix("\ufeff") or "\n")
+        try:
+            for batch in self.dataset.select_columns(column).iter(_ROWS_AT_ONCE):
+                for row in batch[column]:
+                    if not isinstance(row, str):
+                        raise UserError(f"A row of {self.name} holds {row!r}; store a blank line as an empty text.")
+                    yield from split_lines(row.removeprefix("\ufeff") or "\n")
+        except UnicodeError as error:
+            raise UserError(f"A row of {self.name} is not UTF-8 text; store it as UTF-8.") from error
 
     def stamp(self) -> str:
         return dataset_stamp(self.dataset)
@@ -96,7 +99,7 @@ class Corpus:
         if not HUB_PREFIX.match(root):
             folder = Path(root).expanduser()
             if not folder.is_dir():
-                raise UserError(f"There is no folder {folder}; set data.root to the text, or to hf:<name> for the Hub.")
+                raise UserError(f"There is no folder {folder}; set data.root to the splits' folder, or to hf:<name>.")
             files = [place / form.format(name) for place in _places(folder) for name in names for form in _FILE_NAMES]
             if file := next((file for file in files if file.is_file()), None):
                 return _File(file)
@@ -107,7 +110,7 @@ class Corpus:
                 )
             root = str(folder)
         splits = DatasetSplits(root, _HUB_CONFIGS)
-        split = splits.find(names)
+        split = splits.find(names, key)
         return _Rows(splits.open(split), splits.origin(split))
 
 

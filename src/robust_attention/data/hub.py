@@ -1,5 +1,6 @@
 """Splits that Hugging Face `datasets` reads: of a Hub name, of local parquet files, or of WebDataset shards."""
 
+import hashlib
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ HUB_PREFIX = re.compile(r"hf:(//)?(datasets/)?")
 VALIDATION_NAMES = ("val", "validation", "valid")
 
 _BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
+_PROBED_BYTES = 1 << 16
 _TAR_END = bytes(1024)
 
 
@@ -26,7 +28,9 @@ def split_name(name: object) -> str:
 
 def find_shards(root: Path) -> list[Path]:
     found = (file for depth in range(3) for suffix in _BUILDERS for file in root.glob("*/" * depth + "*" + suffix))
-    return sorted(file for file in found if not any(p.startswith(".") for p in file.relative_to(root).parts))
+    shown = (file for file in found if not any(part.startswith(".") for part in file.relative_to(root).parts))
+    # Shard 2 comes before shard 10, or a text would be read out of order.
+    return sorted(shown, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
 
 
 def _split_of(shard: Path, wanted: str) -> str | None:
@@ -51,8 +55,16 @@ def _warn_if_incomplete(shards: Sequence[Path], origin: str) -> None:
                 log.warning("%s seems cut short, so it may lack images; fetch it again.", shard)
 
 
+def _shard_stamp(shard: Path) -> list[Any]:
+    """`datasets` notices only a new time. A parquet file's end describes all of its rows."""
+    status = shard.stat()
+    with shard.open("rb") as stream:
+        stream.seek(max(status.st_size - _PROBED_BYTES, 0))
+        return [status.st_size, status.st_mtime_ns, hashlib.sha256(stream.read()).hexdigest()]
+
+
 def dataset_stamp(dataset: Any) -> str:
-    """`datasets` names its converted files after their origin's revision, or its files' times."""
+    """`datasets` names its converted files after their origin's revision, or the shards' stamps."""
     return digest([file["filename"] for file in dataset.cache_files])
 
 
@@ -83,13 +95,13 @@ class DatasetSplits:
             return split in self._ask(datasets.get_dataset_split_names, *self._hub_name())
         return bool(self.shards(split))
 
-    def find(self, names: Sequence[str]) -> str:
+    def find(self, names: Sequence[str], key: str) -> str:
         """The first of those names that is a split."""
         for name in names:
             if self.has(name):
                 return name
         raise UserError(
-            f"{self.root} has no split '{names[0]}'; name one with data.train_split or data.val_split. "
+            f"{self.root} has no split '{names[0]}'; name one with data.{key}. "
             "A shard's path must hold its split's name."
         )
 
@@ -113,7 +125,13 @@ class DatasetSplits:
         _warn_if_incomplete(shards, self.origin(split))
         # `datasets` takes paths as patterns.
         files = [re.sub(r"([*?[])", r"[\1]", str(shard.absolute())) for shard in shards]
-        return self._ask(datasets.load_dataset, _BUILDERS[shards[0].suffix], data_files=files, split="train")
+        builder, version = _BUILDERS[shards[0].suffix], digest(list(map(_shard_stamp, shards)))
+        if builder == "parquet":
+            import pyarrow.parquet
+
+            if not any(self._ask(pyarrow.parquet.read_metadata, shard).num_rows for shard in shards):
+                raise UserError(f"There are no rows in {self.origin(split)}; give a split with some.")
+        return self._ask(datasets.load_dataset, builder, version, data_files=files, split="train")
 
     def _hub_name(self) -> tuple[str, str | None]:
         name, _, config = HUB_PREFIX.sub("", self.root, count=1).partition(":")

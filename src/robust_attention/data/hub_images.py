@@ -81,7 +81,7 @@ class DatasetReader:
     def _open(self, names: Sequence[str]) -> tuple[_Rows, str]:
         import datasets
 
-        split = self._splits.find(names)
+        split = self._splits.find(names, "train_split" if self._train_split in names else "val_split")
         dataset, origin = self._splits.open(split), self._splits.origin(split)
         image, label = (pick_column(dataset, kind, origin) for kind in (_IMAGE_COLUMNS, _LABEL_COLUMNS))
         if isinstance(dataset.features[image], datasets.Image):

@@ -44,12 +44,12 @@ def encode_for_training(text: Text) -> tuple[TokenStream, Vocabulary]:
 
 
 def encode(text: Text, vocabulary: Vocabulary) -> TokenStream:
-    return _cached(text, vocabulary.fingerprint, lambda: apply_vocabulary(map(tokenise, text.lines()), vocabulary))[0]
+    return _cached(text, vocabulary.fingerprint, lambda: _apply(text.lines(), vocabulary))[0]
 
 
-def apply_vocabulary(lines: Iterable[list[str]], vocabulary: Vocabulary) -> tuple[np.ndarray, dict[str, Any]]:
+def _apply(lines: Iterable[str], vocabulary: Vocabulary) -> tuple[np.ndarray, dict[str, Any]]:
     ids, unknowns = array("i"), 0
-    for tokens in lines:
+    for tokens in map(tokenise, lines):
         ids.extend(vocabulary.encode(tokens))
         unknowns += tokens.count(UNKNOWN)
     return np.frombuffer(ids, np.int32), {"written_unknowns": unknowns}

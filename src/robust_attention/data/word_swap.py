@@ -1,36 +1,38 @@
 """The Word Swap attack of the Elliptical Attention paper (arXiv:2406.13770), with a seed."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from robust_attention.data.subsets import fixed_order
-from robust_attention.data.tokens import apply_vocabulary
 from robust_attention.vocabulary import END, UNKNOWN, Vocabulary, tokenise
 
 REPLACEMENT = "AAA"
 
 
-def swap_words(lines: Iterable[str], vocabulary: Vocabulary, rate: float, seed: int) -> tuple[np.ndarray, int, int]:
-    """Token ids, the number of words swapped, and the number of words.
+class Swapped(NamedTuple):
+    """For each token: its id, whether it is a word, and whether it was swapped."""
 
-    Each line loses max(1, ⌊rate × words⌋) of its words that are no stop words. Punctuation is no word.
-    """
+    ids: np.ndarray
+    words: np.ndarray
+    swapped: np.ndarray
+
+
+def swap_words(lines: Iterable[str], vocabulary: Vocabulary, rate: float, seed: int) -> Swapped:
+    """Each line loses max(1, ⌊rate × words⌋) of its words that are no stop words. Punctuation is no word."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     spared = ENGLISH_STOP_WORDS | {UNKNOWN, REPLACEMENT.lower()}
-    swapped = total = 0
-
-    def attack(number: int, line: str) -> list[str]:
-        nonlocal swapped, total
-        tokens = tokenise(line)
-        words = [place for place, token in enumerate(tokens) if token != END and any(map(str.isalnum, token))]
-        open_to_it = [place for place in words if tokens[place].lower() not in spared]
-        chosen = fixed_order(len(open_to_it), "word_swap", seed, number)[: max(1, int(rate * len(words)))]
-        for index in chosen:
-            tokens[open_to_it[index]] = REPLACEMENT
-        swapped, total = swapped + len(chosen), total + len(words)
-        return tokens
-
-    ids, _ = apply_vocabulary((attack(number, line) for number, line in enumerate(lines)), vocabulary)
-    return ids, swapped, total
+    ids: list[int] = []
+    words: list[bool] = []
+    swapped: list[bool] = []
+    for number, tokens in enumerate(map(tokenise, lines)):
+        is_word = [token != END and any(map(str.isalnum, token)) for token in tokens]
+        open_to_it = [place for place, token in enumerate(tokens) if is_word[place] and token.lower() not in spared]
+        order = fixed_order(len(open_to_it), "word_swap", seed, number)
+        chosen = {open_to_it[index] for index in order[: max(1, int(rate * sum(is_word)))]}
+        ids += vocabulary.encode(REPLACEMENT if place in chosen else token for place, token in enumerate(tokens))
+        words += is_word
+        swapped += (place in chosen for place in range(len(tokens)))
+    return Swapped(np.array(ids, np.int32), np.array(words), np.array(swapped))

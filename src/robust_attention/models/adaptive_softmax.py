@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, linear
 
 
 class AdaptiveSoftmax(nn.Module):
-    """Frequent words and one entry for each cluster of rarer ones make the head. Logits are taken in float32."""
+    """Frequent words and one entry for each cluster of rarer ones make the head. The softmax is taken in float32."""
 
     def __init__(self, width: int, words: int, cutoffs: Sequence[int]) -> None:
         super().__init__()

@@ -85,8 +85,11 @@ class Decoder(nn.Module):
 
     def features(self, tokens: Tensor, key_padding_mask: Tensor | None = None) -> tuple[Tensor, Extras]:
         """Positions count up over the real tokens, so neither padding nor later tokens move them."""
-        if tokens.ndim != 2 or tokens.shape[1] > self.shape.context:
-            raise UserError(f"tokens is {list(tokens.shape)}; give [B, N] with N at most {self.shape.context}.")
+        if not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.shape[1] > self.shape.context:
+            raise UserError(f"Give token ids as [B, N] with N at most {self.shape.context}; score() takes a text.")
+        mask = key_padding_mask
+        if mask is not None and (mask.dtype, mask.shape) != (torch.bool, tokens.shape):
+            raise UserError(f"key_padding_mask must be booleans of shape {list(tokens.shape)}, true at padding.")
         if key_padding_mask is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         else:

@@ -37,8 +37,8 @@ class LanguageModel(nn.Module):
         context, device = self.network.shape.context, self.network.embedding.weight.device
         if stride is not None and require_integer("stride", stride) > context:
             raise UserError(f"stride is {stride}, which would skip tokens; give at most the context, {context}.")
-        if not text:
-            raise UserError("The text is empty; give a word or more.")
+        if not isinstance(text, str) or not text.removeprefix("\ufeff"):
+            raise UserError("score takes one text; give a word or more.")
         stream = np.concatenate([[self.vocabulary.ids[END]], self.encode(text).numpy()])
         batches = DataLoader(Windows(stream, context, stride or context), _WINDOWS_AT_ONCE, generator=torch.Generator())
         return -torch.cat(

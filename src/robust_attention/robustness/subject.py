@@ -75,6 +75,7 @@ class TextSubject:
     model: LanguageModel
     data: Corpus
     chosen_split: str | None = None  # the training run's `data.val_split`
+    trained_on: str | None = None  # the fingerprint of its training text
 
 
 def model_crop(model: ImageClassifier) -> Crop:

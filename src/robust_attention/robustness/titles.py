@@ -14,8 +14,9 @@ METRIC_NAMES = {
     "auroc": "AUROC",
     "fpr95": "FPR at 95%",
     "validation_perplexity": "validation perplexity",
+    "clean_perplexity": "clean perplexity",
 }
-LOWER_IS_BETTER = ("mce", "relative_mce", "fpr95", "perplexity", "validation_perplexity")
+LOWER_IS_BETTER = ("mce", "relative_mce", "fpr95", "perplexity", "validation_perplexity", "clean_perplexity")
 _BESIDE_PERPLEXITY = ("context", "stride", "vocabulary_size")
 
 

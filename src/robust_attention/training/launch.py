@@ -17,7 +17,7 @@ _NOT_OFFERED = {
     "logger": "use logger=csv, tensorboard or wandb",
     "default_root_dir": "use run_dir or runs_root",
     "enable_checkpointing": "a run always saves checkpoints",
-    "overfit_batches": "use data.fraction",
+    "overfit_batches": "train on less data instead",
     "use_distributed_sampler": "the run deals samples to the devices itself",
     "limit_test_batches": "use suites.<name>.samples",
     "limit_predict_batches": "use suites.<name>.samples",

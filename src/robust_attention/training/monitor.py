@@ -19,7 +19,7 @@ class Diverged(UserError):
     def __init__(self, what: str, step: int) -> None:
         super().__init__(
             f"The {what} became non-finite by step {step}, so the run stopped; what it had saved is untouched. "
-            "Lower optim.lr, or set trainer.gradient_clip_val=1."
+            "Lower optim.lr, or clip harder with trainer.gradient_clip_val."
         )
 
 

@@ -10,7 +10,7 @@ from robust_attention.robustness.titles import score_title
 from robust_attention.settings import flatten, spell
 
 # Hashes, which tell a reader nothing: shown only where nothing else differs.
-_OPAQUE = ("data", "class_list", "parts", "data.fingerprint", "data.vocabulary", "vocabulary")
+_OPAQUE = ("data", "class_list", "parts", "data.fingerprint", "data.vocabulary", "vocabulary", "validation_data")
 
 
 def differing_keys(entries: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from robust_attention.data.hub import split_name
-from robust_attention.data.tokens import encode
+from robust_attention.data.tokens import encode, fingerprint
 from robust_attention.data.wikitext import why_not_comparable
 from robust_attention.data.word_swap import REPLACEMENT, swap_words
 from robust_attention.errors import UserError
@@ -22,8 +22,9 @@ from robust_attention.vocabulary import UNKNOWN
 class _Perplexities(Trial):
     def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:
         metrics = super().metrics(outcomes)
-        if "validation" in outcomes:
-            metrics["validation_perplexity"] = outcomes["validation"].metrics["perplexity"]
+        for cell in self.cells:
+            if cell.reference:
+                metrics[f"{cell.name}_perplexity"] = outcomes[cell.name].metrics["perplexity"]
         return metrics
 
 
@@ -55,6 +56,9 @@ class TextSuite(Suite):
         test = encode(subject.data.test(), vocabulary)
         tokens = len(test.ids)
         doubt = why_not_comparable(test, len(vocabulary))
+        warnings = [doubt] if doubt else []
+        if test.fingerprint == subject.trained_on:
+            warnings.append("The scored split is the training text; set data.test_split to another.")
         counted = f"The {split} split has {tokens:,} tokens; the first has no context, and is not scored."
         if lacking := int((test.ids == vocabulary.ids[UNKNOWN]).sum()) - test.written_unknowns:
             counted += f" {lacking:,} of them are not in the vocabulary, and count as {UNKNOWN}."
@@ -72,7 +76,7 @@ class TextSuite(Suite):
             cells=cells,
             missing=[f"a limit of the first {self.samples:,} tokens"] if len(scored.ids) < tokens else [],
             notes=[counted, *notes],
-            warnings=[doubt] if doubt else [],
+            warnings=warnings,
             on_chosen_split=split == split_name(subject.chosen_split),
         )
 
@@ -84,7 +88,13 @@ class CleanText(TextSuite):
             encode(text, subject.model.vocabulary) for text in (subject.data.test(), subject.data.validation())
         )
         cells = [self.cell(subject, "test", test.ids), self.cell(subject, "validation", validation.ids, reference=True)]
-        return [self.trial(subject, cells, {}, [])]
+        split = split_name(subject.data.val_split)
+        trial = self.trial(
+            subject, cells, {"validation_split": split, "validation_data": fingerprint(cells[1].ids)}, []
+        )
+        if validation.fingerprint == subject.trained_on:
+            trial.warnings.append("The validation split is the training text; set data.val_split to another.")
+        return [trial]
 
 
 @register_suite("word_swap")
@@ -103,13 +113,13 @@ class WordSwap(TextSuite):
         text, vocabulary, trials = subject.data.test(), subject.model.vocabulary, []
         clean = self.cell(subject, "clean", encode(text, vocabulary).ids, reference=True)
         for rate in self._rates():
-            ids, swapped, words = swap_words(text.lines(), vocabulary, rate, self.seed)
-            reached = swapped / max(words, 1)
-            notes = [
-                f"Word swap replaced {swapped:,} of the split's {words:,} words ({reached:.2%}), targets included."
-            ]
+            attacked = swap_words(text.lines(), vocabulary, rate, self.seed)
+            cell = self.cell(subject, "swapped", attacked.ids)
+            swapped, words = (int(flags[: len(cell.ids)].sum()) for flags in (attacked.swapped, attacked.words))
+            reached = round(swapped / max(words, 1), 6)
+            notes = [f"Word swap replaced {swapped:,} of {words:,} words ({reached:.2%}), targets included."]
             if REPLACEMENT not in vocabulary.ids:
                 notes.append(f"The vocabulary lacks {REPLACEMENT}, so it is {UNKNOWN}, which may be easier to predict.")
             protocol = {"rate": rate, "rate_reached": reached, "swapped": swapped, "seed": self.seed}
-            trials.append(self.trial(subject, [self.cell(subject, "swapped", ids), clean], protocol, notes))
+            trials.append(self.trial(subject, [cell, clean], protocol, notes))
         return trials
