@@ -92,8 +92,7 @@ def test_the_report_takes_lower_perplexity_as_better(lm_run):
     root = f"data.root={lm_run.parent / 'text'}"
     run("train", "-m", *TINY_LM, root, "trainer.max_steps=1,60", "optim.lr=0.01", "optim.warmup_steps=5", "seed=0,1,2")
     winners = [line for line in run("report", "runs").splitlines() if "rpc" in line and " *" in line]
-    assert len(winners) == 1
-    assert "max_steps=60" in winners[0]
+    assert ["max_steps=60" in line for line in winners] == [True, True]  # on test, and on validation
     assert "val/perplexity" in Path("report/report.html").read_text()
 
 

@@ -57,7 +57,7 @@ class OptimiserOptions:
         peak = optimiser.defaults["lr"]
         return CosineLRScheduler(
             optimiser,
-            t_initial=steps,
+            t_initial=max(steps, 2),  # timm complains of a single step
             lr_min=min(self.min_lr, peak),
             warmup_t=self.count_warmup_steps(steps_per_epoch),
             warmup_lr_init=min(self.warmup_lr, peak),
