@@ -8,8 +8,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-# A block's limit on sm_86 and sm_89, which have the least from sm_80 on.
-SHARED_MEMORY = 99 * 1024
+# A block's limit. Code for sm_80 is held to that of sm_86 and sm_89, which run the same kernels with less.
+SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
 
 
 @pytest.mark.slow
@@ -22,4 +22,4 @@ def test_every_launch_compiles_and_fits_shared_memory(capability, dtype, widths)
     assert done.returncode == 0, done.stderr[-3000:]
     launches = json.loads(done.stdout)
     assert len(launches) == 14 * len(widths.split())
-    assert all(launch["cubin"] > 0 and launch["shared"] <= SHARED_MEMORY for launch in launches), launches
+    assert all(launch["cubin"] > 0 and launch["shared"] <= SHARED_MEMORY[capability] for launch in launches), launches
