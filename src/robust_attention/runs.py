@@ -7,21 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robust_attention.errors import UserError
+from robust_attention.errors import UserError, some_of
 from robust_attention.files import read_json, write_json
+from robust_attention.settings import differences
 
 FORMAT_VERSION = 1
+
+
+def require_format_version(file: Path, found: object, readable: int) -> None:
+    if found != readable:
+        raise UserError(
+            f"{file} has format version {found}, and this release reads {readable}; upgrade robust-attention."
+        )
 
 
 def read_versioned(file: Path) -> dict[str, Any]:
     content = read_json(file)
     if "format_version" not in content:
         raise UserError(f"{file} was not written by robust-attention; move it away, or choose another folder.")
-    if content["format_version"] != FORMAT_VERSION:
-        raise UserError(
-            f"{file} has format version {content['format_version']}, and this release reads "
-            f"{FORMAT_VERSION}; upgrade robust-attention."
-        )
+    require_format_version(file, content["format_version"], FORMAT_VERSION)
     return content
 
 
@@ -55,6 +59,12 @@ class RunFolder:
 
     def exists(self) -> bool:
         return any(file.is_file() for file in (self.status_file, self.results_file, self.last_checkpoint))
+
+    def require_same_run(self, owner: dict[str, Any], run: dict[str, Any], shown: int = 3) -> None:
+        """Two runs never share a folder. Both are given by their `seed` and `settings`."""
+        old, new = ({"seed": entry.get("seed"), **entry.get("settings", {})} for entry in (owner, run))
+        if changes := differences(old, new):
+            raise UserError(f"{self.path} holds another run: {some_of(changes, shown)}. Give another run_dir.")
 
     def status(self) -> dict[str, Any] | None:
         """How far training got. A folder that only holds scores has none."""

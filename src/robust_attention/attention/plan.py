@@ -46,10 +46,9 @@ class AttentionPlan:
     def build(self, site: Site) -> Variant:
         return self._variant(site, **self.options) if site.layer in self.layers else Softmax(site)
 
-    def check(self, site: Callable[[int], Site]) -> None:
-        """Lets the variant refuse its options or a layer, before there is a model."""
-        for layer in self.layers:
-            self.build(site(layer))
+    def variants(self, site: Callable[[int], Site]) -> list[Variant]:
+        """Building them lets a variant refuse its options or a layer, before there is a model."""
+        return [self.build(site(layer)) for layer in self.layers]
 
     def settings(self) -> dict[str, Any]:
         """Every setting spelled out, in one form, so that equal plans have equal settings."""

@@ -91,7 +91,7 @@ def _image_subject(task: str, model: Any, trained: Config, changes: Config) -> S
             f"The model was not trained with data.holdout={data.holdout}, so it has seen those images; "
             "leave data.holdout out, or give 0 for the validation split."
         )
-    if data.holdout and "fingerprint" in trained:
+    if data.holdout:
         train, _ = replace(data, classes=model.classes).for_training()
         if train.fingerprint() != trained["fingerprint"]:
             raise UserError(

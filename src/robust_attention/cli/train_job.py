@@ -45,9 +45,8 @@ def train(config: Config) -> None:
         checkpoint_minutes=config["checkpoint_minutes"],
     )
     require_one_process_in_sweeps(launch.devices.ranks)
-    plan = AttentionPlan(recipe.shape.depth, **recipe.attention)
-    for layer in plan.layers:  # A back end that cannot run here says so now.
-        plan.build(recipe.shape.site(layer)).describe(launch.devices.device, launch.devices.dtype)
+    for variant in AttentionPlan(recipe.shape.depth, **recipe.attention).variants(recipe.shape.site):
+        variant.describe(launch.devices.device, launch.devices.dtype)  # A back end that cannot run here says so now.
     suites = build_suites(["clean", *as_list(config["suite"])], recipe.task, config["suites"])
     if config["suites"]:  # The options of other suites are checked too, since `eval` will take them from here.
         build_suites(list(config["suites"]), recipe.task, config["suites"])

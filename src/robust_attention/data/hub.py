@@ -106,8 +106,6 @@ class DatasetSplits:
         )
 
     def shards(self, split: str) -> list[Path]:
-        if HUB_PREFIX.match(self.root):
-            return []
         shards = find_shards(Path(self.root))
         return [file for file in shards if _split_of(file.relative_to(self.root), split) == split.lower()]
 

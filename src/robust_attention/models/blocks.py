@@ -1,13 +1,14 @@
 """The transformer block, and the loop that hands values and statistics from block to block."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
 
 from robust_attention.attention import Attended, AttentionLayer, Variant
+from robust_attention.options import require_integer, require_multiple, require_number
 
 NORM_EPS = 1e-6
 
@@ -17,6 +18,16 @@ class Extras(NamedTuple):
 
     statistics: dict[str, Tensor]
     auxiliary_loss: Tensor | None
+
+
+def check_block_options(shape: Any) -> None:
+    """The `model.*` options that every model's shape has."""
+    for name in ("width", "depth", "heads"):
+        require_integer(f"model.{name}", getattr(shape, name))
+    for name in ("dropout", "attention_dropout"):
+        require_number(f"model.{name}", getattr(shape, name), "[0, 1)")
+    require_number("model.mlp_ratio", shape.mlp_ratio, "(0, inf)")
+    require_multiple("model.width", shape.width, "model.heads", shape.heads)
 
 
 class Block(nn.Module):

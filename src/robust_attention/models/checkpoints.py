@@ -19,6 +19,7 @@ from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model
 from robust_attention.models.vit import VisionTransformer, ViTShape
 from robust_attention.options import require_choice
+from robust_attention.runs import RunFolder, require_format_version
 from robust_attention.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
@@ -52,7 +53,7 @@ def checkpoint_file(path: Path) -> Path:
         return path
     if not path.is_dir():
         raise UserError(f"{path} does not exist; give a run folder, a checkpoint or timm/<name>.")
-    last = path / "checkpoints" / "last.ckpt"
+    last = RunFolder(path).last_checkpoint
     if not last.is_file():
         raise UserError(f"{path} has no checkpoints/last.ckpt; give a run that has saved one, or a checkpoint.")
     return last
@@ -101,11 +102,7 @@ def read_checkpoint(file: Path) -> dict[str, Any]:
         raise foreign from error
     if not isinstance(checkpoint, dict) or not {"format_version", "model", "state_dict"} <= checkpoint.keys():
         raise foreign
-    if checkpoint["format_version"] != FORMAT_VERSION:
-        raise UserError(
-            f"{file} has format version {checkpoint['format_version']}, and this release reads "
-            f"{FORMAT_VERSION}; upgrade robust-attention."
-        )
+    require_format_version(file, checkpoint["format_version"], FORMAT_VERSION)
     return checkpoint
 
 

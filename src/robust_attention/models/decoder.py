@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
 from robust_attention.errors import UserError
 from robust_attention.models.adaptive_softmax import AdaptiveSoftmax
-from robust_attention.models.blocks import Block, Extras, host_modules, run_blocks
-from robust_attention.options import as_list, require_integer, require_multiple, require_number
+from robust_attention.models.blocks import Block, Extras, check_block_options, host_modules, run_blocks
+from robust_attention.options import as_list, require_integer
 
 _INIT_STD = 0.02
 
@@ -30,12 +30,8 @@ class DecoderShape:
     cutoffs: Sequence[int] = (20_000, 40_000, 200_000)
 
     def __post_init__(self) -> None:
-        for name in ("context", "width", "depth", "heads"):
-            require_integer(f"model.{name}", getattr(self, name))
-        for name in ("dropout", "attention_dropout"):
-            require_number(f"model.{name}", getattr(self, name), "[0, 1)")
-        require_number("model.mlp_ratio", self.mlp_ratio, "(0, inf)")
-        require_multiple("model.width", self.width, "model.heads", self.heads)
+        require_integer("model.context", self.context)
+        check_block_options(self)
         cutoffs = [require_integer("Each of model.cutoffs", cutoff) for cutoff in as_list(self.cutoffs)]
         if isinstance(self.cutoffs, int) or cutoffs != sorted(set(cutoffs)):
             raise UserError(f"model.cutoffs is {self.cutoffs}; give a rising list, such as [2000,10000].")

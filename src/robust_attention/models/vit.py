@@ -9,7 +9,7 @@ from timm.layers import PatchEmbed, trunc_normal_
 from torch import Tensor, nn
 
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
-from robust_attention.models.blocks import NORM_EPS, Block, Extras, host_modules, run_blocks
+from robust_attention.models.blocks import NORM_EPS, Block, Extras, check_block_options, host_modules, run_blocks
 from robust_attention.options import require_choice, require_integer, require_multiple, require_number
 
 
@@ -29,13 +29,11 @@ class ViTShape:
     init: str = "timm"
 
     def __post_init__(self) -> None:
-        for name in ("image_size", "patch_size", "width", "depth", "heads"):
-            require_integer(f"model.{name}", getattr(self, name))
-        for name in ("dropout", "attention_dropout", "drop_path"):
-            require_number(f"model.{name}", getattr(self, name), "[0, 1)")
-        require_number("model.mlp_ratio", self.mlp_ratio, "(0, inf)")
+        require_integer("model.image_size", self.image_size)
+        require_integer("model.patch_size", self.patch_size)
+        check_block_options(self)
+        require_number("model.drop_path", self.drop_path, "[0, 1)")
         require_choice("model.init", self.init, ("timm", "torch"))
-        require_multiple("model.width", self.width, "model.heads", self.heads)
         require_multiple("model.image_size", self.image_size, "model.patch_size", self.patch_size)
 
     def site(self, layer: int) -> Site:

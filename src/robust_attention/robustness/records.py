@@ -8,10 +8,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
 from robust_attention.runs import RunFolder, read_versioned, write_versioned
-from robust_attention.settings import canonical, differences
+from robust_attention.settings import canonical
 
 Record = dict[str, Any]
 
@@ -27,11 +26,8 @@ class ScoreBook:
     def require_owner(self, run: dict[str, Any]) -> None:
         """Two models' scores never share a folder."""
         owner = self.folder.status() or self.folder.results()
-        if owner is None:
-            return
-        old, new = ({"seed": entry.get("seed"), **entry.get("settings", {})} for entry in (owner, run))
-        if changes := differences(old, new):
-            raise UserError(f"{self.folder.path} holds another run: {some_of(changes)}. Give another run_dir.")
+        if owner is not None:
+            self.folder.require_same_run(owner, run)
 
     def read_cell(self, key: str) -> dict[str, Any] | None:
         file = self._cell_file(key)

@@ -41,7 +41,7 @@ class ClassificationRecipe:
 
     def __post_init__(self) -> None:
         require_number("data.crop_fraction", self.crop_fraction, "(0, 1]")
-        AttentionPlan(self.shape.depth, **self.attention).check(self.shape.site)
+        AttentionPlan(self.shape.depth, **self.attention).variants(self.shape.site)
 
 
 class Classification(TaskModule):

@@ -37,7 +37,7 @@ class LanguageRecipe:
     ema: EmaOptions
 
     def __post_init__(self) -> None:
-        AttentionPlan(self.shape.depth, **self.attention).check(self.shape.site)
+        AttentionPlan(self.shape.depth, **self.attention).variants(self.shape.site)
 
 
 class _Segments(Dataset[tuple[Tensor, Tensor]]):

@@ -42,9 +42,7 @@ def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any]) ->
         owner = status or (read_checkpoint(saved[0])["run"] if saved else folder.results())
 
     if owner is not None:
-        changes = differences({"seed": owner.get("seed"), **owner.get("settings", {})}, {"seed": seed, **settings})
-        if changes:
-            raise UserError(f"{folder.path} holds another run: {some_of(changes, 5)}. Give another run_dir.")
+        folder.require_same_run(owner, {"seed": seed, "settings": settings}, shown=5)
         if not saved:
             raise UserError(f"{folder.path} has scores, but its checkpoints are gone; give another run_dir.")
     if (

@@ -1,6 +1,5 @@
 """The common corruptions, generated on the validation images by the `imagecorruptions` library."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -12,8 +11,7 @@ from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
-from robust_attention.robustness.suites.grid import chosen_grid, grid_protocol
-from robust_attention.robustness.suites.image_suite import ImageSuite
+from robust_attention.robustness.suites.grid import GridSuite, grid_protocol
 from robust_attention.robustness.trials import Trial
 
 _LIBRARY = "imagecorruptions-imaug"
@@ -44,22 +42,14 @@ class Corrupt:
 
 
 @register_suite("corruptions")
-@dataclass(frozen=True, kw_only=True)
-class Corruptions(ImageSuite):
-    corruptions: str | Sequence[str]
-    severities: int | Sequence[int]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        chosen_grid(self)
-
+class Corruptions(GridSuite):
     def trials(self, subject: Subject) -> list[Trial]:
         if subject.image_size < _SMALLEST_SIZE:
             raise UserError(
                 f"The corruptions need images of {_SMALLEST_SIZE} px or more, and the model takes "
                 f"{subject.image_size}; use suite=patch_corruption, or a larger model.image_size."
             )
-        corruptions, severities = chosen_grid(self)
+        corruptions, severities = self.grid()
         # A blur of so many pixels is stronger on a smaller image.
         made = {
             "generated_by": f"{_LIBRARY} {version(_LIBRARY)}",

@@ -1,11 +1,13 @@
 """The corruptions and severities that ImageNet-C and the generated corruptions choose from."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from robust_attention.errors import UserError
 from robust_attention.options import require_choice
 from robust_attention.robustness.metrics import ALEXNET_ERRORS
-from robust_attention.robustness.suites.base import Suite
+from robust_attention.robustness.suites.image_suite import ImageSuite
 
 STANDARD = tuple(ALEXNET_ERRORS)
 EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
@@ -14,11 +16,20 @@ SEVERITIES = (1, 2, 3, 4, 5)
 _GROUPS = {"standard": STANDARD, "extra": EXTRA, "all": STANDARD + EXTRA}
 
 
-def chosen_grid(suite: Suite) -> tuple[list[str], list[int]]:
-    """A suite's `corruptions` and `severities`, in the usual order."""
-    named = suite.each("corruptions", lambda key, name: require_choice(key, name, [*_GROUPS, *_GROUPS["all"]]))
-    wanted = {name for entry in named for name in _GROUPS.get(entry, [entry])}
-    return [name for name in _GROUPS["all"] if name in wanted], sorted(suite.each("severities", _severity))
+@dataclass(frozen=True, kw_only=True)
+class GridSuite(ImageSuite):
+    corruptions: str | Sequence[str]
+    severities: int | Sequence[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.grid()
+
+    def grid(self) -> tuple[list[str], list[int]]:
+        """The chosen corruptions and severities, in the usual order."""
+        named = self.each("corruptions", lambda key, name: require_choice(key, name, [*_GROUPS, *_GROUPS["all"]]))
+        wanted = {name for entry in named for name in _GROUPS.get(entry, [entry])}
+        return [name for name in _GROUPS["all"] if name in wanted], sorted(self.each("severities", _severity))
 
 
 def grid_protocol(corruptions: list[str], severities: list[int]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """ImageNet-C (Hendrycks and Dietterich, arXiv:1903.12261), from the published files."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.metrics import mean_corruption_error, relative_corruption_error
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
-from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD, chosen_grid, grid_protocol
+from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD, GridSuite, grid_protocol
 from robust_attention.robustness.suites.published import PublishedSuite
 from robust_attention.robustness.trials import Outcome, Trial
 
@@ -61,19 +61,12 @@ class _CorruptionErrors(Trial):
 
 @register_suite("imagenet_c")
 @dataclass(frozen=True, kw_only=True)
-class ImageNetC(PublishedSuite):
+class ImageNetC(PublishedSuite, GridSuite):
     title, image_count = "ImageNet-C", 50_000
     unpacked_names = ("imagenet-c", "imagenet_c")
 
-    corruptions: str | Sequence[str]
-    severities: int | Sequence[int]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        chosen_grid(self)
-
     def trials(self, subject: Subject) -> list[Trial]:
-        corruptions, severities = chosen_grid(self)
+        corruptions, severities = self.grid()
         found = self._cell_folders()
         folders = {key: found[key] for name in corruptions for level in severities if (key := (name, level)) in found}
         if not folders:
