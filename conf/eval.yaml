@@ -1,5 +1,6 @@
 defaults:
   - _self_
+  - logger: csv # tensorboard and wandb also get the scores and pictures
   - hydra/quiet@hydra: default
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -17,6 +18,7 @@ data: # null: as in training
   val_split: null
   test_split: null # text only
   holdout: null # 0 scores the validation split of a run that held out a part of train
+  images: null # ADE20K only
   workers: auto
 attention:
   backend: auto

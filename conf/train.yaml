@@ -19,6 +19,7 @@ attention:
   name: ${hydra:runtime.choices.attention}
 
 seed: 0
+init_from: null # a run, a checkpoint or timm/<name>, whose weights the model starts from
 batch_size: 1024 # over all devices and accumulation steps
 max_device_batch: 256 # a device accumulates gradients above this
 ema:

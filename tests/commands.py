@@ -14,6 +14,11 @@ from robust_attention.cli import main
 CHECKOUT = Path(__file__).parents[1]
 TINY = ("model.width=16", "model.depth=2", "model.heads=1", "trainer.accelerator=cpu", "data.workers=0")
 TINY_LM = (*TINY, "experiment=wikitext103_mini", "model.context=8", "model.cutoffs=[10,20]", "batch_size=4")
+TINY_SEGMENTER = (
+    *TINY,
+    *("task=ade20k", "model=vit_digits", "model.image_size=32", "optim=small", "optim.reference_batch=null"),
+    *("batch_size=6", "trainer.check_val_every_n_epoch=50"),
+)
 
 
 def _words(words, keys):

@@ -106,3 +106,23 @@ def corpus(root, lines=60):
 
 
 LAYOUTS = [folders, kaggle, parquet, webdataset]
+
+
+def scene(seed, size=(48, 40)):
+    """An image and its raw mask: red is label 1, blue is 150, and a strip at the top is unlabelled."""
+    width, height = size
+    mask = np.ones((height, width), np.uint8)
+    mask[:, np.random.RandomState(seed).randint(width // 4, 3 * width // 4 + 1) :] = 150
+    image = np.where(mask[..., None] == 1, [200, 40, 40], [40, 40, 200]).astype(np.uint8)
+    mask[: height // 10] = 0
+    return Image.fromarray(image), Image.fromarray(mask)
+
+
+def scene_folders(root, counts=(6, 5)):
+    for offset, (split, count) in enumerate(zip(("training", "validation"), counts, strict=True)):
+        for index in range(count):
+            pair = scene([offset, index], (48 + 5 * index, 40))
+            for kind, suffix, content in zip(("images", "annotations"), ("jpg", "png"), pair, strict=True):
+                (root / kind / split).mkdir(parents=True, exist_ok=True)
+                content.save(root / kind / split / f"{index}.{suffix}")
+    return root

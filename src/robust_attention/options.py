@@ -27,6 +27,12 @@ def require_number(name: str, value: object, interval: str) -> float:
     return number
 
 
+def require_range(name: str, value: Any, interval: str, example: str) -> None:
+    ends = [require_number(f"An end of {name}", end, interval) for end in as_list(value)]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise UserError(f"{name} is {value}; give [least,most], such as {example}.")
+
+
 def require_multiple(name: str, value: int, part_name: str, part: int) -> None:
     if value % part:
         raise UserError(f"{name}={value} is no multiple of {part_name}={part}; change one of them.")
@@ -53,6 +59,14 @@ def require_known(owner: str, given: Iterable[str], known: Collection[str]) -> N
 def as_list(value: Any) -> list[Any]:
     """For options that take one value or several."""
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def distinct(name: str, value: Any, check: Callable[[str, Any], T]) -> list[T]:
+    """One value or several, each checked and kept once."""
+    values = [check(name, one) for one in as_list(value)]
+    if not values:
+        raise UserError(f"{name} is empty; give one value or more.")
+    return list(dict.fromkeys(values))
 
 
 def from_options(build: Callable[..., T], owner: str, options: object) -> T:

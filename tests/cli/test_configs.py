@@ -35,12 +35,9 @@ def compose(*overrides):
     ],
 )
 def test_every_shipped_config_makes_a_recipe(choice):
-    for_text = any(word in choice for word in ("=lm", "wikitext"))
-    assert build_recipe(compose(*["task=wikitext103"] * (for_text and "task=" not in choice), choice)).task in (
-        "digits",
-        "imagenet",
-        "wikitext103",
-    )
+    homes = {"=lm": "wikitext103", "wikitext": "wikitext103", "ade20k": "ade20k", "augment=segmenter": "ade20k"}
+    task = [f"task={task}" for word, task in homes.items() if word in choice and "task=" not in choice]
+    assert build_recipe(compose(*task, choice)).task in group_choices("task")
 
 
 def test_imagenet_defaults_to_the_whole_deit_recipe():

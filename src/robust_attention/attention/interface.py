@@ -42,6 +42,10 @@ class Variant(nn.Module):
     default_share_qk: ClassVar[bool] = False
     # If false, the host builds no query projection here, since it would never get a gradient.
     uses_queries: ClassVar[bool] = True
+    # 1 for a variant that needs `context.previous_values`; `layers=all` starts here.
+    first_layer: ClassVar[int] = 0
+    # Parameters that belong to particular tokens. They start afresh in a model that has others.
+    position_bound: ClassVar[Sequence[str]] = ()
 
     def __init__(self, site: Site) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """Which attention each layer of a model gets."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,20 +13,16 @@ from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.options import as_list, require_flag, require_integer, require_known
 
+Layers = Sequence[int] | int | str
+
 
 class AttentionPlan:
     """The variant `name` in `layers`, and softmax in the others. Unset settings take its defaults."""
 
     def __init__(
-        self,
-        depth: int,
-        /,
-        name: str,
-        layers: Sequence[int] | int | str | None = None,
-        share_qk: bool | None = None,
-        **options: Any,
+        self, depth: int, /, name: str, layers: Layers | None = None, share_qk: bool | None = None, **options: Any
     ) -> None:
-        self.name = name
+        self.name, self.depth = name, depth
         self._variant = variant = variant_class(name)
         defaults = variant_options(variant)
         require_known(f"attention={name}", options, [*HOST_SETTINGS[1:], *defaults])
@@ -34,10 +31,14 @@ class AttentionPlan:
             if value is inspect.Parameter.empty:
                 raise UserError(f"attention.{option} has no default; give it a value.")
 
-        self.layers = _layer_indices(variant.default_layers if layers is None else layers, depth)
-        self._everywhere = len(self.layers) == depth
+        self.layers = self._choose_layers("attention.layers", layers)
+        if not self.layers:
+            raise UserError(
+                f"attention.layers leaves {name} no layer of the model's {depth}; "
+                "give a list such as [0,1], or all, or a larger model.depth."
+            )
         self.share_qk = require_flag("attention.share_qk", variant.default_share_qk if share_qk is None else share_qk)
-        if self._everywhere and not self.share_qk and not variant.uses_queries:
+        if len(self.layers) == depth and not self.share_qk and not variant.uses_queries:
             raise UserError(
                 f"attention.share_qk=false would change nothing, for {name} uses no queries and is in "
                 "every layer; leave it out, or give fewer attention.layers."
@@ -52,8 +53,7 @@ class AttentionPlan:
 
     def settings(self) -> dict[str, Any]:
         """Every setting spelled out, in one form, so that equal plans have equal settings."""
-        layers = "all" if self._everywhere else self.layers
-        return {"name": self.name, "layers": layers, "share_qk": self.share_qk, **self.options}
+        return {"name": self.name, "layers": self._spell_layers(), "share_qk": self.share_qk, **self.options}
 
     def plugin_source(self) -> str | None:
         """A hash of the file of a variant from outside the package, whose code may change between runs."""
@@ -66,27 +66,75 @@ class AttentionPlan:
 
     def changed_settings(self) -> dict[str, Any]:
         """The settings that differ from the variant's defaults."""
-        variant = self._variant
-        usual_layers = self._everywhere if variant.default_layers == "all" else self.layers == [*variant.default_layers]
-        defaults = {"share_qk": variant.default_share_qk, **variant_options(variant)}
+        defaults = {"share_qk": self._variant.default_share_qk, **variant_options(self._variant)}
         changed = {key: value for key, value in self.settings().items() if value != defaults.get(key, value)}
-        return changed if usual_layers else {"layers": self.settings()["layers"], **changed}
+        return changed if self._in_usual_layers() else {"layers": self._spell_layers(), **changed}
+
+    def _possible_layers(self) -> list[int]:
+        return list(range(self._variant.first_layer, self.depth))
+
+    def _spell_layers(self) -> list[int] | str:
+        return "all" if self.layers == self._possible_layers() else self.layers
+
+    def _in_usual_layers(self) -> bool:
+        usual = self._variant.default_layers
+        return self.layers == (self._possible_layers() if usual == "all" else [*usual])
+
+    def _choose_layers(self, key: str, layers: Layers | None) -> list[int]:
+        layers = self._variant.default_layers if layers is None else layers
+        if layers == "all":
+            return self._possible_layers()
+        if isinstance(layers, str):
+            raise UserError(f"{key} is {layers!r}; give a list such as [0,1], or all.")
+        indices = sorted({require_integer(f"An entry of {key}", index, 0) for index in as_list(layers)})
+        first = self._variant.first_layer
+        if indices and indices[-1] >= self.depth:
+            raise UserError(
+                f"{key} names layer {indices[-1]}, but the model has {self.depth} layers; "
+                f"choose from {first} to {self.depth - 1}."
+            )
+        if indices and indices[0] < first:
+            raise UserError(
+                f"{key} names layer {indices[0]}, but {self.name} needs the values of the layer before it; "
+                f"choose layers from {first} on, or all."
+            )
+        return indices
+
+
+class EncoderDecoderPlan(AttentionPlan):
+    """The encoder's plan. `decoder` has the same variant and options in layers of its own, or in none."""
+
+    def __init__(
+        self,
+        depth: int,
+        decoder_depth: int,
+        /,
+        decoder_layers: Layers | None = None,
+        decoder_share_qk: bool | None = None,
+        **attention: Any,
+    ) -> None:
+        super().__init__(depth, **attention)
+        self.decoder: AttentionPlan = copy.copy(self)
+        self.decoder.depth = decoder_depth
+        self.decoder.layers = self.decoder._choose_layers("attention.decoder_layers", decoder_layers)
+        if decoder_share_qk is not None:
+            self.decoder.share_qk = require_flag("attention.decoder_share_qk", decoder_share_qk)
+
+    def encoder_settings(self) -> dict[str, Any]:
+        return super().settings()
+
+    def settings(self) -> dict[str, Any]:
+        decoder = {"decoder_layers": self.decoder._spell_layers(), "decoder_share_qk": self.decoder.share_qk}
+        return self.encoder_settings() | decoder
+
+    def changed_settings(self) -> dict[str, Any]:
+        unusual = {
+            "decoder_layers": not self.decoder._in_usual_layers(),
+            "decoder_share_qk": self.decoder.share_qk != self.share_qk,
+        }
+        return super().changed_settings() | {key: self.settings()[key] for key in unusual if unusual[key]}
 
 
 def _typed_like(default: Any, value: Any) -> Any:
     """`lam=4` and `lam=4.0` are one experiment."""
     return float(value) if type(default) is float and type(value) is int else value
-
-
-def _layer_indices(layers: Sequence[int] | int | str, depth: int) -> list[int]:
-    if layers == "all":
-        return list(range(depth))
-    if isinstance(layers, str) or not as_list(layers):
-        raise UserError(f"attention.layers is {layers!r}; give a list such as [0,1], or all.")
-    indices = sorted({require_integer("An entry of attention.layers", i, 0) for i in as_list(layers)})
-    if indices[-1] >= depth:
-        raise UserError(
-            f"attention.layers names layer {indices[-1]}, but the model has {depth} layers; "
-            f"choose from 0 to {depth - 1}."
-        )
-    return indices

@@ -31,7 +31,9 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 _GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger", "experiment", "debug")
 # Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
 _OPEN_KEY = re.compile(r"(attention|trainer|suites)\.[\w.]+=")
-_PATH_KEY = re.compile(r"(\+{0,2}(?:checkpoint|run_dir|runs_root|[\w.]+\.(?:root|source|classes))=)(.*)", re.DOTALL)
+_PATH_KEY = re.compile(
+    r"(\+{0,2}(?:checkpoint|init_from|run_dir|runs_root|[\w.]+\.(?:root|source|classes))=)(.*)", re.DOTALL
+)
 
 
 def run_hydra(name: str, words: Sequence[str], job: Callable[[Config], None]) -> None:
@@ -76,7 +78,7 @@ def group_choices(group: str) -> list[str]:
 def _plain(config: DictConfig, name: str) -> Config:
     content: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     own = OmegaConf.load(CONF / f"{name}.yaml")
-    groups = _GROUPS if name == "train" else ()
+    groups = _GROUPS if name == "train" else ("logger",)
     require_known(name, content, [*groups, *(str(key) for key in own if key not in ("defaults", "hydra"))])
     return content
 

@@ -14,7 +14,7 @@ from robust_attention.cli.train_job import require_one_process_in_sweeps
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
 from robust_attention.models.checkpoints import names_timm_model
-from robust_attention.options import as_list, require_integer, require_known
+from robust_attention.options import as_list, from_options, require_integer, require_known
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.ranks import Ranks
@@ -25,13 +25,14 @@ from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import Trial
 from robust_attention.runs import RunFolder, expand, find_runs
 from robust_attention.training.devices import Devices, find_devices
+from robust_attention.training.loggers import LoggerOptions
 
 log = logging.getLogger(__name__)
 
 _GROUP_KEYS = {
     "attention": ("backend",),
     "trainer": ("accelerator", "devices", "num_nodes", "precision"),
-    "data": ("root", "val_split", "test_split", "holdout", "workers"),
+    "data": ("root", "val_split", "test_split", "holdout", "images", "workers"),
 }
 
 
@@ -40,6 +41,7 @@ def evaluate(config: Config) -> None:
     for group, keys in _GROUP_KEYS.items():
         require_known(f"In eval, {group}", config[group], keys)
     require_integer("batch_size", config["batch_size"])
+    _logger(config)
     chosen = list(map(require_suite, as_list(config["suite"])))
     for name in config["suites"] if isinstance(config["suites"], dict) else ():
         if require_suite(name) not in chosen:
@@ -130,9 +132,16 @@ def _score(plan: _Plan, config: Config, devices: Devices) -> None:
     scorer = Scorer(_start_ranks(config["trainer"], devices), config["batch_size"], workers, devices.dtype)
     evaluation = Evaluation(plan.candidate, plan.book, scorer)
     log.info("\n".join([_describe_weights(plan.candidate), *evaluation.backends]))
-    log.info("\n%s\n", score_table(evaluation.run(plan.trials)))
+    records = evaluation.run(plan.trials)
+    with _logger(config).open(plan.book.folder.path, scorer.ranks.index) as destination:
+        destination.log_scores(records)
+    log.info("\n%s\n", score_table(records))
     counts = evaluation.cells_scored, evaluation.cells_reused
     log.info("Cells: %d scored, %d already done. Results: %s", *counts, plan.book.folder.results_file)
+
+
+def _logger(config: Config) -> LoggerOptions:
+    return from_options(LoggerOptions, "logger", config["logger"])
 
 
 def _start_ranks(trainer: dict[str, Any], devices: Devices) -> Ranks:

@@ -28,6 +28,8 @@ def suite_options(name: str, task: str, *layers: Mapping[str, Any]) -> dict[str,
     """The shipped defaults, under each layer of `suites.*` in turn."""
     own_file = f"suites/{task}/{name}.yaml"
     options = read_config(own_file if (CONF / own_file).is_file() else f"suites/{name}.yaml")
+    if (CONF / (shared_file := f"suites/{task}/_all.yaml")).is_file():
+        options |= read_config(shared_file)
     for layer in layers:
         given = layer.get(name, {})
         if not isinstance(given, Mapping):

@@ -7,25 +7,28 @@ from typing import Any, NamedTuple
 
 from robust_attention.cli.composing import Config
 from robust_attention.cli.suites import absolute, default_root
+from robust_attention.data.ade20k import SceneData
 from robust_attention.data.augmentation import Augmentation
 from robust_attention.data.corpus import Corpus
 from robust_attention.data.hub import HUB_PREFIX, split_name
+from robust_attention.data.scene_crops import SceneAugmentation
 from robust_attention.data.splits import ImageData
 from robust_attention.errors import UserError
 from robust_attention.models.decoder import DecoderShape
+from robust_attention.models.segmenter import SegmenterShape
 from robust_attention.models.vit import ViTShape
 from robust_attention.options import from_options, require_choice
-from robust_attention.robustness.subject import Subject, TextSubject
+from robust_attention.robustness.subject import SceneSubject, Subject, TextSubject
 from robust_attention.training.classification import Classification, ClassificationRecipe
 from robust_attention.training.language import LanguageModelling, LanguageRecipe
-from robust_attention.training.launch import Launch
 from robust_attention.training.module import TaskModule
-from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+from robust_attention.training.optimiser import EmaOptions, OptimiserOptions, SgdOptions
+from robust_attention.training.segmentation import Segmentation, SegmentationRecipe
 
 
 class Task(NamedTuple):
     recipe: Callable[[Config], Any]
-    module: Callable[[Any, Launch], TaskModule]
+    module: Callable[..., TaskModule]  # from a recipe, a launch and perhaps a parent
     # From the task's name, a model, its training run's `data.*` and the user's changes to those.
     subject: Callable[[str, Any, Config, Config], Any]
     architecture: str
@@ -39,7 +42,9 @@ def _shared(config: Config) -> Config:
     return {
         "task": config["task"],
         "attention": config["attention"],
-        "optimiser": from_options(OptimiserOptions, "optim", config["optim"]),
+        "optimiser": from_options(
+            SgdOptions if "name" in config["optim"] else OptimiserOptions, "optim", config["optim"]
+        ),
         "ema": from_options(EmaOptions, "ema", config["ema"]),
     }
 
@@ -64,6 +69,15 @@ def _language_recipe(config: Config) -> LanguageRecipe:
     return LanguageRecipe(
         shape=from_options(DecoderShape, "model", config["model"]),
         data=from_options(Corpus, "data", _without(config["data"], "workers")),
+        **_shared(config),
+    )
+
+
+def _segmentation_recipe(config: Config) -> SegmentationRecipe:
+    return SegmentationRecipe(
+        shape=from_options(SegmenterShape, "model", config["model"]),
+        data=from_options(SceneData, "data", _without(config["data"], "workers")),
+        augmentation=from_options(SceneAugmentation, "augment", config.get("augment")),
         **_shared(config),
     )
 
@@ -108,9 +122,16 @@ def _text_subject(task: str, model: Any, trained: Config, changes: Config) -> Te
     )
 
 
+def _scene_subject(task: str, model: Any, trained: Config, changes: Config) -> SceneSubject:
+    data = SceneData(**_data_options(SceneData, task, trained, changes))
+    same_split = split_name(data.val_split) == split_name(trained.get("val_split"))
+    return SceneSubject(model, data, same_split, trained.get("fingerprint"))
+
+
 _IMAGES = Task(_classification_recipe, Classification, _image_subject, "vit")
 _TASKS = {
     "digits": _IMAGES,
     "imagenet": _IMAGES,
     "wikitext103": Task(_language_recipe, LanguageModelling, _text_subject, "lm"),
+    "ade20k": Task(_segmentation_recipe, Segmentation, _scene_subject, "segmenter"),
 }

@@ -4,14 +4,15 @@ import logging
 import shlex
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
-from robust_attention.attention import AttentionPlan
 from robust_attention.cli.composing import Config, in_sweep
 from robust_attention.cli.console import quieten_libraries
 from robust_attention.cli.suites import absolute, build_suites, default_root
 from robust_attention.cli.tasks import task_named
 from robust_attention.errors import UserError
+from robust_attention.models.parents import Parent
 from robust_attention.options import as_list, from_options
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.evaluation import Evaluation
@@ -26,6 +27,7 @@ from robust_attention.training.fit import fit
 from robust_attention.training.launch import Launch
 from robust_attention.training.loggers import LoggerOptions
 from robust_attention.training.module import TaskModule
+from robust_attention.training.run_log import RunLog
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +47,13 @@ def train(config: Config) -> None:
         checkpoint_minutes=config["checkpoint_minutes"],
     )
     require_one_process_in_sweeps(launch.devices.ranks)
-    for variant in AttentionPlan(recipe.shape.depth, **recipe.attention).variants(recipe.shape.site):
+    for variant in recipe.shape.plan(recipe.attention).variants(recipe.shape.site):
         variant.describe(launch.devices.device, launch.devices.dtype)  # A back end that cannot run here says so now.
     suites = build_suites(["clean", *as_list(config["suite"])], recipe.task, config["suites"])
     if config["suites"]:  # The options of other suites are checked too, since `eval` will take them from here.
         build_suites(list(config["suites"]), recipe.task, config["suites"])
 
-    module = task.module(recipe, launch)
+    module = task.module(recipe, launch, None if config["init_from"] is None else Parent.load(config["init_from"]))
     subject = task.subject(recipe.task, module.model, module.settings["data"] | config["data"], {})
     trials = [trial for suite in suites for trial in suite.trials(subject)]
     for text in (text for trial in trials for text in trial.warnings):
@@ -59,7 +61,13 @@ def train(config: Config) -> None:
     folder = _run_folder(config, module, task.architecture)
     config |= {"attention": module.network.plan.settings(), "run_dir": str(folder.path)}
 
-    progress = fit(module, folder, logger, config)
+    progress = fit(
+        module,
+        folder,
+        logger,
+        config,
+        partial(_score, folder, trials, launch, config["attention"].get("backend", "auto")),
+    )
     if progress.step < progress.total_steps:
         log.info(
             "Stopped at step %s of %s. The same command goes on from there.",
@@ -67,7 +75,6 @@ def train(config: Config) -> None:
             progress.total_steps,
         )
         return
-    _score(folder, trials, launch, config["attention"].get("backend", "auto"))
     script = Path(sys.argv[0])
     usual = {
         "train.py": f"python {shlex.quote(str(script.with_name('eval.py')))}",
@@ -85,7 +92,9 @@ def require_one_process_in_sweeps(ranks: int) -> None:
 
 
 def _resolve_paths(config: Config) -> None:
-    data = config["data"]
+    if config["init_from"] == "required":
+        raise UserError("This experiment starts from trained weights; add init_from=<run>, or null for random ones.")
+    data, config["init_from"] = config["data"], absolute(config["init_from"])
     if data["root"] is None and data.get("source") != "digits":
         data["root"] = default_root(config["task"])
     data["root"] = absolute(data["root"])
@@ -105,12 +114,15 @@ def _run_folder(config: Config, module: TaskModule, architecture: str) -> RunFol
     return RunFolder(Path(str(config["runs_root"])).expanduser() / config["task"] / name / f"seed{config['seed']}")
 
 
-def _score(folder: RunFolder, trials: list[Trial], launch: Launch, backend: str) -> None:
+def _score(folder: RunFolder, trials: list[Trial], launch: Launch, backend: str, destination: RunLog) -> None:
     """From the saved file and in float32, so that `eval` repeats the numbers."""
     candidate = Candidate.load(str(folder.last_checkpoint), backend=backend)
     ranks = Ranks.current(launch.devices.device)
     if ranks.count == 1 and launch.devices.rank > 0:
         return  # A finished run starts no process group, so its first rank scores alone.
     scorer = Scorer(ranks, min(launch.batch.per_device, Scorer.batch_size), launch.workers)
-    records = Evaluation(candidate, ScoreBook(folder), scorer).run(trials)
+    evaluation = Evaluation(candidate, ScoreBook(folder), scorer)
+    records = evaluation.run(trials)
+    if evaluation.cells_scored:
+        destination.log_scores(records)
     log.info("\n%s\n", score_table(records))

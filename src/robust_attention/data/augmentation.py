@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.seeding import seed_cpu
 from robust_attention.errors import UserError
-from robust_attention.options import as_list, require_integer, require_number
+from robust_attention.options import require_integer, require_number, require_range
 
 _RAND_AUGMENT = re.compile(r"rand(-(m|n|mmax|inc)\d+|-(mstd|p)\d+(\.\d+)?)*")
 
@@ -34,9 +34,7 @@ class Augmentation:
     repeats: int = 3
 
     def __post_init__(self) -> None:
-        scale = [require_number("An end of augment.crop_scale", end, "(0, 1]") for end in as_list(self.crop_scale)]
-        if len(scale) != 2 or scale[0] > scale[1]:
-            raise UserError(f"augment.crop_scale is {self.crop_scale}; give [least,most], such as [0.08,1].")
+        require_range("augment.crop_scale", self.crop_scale, "(0, 1]", "[0.08,1]")
         for name in ("flip", "erasing", "label_smoothing"):
             require_number(f"augment.{name}", getattr(self, name), "[0, 1]")
         for name in ("color_jitter", "mixup", "cutmix"):

@@ -84,6 +84,7 @@ class DatasetSplits:
 
     root: str
     default_configs: Mapping[str, str] = field(default_factory=dict)
+    hub_options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # for some names on the Hub
 
     def origin(self, split: str) -> str:
         return f"the split '{split}' of {self.root}"
@@ -92,7 +93,7 @@ class DatasetSplits:
         import datasets
 
         if HUB_PREFIX.match(self.root):
-            return split in self._ask(datasets.get_dataset_split_names, *self._hub_name())
+            return split in self._ask_hub(datasets.get_dataset_split_names)
         return bool(self.shards(split))
 
     def find(self, names: Sequence[str], key: str) -> str:
@@ -113,7 +114,7 @@ class DatasetSplits:
         import datasets
 
         if HUB_PREFIX.match(self.root):
-            return self._ask(datasets.load_dataset, *self._hub_name(), split=split)
+            return self._ask_hub(datasets.load_dataset, split=split)
         shards = self.shards(split)
         if len({shard.suffix for shard in shards}) > 1:
             raise UserError(f"{self.root} mixes parquet and tar files; keep one kind in that folder.")
@@ -131,9 +132,10 @@ class DatasetSplits:
                 raise UserError(f"There are no rows in {self.origin(split)}; give a split with some.")
         return self._ask(datasets.load_dataset, builder, version, data_files=files, split="train")
 
-    def _hub_name(self) -> tuple[str, str | None]:
+    def _ask_hub(self, function: Any, **options: Any) -> Any:
         name, _, config = HUB_PREFIX.sub("", self.root, count=1).partition(":")
-        return name, config or self.default_configs.get(name)
+        config_name = config or self.default_configs.get(name)
+        return self._ask(function, name, config_name, **self.hub_options.get(name, {}), **options)
 
     def _ask(self, function: Any, *arguments: Any, **options: Any) -> Any:
         try:

@@ -1,8 +1,20 @@
 """Models, and their weight files."""
 
-from robust_attention.models.checkpoints import Model, load_model
+from robust_attention.models.checkpoints import load_model
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
+from robust_attention.models.kinds import Model
 from robust_attention.models.language_model import LanguageModel
+from robust_attention.models.segmentation_model import SegmentationModel
+from robust_attention.models.segmenter import Segmenter
 from robust_attention.models.vit import VisionTransformer
 
-__all__ = ["ImageClassifier", "LanguageModel", "Model", "Preprocessing", "VisionTransformer", "load_model"]
+__all__ = [
+    "ImageClassifier",
+    "LanguageModel",
+    "Model",
+    "Preprocessing",
+    "SegmentationModel",
+    "Segmenter",
+    "VisionTransformer",
+    "load_model",
+]

@@ -15,8 +15,12 @@ from torch import Tensor, nn
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
 from robust_attention.models.decoder import Decoder, DecoderShape
+from robust_attention.models.kinds import Model, Network
 from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model
+from robust_attention.models.segmentation_model import SegmentationModel, WindowPreprocessing
+from robust_attention.models.segmenter import Segmenter, SegmenterShape
+from robust_attention.models.states import misfits_of
 from robust_attention.models.vit import VisionTransformer, ViTShape
 from robust_attention.options import require_choice
 from robust_attention.runs import RunFolder, require_format_version
@@ -24,8 +28,6 @@ from robust_attention.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 WEIGHTS_KEYS = {"raw": "state_dict", "ema": "ema_state_dict"}
-
-Model = ImageClassifier | LanguageModel
 
 
 def load_model(path: str | os.PathLike[str], *, weights: str = "raw", backend: str = "auto") -> Model:
@@ -62,13 +64,14 @@ def checkpoint_file(path: Path) -> Path:
 def model_entries(model: Model) -> dict[str, Any]:
     """The part of a checkpoint that `model_from_checkpoint` reads."""
     network = model.network
-    assert isinstance(network, VisionTransformer | Decoder)
+    assert isinstance(network, Network)
     stored: dict[str, Any] = {"shape": asdict(network.shape), "attention": network.plan.settings()}
     if isinstance(model, LanguageModel):
         # One text, which loads far sooner than a list of a quarter of a million.
         stored |= {"architecture": "decoder", "vocabulary": "\n".join(model.vocabulary.words)}
     else:
-        stored |= {"architecture": "vit", "classes": list(model.classes), "preprocessing": asdict(model.preprocessing)}
+        stored["architecture"] = "segmenter" if isinstance(model, SegmentationModel) else "vit"
+        stored |= {"classes": list(model.classes), "preprocessing": asdict(model.preprocessing)}
     return {"format_version": FORMAT_VERSION, "state_dict": network.state_dict(), "model": stored}
 
 
@@ -79,6 +82,9 @@ def _build(stored: dict[str, Any], attention: dict[str, Any], file: Path) -> Mod
     if stored["architecture"] == "vit":
         network = VisionTransformer(ViTShape(**stored["shape"]), len(stored["classes"]), attention)
         return ImageClassifier(network, stored["classes"], Preprocessing(**stored["preprocessing"]))
+    if stored["architecture"] == "segmenter":
+        segmenter = Segmenter(SegmenterShape(**stored["shape"]), len(stored["classes"]), attention)
+        return SegmentationModel(segmenter, stored["classes"], WindowPreprocessing(**stored["preprocessing"]))
     raise UserError(f"{file} holds a model of the kind '{stored['architecture']}'; upgrade robust-attention.")
 
 
@@ -120,9 +126,7 @@ def model_from_checkpoint(
     with torch.random.fork_rng(devices=[]):
         model = _build(stored, attention, file)
 
-    wanted = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
-    found = {name: tensor.shape for name, tensor in state.items()}
-    if misfits := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+    if misfits := misfits_of(model.network, state):
         raise UserError(f"The weights in {file} do not fit its model ({some_of(misfits)}); use an unedited copy.")
     model.network.load_state_dict(state)
     return model.eval()

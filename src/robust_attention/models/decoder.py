@@ -39,6 +39,9 @@ class DecoderShape:
     def site(self, layer: int) -> Site:
         return Site(self.heads, self.width // self.heads, self.context, layer, causal=True)
 
+    def plan(self, attention: Mapping[str, Any]) -> AttentionPlan:
+        return AttentionPlan(self.depth, **attention)
+
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
     """All sines, then all cosines."""
@@ -53,7 +56,7 @@ class Decoder(nn.Module):
     def __init__(self, shape: DecoderShape, words: int, attention: Mapping[str, Any]) -> None:
         super().__init__()
         self.shape = shape
-        self.plan = AttentionPlan(shape.depth, **attention)
+        self.plan = shape.plan(attention)
         self.embedding = nn.Embedding(words, shape.width)
         self.drop = nn.Dropout(shape.dropout)
         self.blocks = nn.ModuleList(

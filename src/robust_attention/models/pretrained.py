@@ -1,18 +1,60 @@
-"""Pretrained timm classifiers, with their own classes and preprocessing."""
+"""Pretrained timm models, with their own classes and preprocessing."""
 
 import difflib
+from typing import Any
 
 import timm
+import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+from timm.models.vision_transformer import VisionTransformer as TimmViT
 from torch import nn
 
-from robust_attention.errors import UserError, first_line
+from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
+from robust_attention.models.states import misfits_of
+from robust_attention.models.vit import VisionTransformer, ViTShape
 
 TIMM_PREFIX = "timm/"
 
 
 def load_timm_model(path: str) -> ImageClassifier:
+    network = _download(path)
+    if not (classes := _classes(network)):
+        raise UserError(f"{path} has no ImageNet head; choose weights whose name ends in in1k.")
+    return ImageClassifier(network, classes, _preprocessing(network, path)).eval()
+
+
+def load_timm_vit(path: str) -> ImageClassifier:
+    """A plain timm ViT as one of ours. Without an ImageNet head, it has no classes."""
+    network = _download(path).eval()
+    view, classes = _preprocessing(network, path), _classes(network)
+    advice = "start from a plain one, such as timm/deit_tiny_patch16_224"
+    if not isinstance(network, TimmViT):
+        raise UserError(f"{path} is no vision transformer; {advice}.")
+    first: Any = network.blocks[0]
+    shape = ViTShape(
+        image_size=view.image_size,
+        patch_size=network.patch_embed.patch_size[0],
+        width=network.embed_dim,
+        depth=len(network.blocks),
+        heads=first.attn.num_heads,
+        mlp_ratio=first.mlp.fc1.out_features / network.embed_dim,
+    )
+    state = {name: value for name, value in network.state_dict().items() if classes or not name.startswith("head.")}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        own = VisionTransformer(shape, len(classes), {"name": "softmax"}).eval()
+        if misfits := misfits_of(own, state):
+            raise UserError(f"{path} has parts that our ViT lacks or has otherwise ({some_of(misfits)}); {advice}.")
+        own.load_state_dict(state)
+        # Equal names and shapes do not rule out another activation or norm.
+        images = torch.randn(1, 3, view.image_size, view.image_size)
+        expected = network.forward_features(images)
+        if (own.norm(own.encode(images)[0]) - expected).norm() > 1e-3 * expected.norm():
+            raise UserError(f"{path} computes other features than our ViT does with its weights; {advice}.")
+    return ImageClassifier(own, classes, view).eval()
+
+
+def _download(path: str) -> nn.Module:
     name = path.removeprefix(TIMM_PREFIX)
     known = timm.list_pretrained()
     if name not in known and name not in {tagged.partition(".")[0] for tagged in known}:
@@ -20,30 +62,22 @@ def load_timm_model(path: str) -> ImageClassifier:
         advice = f"try {', '.join(close)}" if close else "see timm.list_pretrained()"
         raise UserError(f"timm has no pretrained model '{name}'; {advice}.")
     try:
-        network = timm.create_model(name, pretrained=True)
+        return timm.create_model(name, pretrained=True)
     except Exception as error:  # The Hub client's errors share no base class.
         raise UserError(
             f"The weights of {path} could not be fetched ({first_line(error)}); check the network, "
             "or fill the Hugging Face cache on a machine that has one."
         ) from error
 
+
+def _preprocessing(network: nn.Module, path: str) -> Preprocessing:
     config = resolve_model_data_config(network)
     _, height, width = config["input_size"]
     if height != width:
         raise UserError(f"{path} takes {height}×{width} images; choose a model with square input.")
-    preprocessing = Preprocessing(
-        height,
-        config["crop_pct"],
-        config["interpolation"],
-        config["crop_mode"],
-        config["mean"],
-        config["std"],
-    )
-    return ImageClassifier(network, _classes(network, path), preprocessing).eval()
+    return Preprocessing(height, *(config[key] for key in ("crop_pct", "interpolation", "crop_mode", "mean", "std")))
 
 
-def _classes(network: nn.Module, path: str) -> list[str]:
+def _classes(network: nn.Module) -> list[str]:
     subset = infer_imagenet_subset(network)
-    if subset is None:
-        raise UserError(f"{path} has no ImageNet head; choose weights whose name ends in in1k.")
-    return ImageNetInfo(subset).label_names()
+    return [] if subset is None else ImageNetInfo(subset).label_names()

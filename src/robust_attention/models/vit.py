@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from timm.layers import PatchEmbed, trunc_normal_
+from timm.layers import PatchEmbed, resample_abs_pos_embed, trunc_normal_
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
 from robust_attention.models.blocks import NORM_EPS, Block, Extras, check_block_options, host_modules, run_blocks
@@ -36,9 +37,23 @@ class ViTShape:
         require_choice("model.init", self.init, ("timm", "torch"))
         require_multiple("model.image_size", self.image_size, "model.patch_size", self.patch_size)
 
+    @property
+    def grid(self) -> int:
+        return self.image_size // self.patch_size
+
     def site(self, layer: int) -> Site:
-        tokens = (self.image_size // self.patch_size) ** 2 + 1
-        return Site(self.heads, self.width // self.heads, tokens, layer)
+        return Site(self.heads, self.width // self.heads, self.grid**2 + 1, layer)
+
+    def plan(self, attention: Mapping[str, Any]) -> AttentionPlan:
+        return AttentionPlan(self.depth, **attention)
+
+
+def initialise_linear_layers(model: nn.Module) -> None:
+    for module in host_modules(model):
+        if isinstance(module, nn.Linear):
+            trunc_normal_(module.weight, std=0.02)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
 
 
 class VisionTransformer(nn.Module):
@@ -47,7 +62,7 @@ class VisionTransformer(nn.Module):
     def __init__(self, shape: ViTShape, num_classes: int, attention: Mapping[str, Any]) -> None:
         super().__init__()
         self.shape = shape
-        self.plan = AttentionPlan(shape.depth, **attention)
+        self.plan = shape.plan(attention)
         self.patch_embed = PatchEmbed(shape.image_size, shape.patch_size, embed_dim=shape.width)
         self.cls_token = nn.Parameter(torch.empty(1, 1, shape.width))
         self.pos_embed = nn.Parameter(torch.empty(1, shape.site(0).tokens, shape.width))
@@ -62,25 +77,36 @@ class VisionTransformer(nn.Module):
             for layer in range(shape.depth)
         )
         self.norm = nn.LayerNorm(shape.width, eps=NORM_EPS)
-        self.head = nn.Linear(shape.width, num_classes)
+        self.head = nn.Linear(shape.width, num_classes) if num_classes else nn.Identity()
 
         trunc_normal_(self.pos_embed, std=0.02)
         if shape.init == "timm":
             nn.init.normal_(self.cls_token, std=1e-6)
-            for module in host_modules(self):
-                if isinstance(module, nn.Linear):
-                    trunc_normal_(module.weight, std=0.02)
-                    nn.init.zeros_(module.bias)
+            initialise_linear_layers(self)
         else:
             trunc_normal_(self.cls_token, std=0.02)
 
     def no_weight_decay(self) -> set[str]:
         return {"pos_embed", "cls_token"}
 
-    def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
-        patches = self.patch_embed(images)
+    def encode(self, images: Tensor) -> tuple[Tensor, Extras]:
+        """The last block's tokens, the class token first."""
+        return self._run(self.patch_embed(images), self.pos_embed)
+
+    def feature_map(self, images: Tensor) -> tuple[Tensor, Extras]:
+        """The patches' final features, [B, C, h, w]. Positions are resized for images of another size."""
+        shape, (height, width) = self.shape, images.shape[2:]
+        patches = self.patch_embed.proj(pad(images, (0, -width % shape.patch_size, 0, -height % shape.patch_size)))
+        grid = list(patches.shape[2:])
+        x, extras = self._run(patches.flatten(2).mT, resample_abs_pos_embed(self.pos_embed, grid))
+        return self.norm(x[:, 1:]).mT.unflatten(2, grid), extras
+
+    def _run(self, patches: Tensor, positions: Tensor) -> tuple[Tensor, Extras]:
         x = torch.cat([self.cls_token.expand(patches.shape[0], -1, -1), patches], dim=1)
-        x, extras = run_blocks(self.blocks, self.pos_drop(x + self.pos_embed))
+        return run_blocks(self.blocks, self.pos_drop(x + positions))
+
+    def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
+        x, extras = self.encode(images)
         return self.head(self.norm(x[:, 0])), extras
 
     def forward(self, images: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class Candidate:
             "seed": made["seed"],
             "settings": made["settings"],
             "training": {**progress, "environment": made["environment"]},
+            **({"parent": made["parent"]} if made.get("parent") else {}),
         }
         return cls(model, file, which, run, made["config"], backend)
 

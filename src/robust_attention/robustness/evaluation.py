@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -61,7 +60,10 @@ class Evaluation:
             return saved
         title = score_title(trial.suite, trial.protocol) + f": {cell.name}" * (len(trial.cells) > 1)
         outcome = cell.score(self._model, self._scorer, title)
-        fresh = {"outcome": asdict(outcome), "environment": self._environment | {"time": now()}}
+        fresh: dict[str, Any] = {"outcome": outcome.stored(), "environment": self._environment | {"time": now()}}
+        if (picture := outcome.picture) is not None:
+            name = f"{trial.suite}/{cell.name.replace('/', '-')}" if not cell.reference else f"clean/{cell.name}"
+            fresh["picture"] = self._ranks.on_first(lambda: self._book.write_picture(f"{name}-{key[:8]}", picture))
         self._ranks.on_first(lambda: self._book.write_cell(key, fresh))
         self.cells_scored += 1
         log.info("Scored %s on %s %s.", title, f"{outcome.samples:,}", cell.unit)
@@ -85,9 +87,12 @@ class Evaluation:
             "warnings": trial.warnings + list(dict.fromkeys(t for one in outcomes.values() for t in one.warnings())),
             "weights": weights | {"chosen_on_scored_split": bool(weights.get("chosen_by")) and trial.on_chosen_split},
             "cells": {
-                name: outcome.summary() | ({} if name in counted else {"reference": True})
+                name: outcome.summary()
+                | ({} if name in counted else {"reference": True})
+                | ({"picture": finished[name]["picture"]} if "picture" in finished[name] else {})
                 for name, outcome in outcomes.items()
             },
+            **trial.details(outcomes),
             "per_sample": {name: outcome.per_sample() for name, outcome in outcomes.items()},
             "requested": now(),
             "environment": max((finished[name]["environment"] for name in counted), key=lambda one: one["time"]),

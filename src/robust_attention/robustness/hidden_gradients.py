@@ -4,7 +4,8 @@ The signs are those of Athalye, Carlini and Wagner, arXiv:1802.00420. Attacks ar
 both saw, and an image counts as surviving only if it was also classified correctly when clean.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import count
 from typing import Any
 
 from scipy.stats import binomtest
@@ -34,7 +35,7 @@ def _setting(record: Record) -> tuple[Any, ...]:
         protocol["threat"]["norm"],
         protocol["threat"]["budget"],
         protocol["space"],
-        protocol.get("autocast"),
+        *(protocol.get(key) for key in ("autocast", "stride", "scales", "flip")),
     )
     return weights["hash"], weights.get("chosen_by"), record["per_sample"]["attacked"]["population"], *threat
 
@@ -43,6 +44,14 @@ def survivors(record: Record) -> dict[int, bool]:
     attacked, clean = record["per_sample"]["attacked"], record["per_sample"]["clean"]
     indices = attacked["indices"] or range(len(attacked["correct"]))
     return {i: a == c == "1" for i, a, c in zip(indices, attacked["correct"], clean["correct"], strict=True)}
+
+
+def _what_is_left(record: Record) -> Mapping[int, int]:
+    """For each image, whether it survived, or how many of its pixels are right."""
+    attacked = record["per_sample"]["attacked"]
+    if "correct" in attacked:
+        return survivors(record)
+    return dict(zip(attacked["indices"] or count(), attacked["correct_pixels"], strict=False))
 
 
 def _access(record: Record) -> str:
@@ -62,18 +71,21 @@ def _signs(record: Record, peers: list[Record]) -> Iterator[str]:
         yield f"they vanish on {flat:,} of {cell['samples']:,} images. Run square, or a transfer attack."
     if record["suite"] != "pgd":
         return
-    own = survivors(record)
+    own = _what_is_left(record)
     for rival in peers:
         if rival["suite"] != "fgsm" and _access(rival) not in ("queries", "none", "transfer"):
             continue
-        theirs = survivors(rival)
+        theirs = _what_is_left(rival)
         shared = own.keys() & theirs.keys()
-        only_rival = sum(own[i] and not theirs[i] for i in shared)
-        only_pgd = sum(theirs[i] and not own[i] for i in shared)
+        only_rival = sum(own[i] > theirs[i] for i in shared)
+        only_pgd = sum(theirs[i] > own[i] for i in shared)
         # McNemar's exact test: only the images on which the two attacks disagree carry evidence.
         if only_rival and binomtest(only_rival, only_rival + only_pgd, 0.5, "greater").pvalue < _SIGNIFICANCE:
-            yield (
-                f"{attack_name(rival)} is stronger than pgd at {spell_budget(record['protocol']['eps'])}; "
+            evidence = (
                 f"it alone breaks {only_rival:,} of {len(shared):,} images, and pgd alone {only_pgd:,}. "
                 "Report worst_case."
+                if "top1" in cell
+                else f"it leaves fewer pixels right in {only_rival:,} of {len(shared):,} images, "
+                f"and pgd in {only_pgd:,}. Report the lower score."
             )
+            yield f"{attack_name(rival)} is stronger than pgd at {spell_budget(record['protocol']['eps'])}; {evidence}"

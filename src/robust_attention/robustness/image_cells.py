@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -44,6 +44,9 @@ class MaskedClassifier(nn.Module):
         self.model, self.classes, self.dtype = model, tuple(classes), dtype
         place = {name: index for index, name in enumerate(model.classes)}
         self.columns = torch.tensor([place[name] for name in classes], device=model.mean.device)
+
+    def around(self, other: ImageClassifier) -> Self:
+        return type(self)(other, self.classes, self.dtype)
 
     def forward(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, self.dtype, enabled=self.dtype != torch.float32):

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from PIL import Image
 
+from robust_attention.files import atomic_write
 from robust_attention.hashing import digest
 from robust_attention.runs import RunFolder, read_versioned, write_versioned
 from robust_attention.settings import canonical
@@ -35,6 +37,13 @@ class ScoreBook:
 
     def write_cell(self, key: str, content: dict[str, Any]) -> None:
         write_versioned(self._cell_file(key), content)
+
+    def write_picture(self, name: str, picture: Image.Image) -> str:
+        """Its path within the run's folder."""
+        path = f"pictures/{name}.png"
+        with atomic_write(self.folder.path / path) as stream:
+            picture.save(stream, "PNG")
+        return path
 
     def _cell_file(self, key: str) -> Path:
         return self.folder.path / "cells" / f"{key}.json"

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from robust_attention.data.ade20k import SceneData
 from robust_attention.data.corpus import Corpus
 from robust_attention.data.crops import Crop, evaluation_crop
 from robust_attention.data.images import LabelledImages
+from robust_attention.data.scenes import Scenes
 from robust_attention.data.splits import ImageData
 from robust_attention.data.wordnet import imagenet_classes
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
-from robust_attention.models import ImageClassifier, LanguageModel
+from robust_attention.models import ImageClassifier, LanguageModel, SegmentationModel
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,26 @@ class TextSubject:
     data: Corpus
     chosen_split: str | None = None  # the training run's `data.val_split`
     trained_on: str | None = None  # the fingerprint of its training text
+
+
+@dataclass(frozen=True)
+class SceneSubject:
+    model: SegmentationModel
+    data: SceneData
+    same_split: bool = True  # whether `data` validates on what the training run did
+    trained_on: str | None = None  # the fingerprint of its training images
+
+    @property
+    def image_size(self) -> int:
+        return self.model.preprocessing.image_size
+
+    @cached_property
+    def scenes(self) -> Scenes:
+        return self.data.validation()
+
+    @cached_property
+    def has_seen_them(self) -> bool:
+        return self.data.validates_on_training_split or self.scenes.fingerprint() == self.trained_on
 
 
 def model_crop(model: ImageClassifier) -> Crop:

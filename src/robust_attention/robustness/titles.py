@@ -13,6 +13,9 @@ METRIC_NAMES = {
     "aupr": "AUPR",
     "auroc": "AUROC",
     "fpr95": "FPR at 95%",
+    "miou": "mIoU",
+    "mean_accuracy": "mean accuracy",
+    "pixel_accuracy": "pixel accuracy",
     "validation_perplexity": "validation perplexity",
     "clean_perplexity": "clean perplexity",
 }
@@ -35,7 +38,14 @@ def score_title(suite: str, protocol: dict[str, Any], with_budget: bool = True) 
         *(["normalised space"] if protocol.get("space") == "normalised" else []),
         *(["transferred"] if "source" in protocol else []),
         *([protocol["split"]] if protocol.get("split", usual_split) != usual_split else []),
-        *(f"{key.removesuffix('_size')} {protocol[key]}" for key in _BESIDE_PERPLEXITY if key in protocol),
+        *([protocol["preset"]] if protocol.get("preset", "full") != "full" else []),
+        *(["multi-scale"] if len(protocol.get("scales", ())) > 1 else []),
+        *(["flip"] if protocol.get("flip") else []),
+        *(
+            f"{key.removesuffix('_size')} {protocol[key]}"
+            for key in _BESIDE_PERPLEXITY
+            if key in protocol and "context" in protocol
+        ),
         *protocol.get("attacks", []),
     ]
     return " ".join(words) + (f" ({', '.join(remarks)})" if remarks else "")

@@ -1,9 +1,11 @@
 """What a suite asks to have scored. A trial becomes one record; a cell is one pass over some data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any, ClassVar
+
+from PIL import Image
 
 from robust_attention.robustness.scorer import Scorer
 
@@ -14,6 +16,10 @@ class Outcome:
 
     data: str  # a hash of what was scored
     non_finite: int
+    picture: Image.Image | None = None  # saved as a file of its own
+
+    def stored(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(self) if one.name != "picture"}
 
     @property
     def samples(self) -> int:
@@ -67,3 +73,7 @@ class Trial:
     def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:
         scored = [outcomes[cell.name].metrics for cell in self.cells if not cell.reference]
         return {name: fmean(metrics[name] for metrics in scored) for name in scored[0]}
+
+    def details(self, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+        """Further fields of the record."""
+        return {}

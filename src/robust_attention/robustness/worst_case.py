@@ -10,7 +10,7 @@ from robust_attention.robustness.records import Record, protocol_hash
 def worst_cases(peers: list[Record]) -> Iterator[Record]:
     """One for each set of images that two attacks or more have seen whole. A quick look spoils no larger one."""
     protocol = peers[0]["protocol"]
-    if protocol["threat"]["norm"] != "Linf" or protocol["space"] != "pixel":
+    if protocol["threat"]["norm"] != "Linf" or protocol["space"] != "pixel" or "top1" not in peers[0]["metrics"]:
         return
     by_size = [(record, survivors(record)) for record in sorted(peers, key=lambda one: one["samples"])]
     for record, images in {record["protocol"]["data"]: (record, found) for record, found in by_size}.values():

@@ -10,7 +10,6 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
-from robust_attention.attention import AttentionPlan
 from robust_attention.data.augmentation import Augmentation, AugmentedImages
 from robust_attention.data.crops import CroppedImages, evaluation_crop
 from robust_attention.data.sampler import EpochOrder
@@ -19,11 +18,12 @@ from robust_attention.data.splits import ImageData
 from robust_attention.hashing import derive_seed
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
 from robust_attention.models.blocks import Extras
+from robust_attention.models.parents import Parent, normalisation
 from robust_attention.models.vit import ViTShape
 from robust_attention.options import require_number
 from robust_attention.training.launch import Launch
 from robust_attention.training.module import TaskModule
-from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+from robust_attention.training.optimiser import EmaOptions, RateOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +36,12 @@ class ClassificationRecipe:
     data: ImageData
     crop_fraction: float
     augmentation: Augmentation
-    optimiser: OptimiserOptions
+    optimiser: RateOptions
     ema: EmaOptions
 
     def __post_init__(self) -> None:
         require_number("data.crop_fraction", self.crop_fraction, "(0, 1]")
-        AttentionPlan(self.shape.depth, **self.attention).variants(self.shape.site)
+        self.shape.plan(self.attention).variants(self.shape.site)
 
 
 class Classification(TaskModule):
@@ -49,12 +49,12 @@ class Classification(TaskModule):
     network: VisionTransformer
     monitored = "val/top1"
 
-    def __init__(self, recipe: ClassificationRecipe, launch: Launch) -> None:
+    def __init__(self, recipe: ClassificationRecipe, launch: Launch, parent: Parent | None = None) -> None:
         train, validation = recipe.data.for_training()
         order = EpochOrder(len(train), launch.batch.size, launch.seed, recipe.augmentation.repeats, launch.step_limit)
         seed_cpu(derive_seed("weights", launch.seed))
         network = VisionTransformer(recipe.shape, len(train.classes), recipe.attention)
-        view = Preprocessing(recipe.shape.image_size, recipe.crop_fraction)
+        view = Preprocessing(recipe.shape.image_size, recipe.crop_fraction, **normalisation(parent))
         augment = recipe.augmentation.transform(view.image_size, view.mean, view.std)
         crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
         super().__init__(
@@ -66,6 +66,7 @@ class Classification(TaskModule):
             recipe.optimiser,
             recipe.ema,
             launch,
+            parent,
         )
         self.recipe = recipe
         self.summary = (

@@ -1,6 +1,7 @@
 """Trains a module in its run folder, from the start or from where it stopped."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -22,16 +23,26 @@ from robust_attention.training.loggers import LoggerOptions
 from robust_attention.training.module import TaskModule
 from robust_attention.training.monitor import Diverged, Monitor, Progress
 from robust_attention.training.ownership import claim
+from robust_attention.training.run_log import RunLog
 
 log = logging.getLogger(__name__)
 
 
-def fit(module: TaskModule, folder: RunFolder, logger: LoggerOptions, config: dict[str, Any]) -> Progress:
-    """`config` is only stored. A finished run is not trained again, and starts no other ranks."""
+def fit(
+    module: TaskModule,
+    folder: RunFolder,
+    logger: LoggerOptions,
+    config: dict[str, Any],
+    when_finished: Callable[[RunLog], None] | None = None,
+) -> Progress:
+    """`config` is only stored. A finished run is not trained again, and starts no other ranks.
+
+    `when_finished` is called while the run still holds its folder and its logger.
+    """
     launch, settings = module.launch, canonical(module.settings)
     leads = launch.devices.rank == 0
     monitor = Monitor(module)
-    identity = {"seed": launch.seed, "settings": settings}
+    identity = {"seed": launch.seed, "settings": settings, "parent": module.parent_record}
     # Outside a run's folder, a checkpoint must still say how it was made.
     run_entry = {**identity, "config": config, "environment": environment(launch.devices.device)}
     saved = Progress(total_steps=module.total_steps)
@@ -48,13 +59,16 @@ def fit(module: TaskModule, folder: RunFolder, logger: LoggerOptions, config: di
 
     with ExitStack() as stack:
         if leads:
-            stack.enter_context(claim(folder, launch.seed, settings))
+            stack.enter_context(claim(folder, launch.seed, settings, module.parent_record))
+        destination = stack.enter_context(logger.open(folder.path, launch.devices.rank))
         resumed = folder.last_checkpoint if folder.last_checkpoint.is_file() else None
         if resumed:
             saved = Progress(**read_checkpoint(resumed)["progress"])
         if saved.step >= module.total_steps:
             log.info("%s has finished training, and is not trained again.", folder.path)
             set_state("finished")
+            if when_finished is not None:
+                when_finished(destination)
             return saved
 
         _announce(module, folder, saved.step)
@@ -70,13 +84,13 @@ def fit(module: TaskModule, folder: RunFolder, logger: LoggerOptions, config: di
         try:
             trainer = Trainer(
                 **arguments,
-                logger=stack.enter_context(logger.open(folder.path)),
+                logger=destination,
                 callbacks=callbacks,
                 plugins=[AtomicCheckpointIO()],
                 default_root_dir=folder.path,
             )
-            for destination in trainer.loggers:
-                destination.log_hyperparams({"seed": launch.seed, **settings})
+            destination.go_on_from(saved.step)
+            destination.log_hyperparams({"seed": launch.seed, **settings})
             trainer.fit(module, ckpt_path=resumed)
         except BaseException as cause:
             error = for_the_user(cause)
@@ -90,6 +104,8 @@ def fit(module: TaskModule, folder: RunFolder, logger: LoggerOptions, config: di
                 raise
             raise error from cause
         set_state("finished" if saved.step >= module.total_steps else "stopped")
+        if when_finished is not None and saved.step >= module.total_steps:
+            when_finished(destination)
     return saved
 
 
@@ -103,6 +119,7 @@ def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
         f"Run folder: {folder.path}",
         f"Model: {parameters:,} parameters, {devices.precision} on {hardware_name(devices.device)}",
         *backends,
+        *([f"Start: {module.start}"] if module.start and not step else []),
         f"Data: {module.summary}",
         f"Effective batch: {launch.batch}",
         f"Learning rate: {optimiser.peak_rate(launch.batch.size):.3g} at its peak, after {warmup:,} warm-up steps"

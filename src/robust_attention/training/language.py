@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchmetrics import MeanMetric
 
-from robust_attention.attention import AttentionPlan
 from robust_attention.data.corpus import Corpus
 from robust_attention.data.sampler import EpochOrder
 from robust_attention.data.seeding import seed_cpu
@@ -19,9 +18,10 @@ from robust_attention.hashing import derive_seed
 from robust_attention.models import LanguageModel
 from robust_attention.models.blocks import Extras
 from robust_attention.models.decoder import Decoder, DecoderShape
+from robust_attention.models.parents import Parent
 from robust_attention.training.launch import Launch
 from robust_attention.training.module import TaskModule
-from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+from robust_attention.training.optimiser import EmaOptions, RateOptions
 from robust_attention.windows import Windows
 
 
@@ -33,11 +33,11 @@ class LanguageRecipe:
     shape: DecoderShape
     attention: Mapping[str, Any]
     data: Corpus
-    optimiser: OptimiserOptions
+    optimiser: RateOptions
     ema: EmaOptions
 
     def __post_init__(self) -> None:
-        AttentionPlan(self.shape.depth, **self.attention).variants(self.shape.site)
+        self.shape.plan(self.attention).variants(self.shape.site)
 
 
 class _Segments(Dataset[tuple[Tensor, Tensor]]):
@@ -59,7 +59,7 @@ class LanguageModelling(TaskModule):
     monitored = "val/perplexity"
     lower_is_better = True
 
-    def __init__(self, recipe: LanguageRecipe, launch: Launch) -> None:
+    def __init__(self, recipe: LanguageRecipe, launch: Launch, parent: Parent | None = None) -> None:
         texts, context, batch = (recipe.data.train(), recipe.data.validation()), recipe.shape.context, launch.batch.size
         train, vocabulary = encode_for_training(texts[0])
         validation = Windows(encode(texts[1], vocabulary).ids, context, context)
@@ -73,7 +73,15 @@ class LanguageModelling(TaskModule):
         seed_cpu(derive_seed("weights", launch.seed))
         model = LanguageModel(Decoder(recipe.shape, len(vocabulary), recipe.attention), vocabulary)
         super().__init__(
-            model, _Segments(train, context), order, validation, len(validation), recipe.optimiser, recipe.ema, launch
+            model,
+            _Segments(train, context),
+            order,
+            validation,
+            len(validation),
+            recipe.optimiser,
+            recipe.ema,
+            launch,
+            parent,
         )
         self.summary = (
             f"{len(train.ids):,} training and {len(validation.tokens):,} validation tokens; "

@@ -1,4 +1,4 @@
-"""Where a run's curves go."""
+"""Where a run's curves, scores and pictures go."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
-
 from robust_attention.errors import UserError
 from robust_attention.options import require_choice, require_flag
+from robust_attention.training.run_log import CsvLog, RunLog, TensorBoardLog
+from robust_attention.training.wandb_log import WandbLog
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,7 @@ class LoggerOptions:
     name: str = "csv"
     project: str = "robust-attention"
     entity: str | None = None
+    group: str | None = None
     offline: bool = False
 
     def __post_init__(self) -> None:
@@ -28,17 +29,17 @@ class LoggerOptions:
             raise UserError(f"logger={self.name} is not installed; pip install 'robust-attention[{self.name}]'.")
 
     @contextmanager
-    def open(self, folder: Path) -> Iterator[Logger]:
-        if self.name != "wandb":
-            yield (CSVLogger if self.name == "csv" else TensorBoardLogger)(folder, name="logs")
-            return
-        import wandb
-
-        name = "/".join(folder.resolve().parts[-2:])
+    def open(self, folder: Path, rank: int = 0) -> Iterator[RunLog]:
+        destination, failed = RunLog(folder) if rank else self._build(folder), False
         try:
-            yield WandbLogger(name, folder, offline=self.offline, project=self.project, entity=self.entity)
+            yield destination
         except BaseException:
-            wandb.finish(exit_code=1)
+            failed = True
             raise
-        # Left open, the run would also take in the next job of a sweep.
-        wandb.finish()
+        finally:
+            destination.close(failed)
+
+    def _build(self, folder: Path) -> RunLog:
+        if self.name == "wandb":
+            return WandbLog(folder, offline=self.offline, project=self.project, entity=self.entity, group=self.group)
+        return (CsvLog if self.name == "csv" else TensorBoardLog)(folder)

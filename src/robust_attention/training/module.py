@@ -15,11 +15,12 @@ from robust_attention.data.seeding import seed_cpu
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.models.blocks import Extras
-from robust_attention.models.checkpoints import WEIGHTS_KEYS, Model, model_entries
-from robust_attention.models.decoder import Decoder
-from robust_attention.models.vit import VisionTransformer
+from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
+from robust_attention.models.kinds import Model, Network
+from robust_attention.models.parents import Parent
+from robust_attention.models.transfer import transfer_model
 from robust_attention.training.launch import Launch
-from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+from robust_attention.training.optimiser import EmaOptions, RateOptions
 
 
 class TaskModule(LightningModule):
@@ -27,7 +28,9 @@ class TaskModule(LightningModule):
 
     monitored: ClassVar[str]  # the validation metric that chooses `best.ckpt`
     lower_is_better: ClassVar[bool] = False
+    validation_batch: ClassVar[int | None] = None  # None: as in training
     summary: str  # a line on the data
+    start: str | None = None  # a line on the first weights
 
     def __init__(
         self,
@@ -36,9 +39,10 @@ class TaskModule(LightningModule):
         order: EpochOrder,
         validation_samples: Dataset[Any],
         validation_count: int,
-        optimiser: OptimiserOptions,
+        optimiser: RateOptions,
         ema: EmaOptions,
         launch: Launch,
+        parent: Parent | None = None,
     ) -> None:
         super().__init__()
         if validation_count < launch.devices.ranks:
@@ -48,6 +52,10 @@ class TaskModule(LightningModule):
         self.validation_count = validation_count
         self.optimiser_options = optimiser
         self.total_steps = launch.total_steps(order.steps_per_epoch)
+        self.parent_record: dict[str, Any] | None = None
+        if parent is not None:
+            transfer = transfer_model(parent.model, model)
+            self.start, self.parent_record = f"{parent.record['source']}; {transfer}", parent.record | asdict(transfer)
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
         # All that affects training, the seed aside. A task adds its own.
         self.settings: dict[str, Any] = {
@@ -57,12 +65,13 @@ class TaskModule(LightningModule):
             "model": asdict(self.network.shape),
             "optim": asdict(optimiser),
             "ema": {"decay": ema.decay} if ema.enabled else None,
+            "init_from": parent and parent.settings,
             **launch.settings(order.steps_per_epoch),
         }
 
     @property
-    def network(self) -> VisionTransformer | Decoder:
-        assert isinstance(self.model.network, VisionTransformer | Decoder)
+    def network(self) -> Network:
+        assert isinstance(self.model.network, Network)
         return self.model.network
 
     def loss(self, batch: Any) -> tuple[Tensor, Extras]:
@@ -82,11 +91,11 @@ class TaskModule(LightningModule):
     def val_dataloader(self) -> DataLoader[Any]:
         # Not DistributedSampler, which repeats samples to even out the ranks.
         own = range(self.global_rank, self.validation_count, self.trainer.world_size)
-        return self._loader(self.validation_samples, own)
+        return self._loader(self.validation_samples, own, self.validation_batch)
 
-    def _loader(self, samples: Dataset[Any], order: Any) -> DataLoader[Any]:
+    def _loader(self, samples: Dataset[Any], order: Any, batch: int | None = None) -> DataLoader[Any]:
         launch = self.launch
-        return make_loader(samples, order, launch.batch.per_device, launch.workers, self.device, reused=True)
+        return make_loader(samples, order, batch or launch.batch.per_device, launch.workers, self.device, reused=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         options = self.optimiser_options

@@ -1,11 +1,13 @@
-"""AdamW, its schedule, and the moving average of the weights."""
+"""The optimisers, their schedules, and the moving average of the weights."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from timm.optim import param_groups_weight_decay
-from timm.scheduler import CosineLRScheduler
+from timm.scheduler import CosineLRScheduler, PolyLRScheduler
+from timm.scheduler.scheduler import Scheduler
 from torch import nn
 
 from robust_attention.errors import UserError
@@ -13,22 +15,19 @@ from robust_attention.options import as_list, require_flag, require_integer, req
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimiserOptions:
-    """The `optim.*` options; the defaults are DeiT's. `lr` is the peak rate at `reference_batch`, if there is one."""
+class RateOptions:
+    """The `optim.*` options of every optimiser. `lr` is the peak rate at `reference_batch`, if there is one."""
 
     lr: float = 5e-4
     reference_batch: int | None = 512
     weight_decay: float = 0.05
-    betas: Sequence[float] = (0.9, 0.999)
-    eps: float = 1e-8
     warmup_epochs: float = 5
     warmup_steps: int | None = None
     warmup_lr: float = 1e-6
     min_lr: float = 1e-5
 
     def __post_init__(self) -> None:
-        for name in ("lr", "eps"):
-            require_number(f"optim.{name}", getattr(self, name), "(0, inf)")
+        require_number("optim.lr", self.lr, "(0, inf)")
         for name in ("weight_decay", "warmup_epochs", "warmup_lr", "min_lr"):
             require_number(f"optim.{name}", getattr(self, name), "[0, inf)")
         if self.reference_batch is not None:
@@ -38,8 +37,6 @@ class OptimiserOptions:
             and require_integer("optim.warmup_steps", self.warmup_steps, 0) * self.warmup_epochs
         ):
             raise UserError("optim.warmup_steps and optim.warmup_epochs are both set; make one of them 0.")
-        if len([require_number("Each of optim.betas", beta, "[0, 1)") for beta in as_list(self.betas)]) != 2:
-            raise UserError(f"optim.betas is {self.betas}; give two numbers, such as [0.9,0.999].")
 
     def peak_rate(self, batch_size: int) -> float:
         return self.lr * batch_size / (self.reference_batch or batch_size)
@@ -50,12 +47,12 @@ class OptimiserOptions:
     def build(self, network: nn.Module, no_decay: Collection[str], batch_size: int) -> torch.optim.Optimizer:
         """Biases, norms and `no_decay` get no weight decay."""
         groups = param_groups_weight_decay(network, self.weight_decay, no_weight_decay_list=no_decay)
-        return torch.optim.AdamW(groups, self.peak_rate(batch_size), (self.betas[0], self.betas[1]), self.eps)
+        return self._optimiser(groups, self.peak_rate(batch_size))
 
-    def schedule(self, optimiser: torch.optim.Optimizer, steps_per_epoch: int, steps: int) -> CosineLRScheduler:
+    def schedule(self, optimiser: torch.optim.Optimizer, steps_per_epoch: int, steps: int) -> Scheduler:
         """The rate is a function of the step, so the schedule has no state to save."""
         peak = optimiser.defaults["lr"]
-        return CosineLRScheduler(
+        return self._decay(
             optimiser,
             t_initial=max(steps, 2),  # timm complains of a single step
             lr_min=min(self.min_lr, peak),
@@ -63,6 +60,54 @@ class OptimiserOptions:
             warmup_lr_init=min(self.warmup_lr, peak),
             t_in_epochs=False,
         )
+
+    def _optimiser(self, groups: list[dict[str, Any]], rate: float) -> torch.optim.Optimizer:
+        raise NotImplementedError
+
+    def _decay(self, optimiser: torch.optim.Optimizer, **course: Any) -> Scheduler:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimiserOptions(RateOptions):
+    """AdamW and a cosine; the defaults are DeiT's."""
+
+    betas: Sequence[float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("optim.eps", self.eps, "(0, inf)")
+        if len([require_number("Each of optim.betas", beta, "[0, 1)") for beta in as_list(self.betas)]) != 2:
+            raise UserError(f"optim.betas is {self.betas}; give two numbers, such as [0.9,0.999].")
+
+    def _optimiser(self, groups: list[dict[str, Any]], rate: float) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(groups, rate, (self.betas[0], self.betas[1]), self.eps)
+
+    def _decay(self, optimiser: torch.optim.Optimizer, **course: Any) -> Scheduler:
+        return CosineLRScheduler(optimiser, **course)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SgdOptions(RateOptions):
+    """SGD with Nesterov momentum, as timm's "sgd" is, and a polynomial decay."""
+
+    name: str = "sgd"
+    momentum: float = 0.9
+    power: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.name != "sgd":
+            raise UserError(f"optim.name is {self.name!r}; leave it, and choose AdamW with optim=deit.")
+        require_number("optim.momentum", self.momentum, "[0, 1)")
+        require_number("optim.power", self.power, "(0, inf)")
+
+    def _optimiser(self, groups: list[dict[str, Any]], rate: float) -> torch.optim.Optimizer:
+        return torch.optim.SGD(groups, rate, self.momentum, nesterov=self.momentum > 0)
+
+    def _decay(self, optimiser: torch.optim.Optimizer, **course: Any) -> Scheduler:
+        return PolyLRScheduler(optimiser, power=self.power, **course)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,9 @@ _OWN_NAMES = ("config.yaml", "checkpoints", "records", "results.json")
 
 
 @contextmanager
-def claim(folder: RunFolder, seed: int, settings: dict[str, Any]) -> Iterator[None]:
+def claim(
+    folder: RunFolder, seed: int, settings: dict[str, Any], parent: dict[str, Any] | None = None
+) -> Iterator[None]:
     """The operating system holds the lock, so a dead job's lock blocks nobody."""
     folder.path.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.path / ".training.lock", blocking=False)
@@ -25,13 +27,13 @@ def claim(folder: RunFolder, seed: int, settings: dict[str, Any]) -> Iterator[No
     except Timeout as error:
         raise UserError(f"Another job is training in {folder.path}; wait for it, or give another run_dir.") from error
     try:
-        _require_same_run(folder, seed, settings)
+        _require_same_run(folder, seed, settings, parent)
         yield
     finally:
         lock.release()
 
 
-def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any]) -> None:
+def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any], parent: dict[str, Any] | None) -> None:
     status = folder.status()
     saved = [file for file in (folder.last_checkpoint, folder.best_checkpoint) if file.is_file()]
     if not saved and not folder.results_file.exists():
@@ -43,6 +45,11 @@ def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any]) ->
 
     if owner is not None:
         folder.require_same_run(owner, {"seed": seed, "settings": settings}, shown=5)
+        if parent and (first := owner.get("parent") or parent)["weights"] != parent["weights"]:
+            raise UserError(
+                f"The run in {folder.path} started from other weights, those of {first['source']}; "
+                "give that init_from, or another run_dir."
+            )
         if not saved:
             raise UserError(f"{folder.path} has scores, but its checkpoints are gone; give another run_dir.")
     if (

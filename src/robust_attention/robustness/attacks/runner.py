@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from robust_attention.hashing import derive_seed
-from robust_attention.models import ImageClassifier
+from robust_attention.models.classifier import ImageModel
 from robust_attention.robustness.attacks.target import Target
-from robust_attention.robustness.image_cells import MaskedClassifier
 
 NORMS = {"L1": 1.0, "L2": 2.0, "Linf": torch.inf}
 # Foolbox needs finite bounds. No normalised pixel comes near these.
@@ -25,11 +24,11 @@ class AttackRunner:
     seed: int
     check_gradients: bool = False
     normalised: bool = False
-    source: ImageClassifier | None = None  # for a transfer attack
+    source: ImageModel | None = None  # for a transfer attack
 
     def __call__(self, model: Any, images: Tensor, labels: Tensor, indices: list[int]) -> tuple[Tensor, Tensor | None]:
         if self.source is not None:
-            model = MaskedClassifier(self.source.to(images.device).requires_grad_(False), model.classes, model.dtype)
+            model = model.around(self.source.to(images.device).requires_grad_(False))
         generators = [torch.Generator(images.device).manual_seed(derive_seed("attack", self.seed, i)) for i in indices]
         target = Target(model, images, labels, generators)
         flat = ~target.gradient(images).flatten(1).any(1) if self.check_gradients else None
@@ -42,7 +41,7 @@ class AttackRunner:
             return inputs * model.model.std + model.model.mean
 
         with torch.no_grad():
-            predicted = model(images).argmax(1)
+            predicted = torch.where(labels < 0, labels, model(images).argmax(1))  # Unlabelled pixels stay so.
         inputs = model.model.normalise(images)
         target = Target(lambda x: model(to_pixels(x)), inputs, predicted, generators, _UNBOUNDED)
         return to_pixels(self._within_budget(target)), flat

@@ -1,7 +1,7 @@
 """The numbers behind a comparison's plots."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -9,8 +9,8 @@ from robust_attention.hashing import digest
 from robust_attention.robustness.records import Record
 from robust_attention.robustness.report.comparison import Comparison, Row, Score
 from robust_attention.robustness.report.labels import column_titles
+from robust_attention.robustness.titles import METRIC_NAMES
 
-_ACCURACY = "top-1 (%)"
 _CORRUPTION_SUITES = ("corruptions", "imagenet_c")
 
 
@@ -26,29 +26,41 @@ class Curves:
 
 @dataclass(frozen=True)
 class HeatMap:
-    """Top-1 for each row and corruption, averaged over severities and seeds."""
+    """A score for each row and corruption, or class, averaged over severities and seeds."""
 
     title: str
     values: dict[Row, dict[str, float]]
 
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for values in self.values.values() for name in values))
+
+
+def _metric(record: Record) -> str:
+    return "miou" if "miou" in record["metrics"] else "top1"
+
+
+def _label(score: Score) -> str:
+    return f"{METRIC_NAMES[_metric(score.example)]} (%)"
+
 
 def _grid(record: Record) -> Iterator[tuple[str, float, float]]:
-    """The kind, level and top-1 of each cell named `<kind>/<level>`."""
+    """The kind, level and top-1 or mIoU of each cell named `<kind>/<level>`."""
     for name, cell in record["cells"].items():
         if not cell.get("reference"):
             kind, _, level = name.partition("/")
-            yield kind, float(level), cell["top1"]
+            yield kind, float(level), cell[_metric(record)]
 
 
 def _by_level(comparison: Comparison, score: Score, plot: Curves, only: str | None = None) -> Curves:
     for row in comparison.rows:
         for record in row.records(score.key):
             levels = defaultdict(list)
-            for kind, level, top1 in _grid(record):
+            for kind, level, value in _grid(record):
                 if only in (None, kind):
-                    levels[level].append(top1)
+                    levels[level].append(value)
             if "clean" in record["cells"]:
-                levels.setdefault(0, [record["cells"]["clean"]["top1"]])
+                levels.setdefault(0, [record["cells"]["clean"][_metric(record)]])
             for level, values in levels.items():
                 plot.points[row][level].append(fmean(values))
     return plot
@@ -57,9 +69,9 @@ def _by_level(comparison: Comparison, score: Score, plot: Curves, only: str | No
 def severity_curves(comparison: Comparison) -> Iterator[Curves]:
     for score in comparison.scores:
         if score.key[0] in _CORRUPTION_SUITES:
-            yield _by_level(comparison, score, Curves(score.title, "severity", _ACCURACY))
+            yield _by_level(comparison, score, Curves(score.title, "severity", _label(score)))
         for fill in score.example["protocol"].get("fills", ()):
-            plot = Curves(f"{score.title}: {fill}", "share of patches replaced", _ACCURACY)
+            plot = Curves(f"{score.title}: {fill}", "share of patches replaced", _label(score))
             yield _by_level(comparison, score, plot, fill)
 
 
@@ -76,13 +88,15 @@ def budget_curves(comparison: Comparison) -> Iterator[Curves]:
     for scores, title in zip(families.values(), column_titles(list(shared.values()), False), strict=True):
         norm = scores[0].example["protocol"]["threat"]["norm"]
         label, unit = ("L∞ budget (× 1/255)", 255) if norm == "Linf" else (f"{norm} radius", 1)
-        plot = Curves(title, label, _ACCURACY)
+        plot = Curves(title, label, _label(scores[0]))
         for row in comparison.rows:
             clean = {}
             for score in scores:
                 for seed, record in row.scores.get(score.key, {}).items():
-                    plot.points[row][unit * record["protocol"]["threat"]["budget"]].append(record["metrics"]["top1"])
-                    clean[seed] = record["cells"]["clean"]["top1"]
+                    plot.points[row][unit * record["protocol"]["threat"]["budget"]].append(
+                        record["metrics"][_metric(record)]
+                    )
+                    clean[seed] = record["cells"]["clean"][_metric(record)]
             if clean:
                 plot.points[row][0] = list(clean.values())
         yield plot
@@ -106,11 +120,28 @@ def training_curves(comparison: Comparison) -> Iterator[Curves]:
 def heat_maps(comparison: Comparison) -> Iterator[HeatMap]:
     for score in comparison.scores:
         if score.key[0] in _CORRUPTION_SUITES:
-            values: dict[Row, dict[str, float]] = {}
-            for row in comparison.rows:
-                found = defaultdict(list)
-                for kind, _, top1 in (cell for record in row.records(score.key) for cell in _grid(record)):
-                    found[kind].append(top1)
-                if found:
-                    values[row] = {kind: fmean(scores) for kind, scores in found.items()}
-            yield HeatMap(score.title, values)
+            title = (
+                f"{score.title}: {METRIC_NAMES[_metric(score.example)]} for each corruption, over severities and seeds"
+            )
+            yield HeatMap(title, _means(comparison, score, lambda one: ((kind, x) for kind, _, x in _grid(one))))
+
+
+def class_maps(comparison: Comparison) -> Iterator[HeatMap]:
+    for score in comparison.scores:
+        if "class_iou" in score.example:
+            title = f"{score.title}: IoU for each class, over the seeds in which it counts"
+            yield HeatMap(title, _means(comparison, score, lambda one: one["class_iou"].items()))
+
+
+def _means(
+    comparison: Comparison, score: Score, entries: Callable[[Record], Iterable[tuple[str, float | None]]]
+) -> dict[Row, dict[str, float]]:
+    means = {}
+    for row in comparison.rows:
+        found = defaultdict(list)
+        for name, value in (entry for record in row.records(score.key) for entry in entries(record)):
+            if value is not None:
+                found[name].append(value)
+        if found:
+            means[row] = {name: fmean(values) for name, values in found.items()}
+    return means

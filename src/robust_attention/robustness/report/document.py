@@ -13,7 +13,17 @@ from robust_attention.robustness.report.intervals import Estimate
 from robust_attention.robustness.titles import LOWER_IS_BETTER, METRIC_NAMES
 from robust_attention.settings import flatten, spell
 
-HEADLINE_METRICS = ("top1", "mce", "relative_mce", "aupr", "auroc", "perplexity", "validation_perplexity")
+HEADLINE_METRICS = (
+    "top1",
+    "mce",
+    "relative_mce",
+    "aupr",
+    "auroc",
+    "perplexity",
+    "validation_perplexity",
+    "miou",
+    "pixel_accuracy",
+)
 ABSENT = "–"
 
 

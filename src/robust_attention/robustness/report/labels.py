@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from robust_attention.attention import AttentionPlan
+from robust_attention.attention.plan import AttentionPlan, EncoderDecoderPlan
 from robust_attention.errors import UserError
 from robust_attention.robustness.titles import score_title
-from robust_attention.settings import flatten, spell
+from robust_attention.settings import flatten, settings_hash, spell
 
 # Hashes, which tell a reader nothing: shown only where nothing else differs.
 _OPAQUE = ("data", "class_list", "parts", "data.fingerprint", "data.vocabulary", "vocabulary", "validation_data")
@@ -26,7 +26,13 @@ def row_labels(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
     kinds_of_data = {tuple(spell(flat.get(key)) for key in data_keys) for flat in trained}
     if len({flat["data.fingerprint"] for flat in trained}) <= len(kinds_of_data):
         shown = plain
+    # Each variant usually has a parent of its own, which is no difference worth a hash in every label.
+    labels = _labels(all_settings, [key for key in shown if key != "init_from.run"])
+    experiments = {settings_hash(settings) for settings in all_settings}
+    return labels if len(set(labels)) == len(experiments) else _labels(all_settings, shown)
 
+
+def _labels(all_settings: Sequence[Mapping[str, Any]], shown: list[str]) -> list[str]:
     labels = []
     for settings in all_settings:
         if "pretrained" in settings:
@@ -44,7 +50,9 @@ def row_labels(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
 def _changed_options(settings: Mapping[str, Any]) -> list[str]:
     attention = dict(settings["attention"])
     try:
-        return list(AttentionPlan(settings["model"]["depth"], **attention).changed_settings())
+        depths = [settings["model"][key] for key in ("depth", "decoder_depth") if key in settings["model"]]
+        plan: Any = AttentionPlan if len(depths) == 1 else EncoderDecoderPlan
+        return list(plan(*depths, **attention).changed_settings())
     except UserError:  # The variant is not installed here, so its defaults are unknown.
         return [key for key in attention if key != "name"]
 

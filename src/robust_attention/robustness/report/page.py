@@ -52,6 +52,7 @@ def as_html(report: Report) -> str:
                 "styles": styles,
                 "galleries": {heading: _draw_all(plots, styles) for heading, plots in galleries.items()},
                 "heat_maps": list(curves.heat_maps(comparison)),
+                "class_maps": list(curves.class_maps(comparison)),
             }
         )
     templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -59,9 +60,9 @@ def as_html(report: Report) -> str:
     return page.render(sections=sections, notes=report.notes(), shade=_shade)
 
 
-def _shade(top1: float) -> str:
-    background = to_hex(mpl.colormaps["viridis"](top1 / 100))
-    return f"background:{background};color:{'#000' if top1 > 55 else '#fff'}"
+def _shade(percent: float) -> str:
+    background = to_hex(mpl.colormaps["viridis"](percent / 100))
+    return f"background:{background};color:{'#000' if percent > 55 else '#fff'}"
 
 
 def _draw_all(plots: Iterable[curves.Curves], styles: Mapping[Row, Style]) -> dict[str, str]:
@@ -81,7 +82,7 @@ def _draw(plot: curves.Curves, styles: Mapping[Row, Style]) -> str:
         colour, marker = styles[row]
         axes.plot(x, y, color=colour, marker=marker, markersize=4, markevery=len(x) // _MOST_MARKERS + 1)
         axes.fill_between(x, y - margin, y + margin, color=colour, alpha=0.15, linewidth=0)
-    if "top" in plot.y_label:
+    if any(word in plot.y_label for word in ("top", "%", "miou", "accuracy")):
         low, high = axes.get_ylim()
         axes.set_ylim(max(low, -1), min(high, 101))
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label)

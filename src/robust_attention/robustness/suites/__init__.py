@@ -9,6 +9,7 @@ from robust_attention.robustness.suites import (  # noqa: F401  (they register t
     natural_shifts,
     patch_corruption,
     perplexity,
+    segmentation,
 )
 from robust_attention.robustness.suites.base import Suite, require_suite, suite_class, suite_names
 

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from robust_attention.errors import UserError, some_of
-from robust_attention.models import ImageClassifier, load_model
+from robust_attention.models import ImageClassifier, SegmentationModel, load_model
 from robust_attention.models.checkpoints import weights_hash
+from robust_attention.models.classifier import ImageModel
 from robust_attention.options import require_choice, require_flag, require_integer, require_number
 from robust_attention.robustness.attacks.budgets import parse_budget
 from robust_attention.robustness.attacks.runner import AttackRunner
@@ -17,7 +18,7 @@ from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
 
-_NOT_ARGUMENTS = ("samples", "seed", "eps", "radius", "protocol", "source")
+_NOT_ARGUMENTS = ("samples", "seed", "eps", "radius", "protocol", "source", "stride", "scales", "flip")
 _NORMALISED_NOTE = (
     "The budget is in normalised space, as the RPC authors have it: about 4.4 times weaker than in pixels, "
     "not clipped to [0, 1], and aimed at the model's own prediction."
@@ -69,7 +70,7 @@ class AttackSuite(ImageSuite):
         source = None if self.source is None else self._load_source(subject)
         return [self._trial(subject, budget, source) for budget in self.budgets()]
 
-    def _trial(self, subject: Subject, budget: float, source: ImageClassifier | None) -> Trial:
+    def _trial(self, subject: Subject, budget: float, source: ImageModel | None) -> Trial:
         normalised, access = self.protocol == "normalised", self.access if source is None else "transfer"
         protocol = {
             "eps" if self.norm == "Linf" else "radius": budget,
@@ -99,12 +100,15 @@ class AttackSuite(ImageSuite):
         notes = [_NORMALISED_NOTE] * normalised + [f"Transferred from {self.source}."] * (source is not None)
         return self.validation_trial(subject, protocol, cells, notes)
 
-    def _load_source(self, subject: Subject) -> ImageClassifier:
+    def _load_source(self, subject: Subject) -> ImageModel:
         source = load_model(str(self.source))
-        if not isinstance(source, ImageClassifier):
-            raise UserError(f"{self.source} is no image classifier; transfer from one that is.")
+        if not isinstance(source, ImageClassifier | SegmentationModel) or type(source) is not type(subject.model):
+            kind = "image classifier" if isinstance(subject.model, ImageClassifier) else "segmenter"
+            raise UserError(f"{self.source} is no {kind}; transfer from one that is.")
         if weights_hash(source.network) == weights_hash(subject.model.network):
             raise UserError(f"{self.key('source')} is the scored model itself, which is no transfer; give another.")
+        if isinstance(source, SegmentationModel):
+            return source  # It takes images of any size, and has ADE20K's classes.
         if lacking := sorted(set(subject.validation.images.classes) - set(source.classes)):
             raise UserError(f"{self.source} lacks the classes {some_of(lacking)}; transfer from a model that has them.")
         if source.preprocessing.image_size != subject.image_size:

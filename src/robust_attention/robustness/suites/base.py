@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from robust_attention.errors import UserError
-from robust_attention.options import as_list, require_integer
+from robust_attention.options import distinct, require_integer
 from robust_attention.robustness.trials import Trial
 
 T = TypeVar("T")
@@ -37,10 +37,7 @@ class Suite:
 
     def each(self, option: str, check: Callable[[str, Any], T]) -> list[T]:
         """The distinct values of an option that takes one or several."""
-        values = [check(self.key(option), value) for value in as_list(getattr(self, option))]
-        if not values:
-            raise UserError(f"{self.key(option)} is empty; give one value or more.")
-        return list(dict.fromkeys(values))
+        return distinct(self.key(option), getattr(self, option), check)
 
 
 def register_suite(name: str) -> Callable[[S], S]:

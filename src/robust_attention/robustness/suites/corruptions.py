@@ -32,10 +32,14 @@ class Corrupt:
         seed = derive_seed("corruption", self.seed, self.name, self.severity, index)
         np.random.seed(seed)
         options = {"seed": seed} if self.name in _TAKE_A_SEED else {}
-        image = np.ascontiguousarray(pixels.permute(1, 2, 0).numpy())
+        _, height, width = pixels.shape
+        # The library refuses a smaller image, and a set of scenes may hold one.
+        margins = [(0, max(_SMALLEST_SIZE - side, 0)) for side in (height, width)]
+        image = np.ascontiguousarray(np.pad(pixels.permute(1, 2, 0).numpy(), [*margins, (0, 0)], "symmetric"))
         try:
             with np.errstate(invalid="raise" if self.name == "spatter" else None):
-                return torch.tensor(corrupt(image, self.severity, self.name, **options)).permute(2, 0, 1)
+                corrupted = corrupt(image, self.severity, self.name, **options)
+            return torch.tensor(corrupted[:height, :width]).permute(2, 0, 1)
         except FloatingPointError:
             # No drop fell on a small image. The library would divide 0 by 0, and return it black.
             return pixels
@@ -43,12 +47,15 @@ class Corrupt:
 
 @register_suite("corruptions")
 class Corruptions(GridSuite):
-    def trials(self, subject: Subject) -> list[Trial]:
+    def require_size(self, subject: Subject) -> None:
         if subject.image_size < _SMALLEST_SIZE:
             raise UserError(
                 f"The corruptions need images of {_SMALLEST_SIZE} px or more, and the model takes "
                 f"{subject.image_size}; use suite=patch_corruption, or a larger model.image_size."
             )
+
+    def trials(self, subject: Subject) -> list[Trial]:
+        self.require_size(subject)
         corruptions, severities = self.grid()
         # A blur of so many pixels is stronger on a smaller image.
         made = {

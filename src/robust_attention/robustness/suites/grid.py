@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from robust_attention.errors import UserError
-from robust_attention.options import require_choice
+from robust_attention.options import distinct, require_choice
 from robust_attention.robustness.metrics import ALEXNET_ERRORS
 from robust_attention.robustness.suites.image_suite import ImageSuite
 
@@ -27,9 +27,14 @@ class GridSuite(ImageSuite):
 
     def grid(self) -> tuple[list[str], list[int]]:
         """The chosen corruptions and severities, in the usual order."""
-        named = self.each("corruptions", lambda key, name: require_choice(key, name, [*_GROUPS, *_GROUPS["all"]]))
+        return self.choose(self.corruptions, self.severities)
+
+    def choose(self, corruptions: Any, severities: Any) -> tuple[list[str], list[int]]:
+        known = [*_GROUPS, *_GROUPS["all"]]
+        named = distinct(self.key("corruptions"), corruptions, lambda key, name: require_choice(key, name, known))
+        levels = distinct(self.key("severities"), severities, _severity)
         wanted = {name for entry in named for name in _GROUPS.get(entry, [entry])}
-        return [name for name in _GROUPS["all"] if name in wanted], sorted(self.each("severities", _severity))
+        return [name for name in _GROUPS["all"] if name in wanted], sorted(levels)
 
 
 def grid_protocol(corruptions: list[str], severities: list[int]) -> dict[str, Any]:

@@ -1,0 +1,136 @@
+"""Photographs with a label for each pixel, and the checks that a pair must pass."""
+
+import hashlib
+import io
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Self
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from robust_attention.data.images import ImageSource
+from robust_attention.errors import UserError, first_line
+from robust_attention.files import cache_folder, write_text
+from robust_attention.hashing import digest
+
+log = logging.getLogger(__name__)
+
+CLASS_COUNT = 150
+# Pixels without a class, once read. PyTorch's losses pass over this value unasked.
+IGNORED = -100
+
+_IGNORED_IN_BYTES = 255
+_PROBED_PAIRS = 16
+_CHECKED_AT_ONCE = 8
+_WORTH_ANNOUNCING = 1000
+_TURNED_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+
+
+def mmseg() -> ModuleType:
+    """Loaded on first use, for it is an extra."""
+    from robust_attention.openmmlab import pipeline
+
+    return pipeline
+
+
+def as_targets(labels: np.ndarray) -> np.ndarray:
+    return np.where(labels == _IGNORED_IN_BYTES, IGNORED, labels.astype(np.int64))
+
+
+@dataclass(frozen=True, eq=False)
+class Scenes:
+    """An image and its mask have one position in the two sources."""
+
+    images: ImageSource
+    masks: ImageSource
+    positions: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return mmseg().CLASSES
+
+    def take(self, indices: np.ndarray) -> Self:
+        return replace(self, positions=self.positions[indices])
+
+    def read(self, index: int) -> tuple[bytes, bytes]:
+        position = int(self.positions[index])
+        return self.images.read(position), self.masks.read(position)
+
+    def decode(self, index: int, content: tuple[bytes, bytes] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """RGB [H, W, 3] and labels [H, W], both uint8. Classes count from 0, and 255 is ignored."""
+        image, mask = content or self.read(index)
+        self._check(index, (image, mask))
+        pixels = mmseg().load_image(image)
+        if pixels is None:
+            raise UserError(f"{self.images.name(int(self.positions[index]))} is cut short or damaged; replace it.")
+        # The loader drops an axis of length 1.
+        return pixels, mmseg().load_labels(mask).reshape(pixels.shape[:2])
+
+    def check_all(self) -> Self:
+        """So that a bad mask ends a run at its start. Files that have passed are not read again."""
+        passed = cache_folder() / "checked" / self.stamp()
+        if not passed.exists():
+            if len(self) >= _WORTH_ANNOUNCING:
+                log.info("Checking %s images and their masks, once.", f"{len(self):,}")
+            pool = ThreadPoolExecutor(_CHECKED_AT_ONCE)
+            try:
+                list(pool.map(lambda index: self._check(index, self.read(index)), range(len(self))))
+            finally:
+                pool.shutdown(cancel_futures=True)
+            with suppress(OSError):  # Listing the files has already warned of a cache that cannot be written.
+                write_text(passed, "")
+        return self
+
+    def fingerprint(self) -> str:
+        """Tells data sets apart by their size and a few pairs, wherever they are stored."""
+        content = hashlib.sha256()
+        for index in np.linspace(0, len(self) - 1, min(_PROBED_PAIRS, len(self)), dtype=int):
+            content.update(b"".join(self.read(index)))
+        return digest([len(self), content.hexdigest()])
+
+    def stamp(self) -> str:
+        """Changes when any image or mask does."""
+        stamps = [source.stamp(self.positions) for source in (self.images, self.masks)]
+        return digest([self.positions.tolist(), *stamps])
+
+    def _check(self, index: int, content: tuple[bytes, bytes]) -> None:
+        image_name, mask_name = (source.name(int(self.positions[index])) for source in (self.images, self.masks))
+        with _opened(content[0], image_name) as image:
+            sideways = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS
+            size = image.size[::-1] if sideways else image.size
+        with _opened(content[1], mask_name) as mask:
+            kind, mode, mask_size, labels = mask.format, mask.mode, mask.size, np.asarray(mask)
+        if labels.ndim > 2:
+            raise UserError(
+                f"{mask_name} is a colour mask ({mode}), as pictures of masks and the full ADE20K release have; "
+                "give ADEChallengeData2016's, which have one channel of labels from 0 to 150."
+            )
+        if kind == "JPEG":
+            raise UserError(f"{mask_name} is a JPEG, whose compression changes labels; give the original PNG.")
+        if labels.max() > CLASS_COUNT or labels.min() < 0:
+            raise UserError(
+                f"{mask_name} has the label {labels.max() if labels.min() >= 0 else labels.min()}; give masks as "
+                f"ADEChallengeData2016 has them, with 0 for unlabelled and 1 to {CLASS_COUNT} for the classes."
+            )
+        if mask_size != size:
+            raise UserError(
+                f"{mask_name} is {mask_size[0]}×{mask_size[1]} px and its image {size[0]}×{size[1]}"
+                f"{', turned as its EXIF tag says' * sideways}; give both one size."
+            )
+
+
+@contextmanager
+def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
+    try:
+        yield Image.open(io.BytesIO(content))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        cause = "no known image format" if isinstance(error, UnidentifiedImageError) else first_line(error)
+        raise UserError(f"{name} cannot be read as an image ({cause}); replace it.") from error

@@ -1,0 +1,144 @@
+"""The suites of ADE20K: those of the classifiers, scored on pixels through the sliding window."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from robust_attention.data.hub import split_name
+from robust_attention.errors import UserError
+from robust_attention.options import require_choice, require_flag, require_integer, require_number
+from robust_attention.robustness.confusion import ABSENT_CLASSES
+from robust_attention.robustness.scene_cells import SceneCell
+from robust_attention.robustness.subject import SceneSubject
+from robust_attention.robustness.suites import adversarial
+from robust_attention.robustness.suites.base import register_suite
+from robust_attention.robustness.suites.clean import Clean
+from robust_attention.robustness.suites.corruptions import Corruptions
+from robust_attention.robustness.suites.image_suite import ImageSuite
+from robust_attention.robustness.trials import Trial
+
+_PRESETS = {
+    "full": ("all", [1, 2, 3, 4, 5]),
+    "standard": ("standard", [1, 2, 3, 4, 5]),
+    "elliptical": ("all", [1, 2, 3]),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ClassTrial(Trial):
+    classes: Sequence[str]
+
+    def details(self, outcomes: Mapping[str, Any]) -> dict[str, Any]:
+        """Each class's IoU, averaged over the cells in which it counts; None if it counts in none."""
+        by_class = np.array([outcomes[cell.name].iou() for cell in self.cells if not cell.reference]).T
+        counted = (values[np.isfinite(values)] for values in by_class)
+        means = (float(values.mean()) if len(values) else None for values in counted)
+        return {"class_iou": dict(zip(self.classes, means, strict=True))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SceneSuite(ImageSuite):
+    tasks: ClassVar[Collection[str]] = ("ade20k",)
+
+    stride: int | None
+    scales: float | Sequence[float]
+    flip: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stride is not None:
+            require_integer(self.key("stride"), self.stride)
+        self._scales()
+        require_flag(self.key("flip"), self.flip)
+
+    def _scales(self) -> list[float]:
+        return sorted(self.each("scales", lambda key, scale: require_number(key, scale, "(0, 4]")))
+
+    def _inference(self, subject: SceneSubject) -> dict[str, Any]:
+        if (self.stride or 0) > subject.image_size:
+            raise UserError(
+                f"{self.key('stride')} is {self.stride}, which would skip pixels; "
+                f"give at most the window, {subject.image_size}."
+            )
+        return {"stride": self.stride or subject.image_size, "scales": self._scales(), "flip": self.flip}
+
+    def validation_cell(self, subject: Any, name: str, **settings: Any) -> Any:
+        scenes, inference = subject.scenes, self._inference(subject)
+        return SceneCell(name=name, scenes=scenes, inference=inference, subset=self.subset(len(scenes)), **settings)
+
+    def validation_trial(
+        self, subject: Any, protocol: dict[str, Any], cells: list[Any], notes: Collection[str] = ()
+    ) -> Trial:
+        limit, missing = self.limits(len(subject.scenes))
+        if subject.data.images == len(subject.scenes):
+            missing.append(f"data.images keeps {subject.data.images:,} images")
+        return _ClassTrial(
+            suite=self.name,
+            protocol={
+                "split": split_name(subject.data.val_split),
+                "window": subject.image_size,
+                **self._inference(subject),
+                "absent_classes": "left out",
+                # The window's size says nothing of the images that were corrupted or attacked.
+                **{key: value for key, value in protocol.items() if key != "image_size"},
+                **limit,
+            },
+            cells=cells,
+            missing=missing,
+            notes=[*notes, ABSENT_CLASSES],
+            warnings=["The scored images are training images; this is no test of the model."] * subject.has_seen_them,
+            on_chosen_split=subject.same_split,
+            classes=subject.model.classes,
+        )
+
+
+@register_suite("clean")
+class CleanScenes(SceneSuite, Clean):
+    pass
+
+
+@register_suite("fgsm")
+@dataclass(frozen=True, kw_only=True)
+class SceneFGSM(SceneSuite, adversarial.FGSM):
+    pass
+
+
+@register_suite("noise")
+@dataclass(frozen=True, kw_only=True)
+class SceneNoise(SceneSuite, adversarial.Noise):
+    pass
+
+
+@register_suite("pgd")
+@dataclass(frozen=True, kw_only=True)
+class ScenePGD(SceneSuite, adversarial.PGD):
+    pass
+
+
+@register_suite("corruptions")
+@dataclass(frozen=True, kw_only=True)
+class SceneCorruptions(SceneSuite, Corruptions):
+    """`corruptions` and `severities` are the preset's unless they are given."""
+
+    preset: str
+
+    def grid(self) -> tuple[list[str], list[int]]:
+        corruptions, severities = _PRESETS[require_choice(self.key("preset"), self.preset, _PRESETS)]
+        return self.choose(
+            corruptions if self.corruptions is None else self.corruptions,
+            severities if self.severities is None else self.severities,
+        )
+
+    def require_size(self, subject: Any) -> None:
+        """Images are corrupted at their own size, whatever the window's."""
+
+    def trials(self, subject: Any) -> list[Trial]:
+        (trial,) = super().trials(subject)
+        for name, preset in _PRESETS.items():
+            if self.grid() == self.choose(*preset):
+                return [replace(trial, protocol=trial.protocol | {"preset": name})]
+        corruptions, severities = self.grid()
+        limit = f"a limit of {len(corruptions)} of 19 corruptions, at {len(severities)} of 5 severities"
+        return [replace(trial, missing=[*trial.missing, limit])]
