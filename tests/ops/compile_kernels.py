@@ -1,6 +1,6 @@
 """Compiles the launches of a forward and backward pass for one GPU, without a GPU. Prints JSON.
 
-Usage: compile_kernels.py CAPABILITY DTYPE WIDTH..., in a process without TRITON_INTERPRET.
+Usage: compile_kernels.py OPERATOR CAPABILITY DTYPE WIDTH..., in a process without TRITON_INTERPRET.
 """
 
 import json
@@ -11,7 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from robust_attention.ops import rpc_kernels, rpc_launch
+from robust_attention.ops import fourier_kernels, rpc_kernels
+from robust_attention.ops.fourier_fused import fourier_backward, fourier_forward
 from robust_attention.ops.rpc_fused import rpc_backward, rpc_forward
 
 POINTERS = {
@@ -53,18 +54,36 @@ class Compiler:
         )
 
 
-def main(capability, dtype, *widths):
-    report = []
-    for name in ("start_forward", "step_forward", "start_backward", "step_backward"):
-        setattr(rpc_launch.rpc_kernels, name, Compiler(getattr(rpc_kernels, name), int(capability), report))
+PLAIN = False, None, 0.0, None
+MASKED = True, torch.zeros(1, 197, dtype=torch.bool), 0.1, torch.tensor([0])
+
+
+def launch_rpc(k):
+    tau = torch.ones(1, 3, 197)
+    rpc_forward(k, k, tau, 1, False, *PLAIN)
+    for iterations, options in ((3, PLAIN), (1, MASKED)):
+        out, _, *saved = rpc_forward(k, k, tau, iterations, True, *options)
+        rpc_backward(out, k, *saved, *options)
+
+
+def launch_fourier(v):
+    for eps, options in ((0.0, PLAIN), (1e-6, MASKED)):
+        out, normalisers = fourier_forward(v.float(), v.float(), v, eps, *options)
+        fourier_backward(out, v.float(), v.float(), v, out, normalisers, *options)
+
+
+OPERATORS = {
+    "rpc": (launch_rpc, rpc_kernels, ("start_forward", "step_forward", "start_backward", "step_backward")),
+    "fourier": (launch_fourier, fourier_kernels, ("forward", "backward")),
+}
+
+
+def main(operator, capability, dtype, *widths):
+    (launch, module, kernels), report = OPERATORS[operator], []
+    for name in kernels:
+        setattr(module, name, Compiler(getattr(module, name), int(capability), report))
     for width in widths:
-        k, tau = torch.zeros(1, 3, 197, int(width), dtype=getattr(torch, dtype)), torch.ones(1, 3, 197)
-        plain = False, None, 0.0, None
-        masks = True, torch.zeros(1, 197, dtype=torch.bool), 0.1, torch.tensor([0])
-        rpc_forward(k, k, tau, 1, False, *plain)
-        for iterations, options in ((3, plain), (1, masks)):
-            out, _, *saved = rpc_forward(k, k, tau, iterations, True, *options)
-            rpc_backward(out, k, *saved, *options)
+        launch(torch.zeros(1, 3, 197, int(width), dtype=getattr(torch, dtype)))
     print(json.dumps(report))
 
 

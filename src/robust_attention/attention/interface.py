@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,8 @@ class Variant(nn.Module):
     first_layer: ClassVar[int] = 0
     # Parameters that belong to particular tokens. They start afresh in a model that has others.
     position_bound: ClassVar[Sequence[str]] = ()
+    # Those of q, k, v and previous_values whose gradient is cut on purpose. `check` reports them, and passes.
+    detached_inputs: ClassVar[Sequence[str]] = ()
 
     def __init__(self, site: Site) -> None:
         super().__init__()
@@ -54,6 +56,10 @@ class Variant(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor | Attended:
         """q, k, v and the output are [B, H, N, D]."""
         raise NotImplementedError
+
+    def masks(self, context: Context) -> dict[str, Any]:
+        """The arguments that every function in `ops` takes to hide attention weights."""
+        return {"causal": self.site.causal, "key_padding_mask": context.key_padding_mask, "dropout": context.dropout}
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """A line that a run prints once, such as the back end in use."""

@@ -33,10 +33,8 @@ class RPC(Variant):
             iterations=self.iterations,
             lam=self.lam,
             threshold=self.threshold,
-            causal=self.site.causal,
-            key_padding_mask=context.key_padding_mask,
-            dropout=context.dropout,
             backend=self.backend,
+            **self.masks(context),
         )
         return Attended(output, {"shrinkage_share": share})
 

@@ -10,11 +10,4 @@ from robust_attention.ops import softmax_attention
 @register("softmax")
 class Softmax(Variant):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        return softmax_attention(
-            q,
-            k,
-            v,
-            causal=self.site.causal,
-            key_padding_mask=context.key_padding_mask,
-            dropout=context.dropout,
-        )
+        return softmax_attention(q, k, v, **self.masks(context))

@@ -4,7 +4,17 @@ Dimensions: B batch, H heads, N tokens, D head width. Inputs and outputs are [B,
 `key_padding_mask` is [B, N] and true at padding.
 """
 
+from robust_attention.ops.elliptical import elliptical_attention
+from robust_attention.ops.fourier import fourier_attention
 from robust_attention.ops.rpc import rpc_attention, rpc_attention_with_shrinkage
+from robust_attention.ops.scaled import scaled_attention
 from robust_attention.ops.softmax import softmax_attention
 
-__all__ = ["rpc_attention", "rpc_attention_with_shrinkage", "softmax_attention"]
+__all__ = [
+    "elliptical_attention",
+    "fourier_attention",
+    "rpc_attention",
+    "rpc_attention_with_shrinkage",
+    "scaled_attention",
+    "softmax_attention",
+]

@@ -9,6 +9,7 @@ import torch
 from robust_attention.errors import UserError
 
 BACKENDS = ("auto", "reference", "triton")
+MAX_HEAD_WIDTH = 128
 
 _TRITON_INSTALLED = importlib.util.find_spec("triton") is not None
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -33,6 +34,11 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, uns
     if obstacle:
         return Backend("reference", obstacle)
     return Backend("triton", "the device is a CUDA GPU that runs the fused kernel")
+
+
+def backend_for_width(requested: str, device: torch.device, dtype: torch.dtype, width: int) -> Backend:
+    too_wide = f"the kernel takes heads up to {MAX_HEAD_WIDTH} wide"
+    return choose_backend(requested, device, dtype, too_wide if width > MAX_HEAD_WIDTH else None)
 
 
 def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MAX_HEAD_WIDTH = 128
-
 
 def pursue(
     k: Tensor,

@@ -1,28 +1,12 @@
 """Launches the RPC kernels, one for each iteration, and chooses their tiles."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from robust_attention.ops import rpc_kernels
-
-
-class Masks(NamedTuple):
-    """What hides attention weights. `seed` is a tensor, so that a CUDA graph draws anew at each replay."""
-
-    causal: bool
-    padding: Tensor | None
-    dropout: float
-    seed: Tensor | None
-
-    def arguments(self, last: bool) -> tuple[Tensor | None, Tensor | None]:
-        padding = None if self.padding is None else self.padding.contiguous().view(torch.int8)
-        return padding, self.seed if last else None
-
-    def settings(self, last: bool) -> dict[str, Any]:
-        return {"CAUSAL": self.causal, "DROPOUT": self.dropout if last else 0.0}
+from robust_attention.ops.launching import Masks, launch, product_precision
 
 
 def forward(
@@ -45,10 +29,10 @@ def forward(
     tau = tau.contiguous()
     keys, values = _strided(k), _strided(v)
     w = k.new_empty(k.shape, dtype=torch.float32) if iterations > 1 else None
-    _launch(rpc_kernels.start_forward, k, *keys, tau, cleaned[0], signs[0] if keep else None, shrunk, KEEP=keep)
+    launch(rpc_kernels.start_forward, k, *keys, tau, cleaned[0], signs[0] if keep else None, shrunk, KEEP=keep)
     for t in range(iterations):
         last = t == iterations - 1
-        _launch(
+        launch(
             rpc_kernels.step_forward, k,
             *keys, *values, out, *out.stride()[:3],
             tau, cleaned[t % len(cleaned)], w, low_rank[t] if keep else None, normalisers[t] if keep else None,
@@ -78,10 +62,10 @@ def backward(
     grad_l = [v.new_empty(v.shape) for _ in range(2)]
     delta = [torch.empty_like(grad_tau) for _ in range(2)]
     sums = [v.new_empty(v.shape, dtype=torch.float32) if iterations > 1 else None for _ in range(3)]
-    _launch(rpc_kernels.start_backward, v, *_strided(grad_out), low_rank[-1], grad_l[0], delta[0])
+    launch(rpc_kernels.start_backward, v, *_strided(grad_out), low_rank[-1], grad_l[0], delta[0])
     for t in reversed(range(iterations)):
         last = t == iterations - 1
-        _launch(
+        launch(
             rpc_kernels.step_backward, v,
             *values, cleaned[t], normalisers[t], signs[t], grad_l[0], delta[0],
             low_rank[t - 1], grad_l[1], delta[1], *sums, grad_k, grad_v, grad_tau, *masks.arguments(last),
@@ -89,14 +73,6 @@ def backward(
         )  # fmt: skip
         grad_l.reverse()
         delta.reverse()
-
-
-def _launch(kernel: Any, like: Tensor, *arguments: Any, ROWS: int = 32, **settings: Any) -> None:
-    batch, heads, tokens, width = like.shape
-    grid = (batch * heads * triton.cdiv(tokens, ROWS),)
-    padded = max(16, triton.next_power_of_2(width))
-    with torch.cuda.device_of(like):
-        kernel[grid](*arguments, heads, tokens, WIDTH=width, PADDED=padded, ROWS=ROWS, **settings)
 
 
 def _step_settings(like: Tensor, backward: bool) -> dict[str, Any]:
@@ -107,10 +83,9 @@ def _step_settings(like: Tensor, backward: bool) -> dict[str, Any]:
         rows, columns = 32, 32
     else:
         rows, columns = 64, 32 if backward else 64
-    tf32 = float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return {
         "SCALE": width**-0.5,
-        "PRECISION": "tf32" if tf32 else "ieee",
+        "PRECISION": product_precision(like),
         "ROWS": rows,
         "COLUMNS": columns,
         "num_warps": 8 if width > 64 else 4,

@@ -17,9 +17,16 @@ def _rpc_flops(k: torch.Size, v: torch.Size, tau: torch.Size, iterations: int, *
     return iterations * _attention_flops(k, k, v)
 
 
+def _fourier_score_flops(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
+    """A sinc counts as one multiply-add, though it costs far more."""
+    return _attention_flops(q, k, k) // 2
+
+
 # PyTorch counts an operator without a formula as zero, its own attention on a CPU among them.
 _FORMULAS = {
     torch.ops.robust_attention.rpc_forward: _rpc_flops,
+    torch.ops.robust_attention.fourier_forward: _attention_flops,
+    torch.ops.robust_attention.fourier_log_weights: _fourier_score_flops,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
 }
 

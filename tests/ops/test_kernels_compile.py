@@ -14,12 +14,28 @@ SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", ["80", "90"])
-@pytest.mark.parametrize(("dtype", "widths"), [("bfloat16", "64 128"), ("float16", "48"), ("float32", "16")])
-def test_every_launch_compiles_and_fits_shared_memory(capability, dtype, widths):
+@pytest.mark.parametrize(
+    ("operator", "dtype", "widths"),
+    [
+        ("rpc", "bfloat16", "64 128"),
+        ("rpc", "float16", "48"),
+        ("rpc", "float32", "16"),
+        ("fourier", "bfloat16", "64"),
+        ("fourier", "float32", "18"),
+    ],
+)
+def test_every_launch_compiles_and_fits_shared_memory(operator, capability, dtype, widths):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), capability, dtype, *widths.split()]
+    command = [
+        sys.executable,
+        Path(__file__).with_name("compile_kernels.py"),
+        operator,
+        capability,
+        dtype,
+        *widths.split(),
+    ]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     launches = json.loads(done.stdout)
-    assert len(launches) == 14 * len(widths.split())
+    assert len(launches) == {"rpc": 14, "fourier": 6}[operator] * len(widths.split())
     assert all(launch["cubin"] > 0 and launch["shared"] <= SHARED_MEMORY[capability] for launch in launches), launches

@@ -1,0 +1,3 @@
+layers: all
+share_qk: false
+form: scalar # or matrix

@@ -1,0 +1,30 @@
+"""Fourier attention (FourierFormer, arXiv:2206.00206)."""
+
+import torch
+from torch import Tensor, nn
+
+from robust_attention.attention.interface import Attended, Context, Site, Variant
+from robust_attention.attention.registry import register
+from robust_attention.ops import fourier_attention
+from robust_attention.ops.backends import BACKENDS, backend_for_width
+from robust_attention.options import require_choice, require_flag, require_number
+
+
+@register("fourier")
+class Fourier(Variant):
+    def __init__(
+        self, site: Site, r: float = 1.0, per_feature: bool = False, eps: float = 0.0, backend: str = "auto"
+    ) -> None:
+        super().__init__(site)
+        count = site.head_dim if require_flag("attention.per_feature", per_feature) else 1
+        self.r = nn.Parameter(torch.full((count,), require_number("attention.r", r, "(0, inf)")))
+        self.eps = require_number("attention.eps", eps, "[0, inf)")
+        self.backend = require_choice("attention.backend", backend, BACKENDS)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Attended:
+        output = fourier_attention(q, k, v, self.r, eps=self.eps, backend=self.backend, **self.masks(context))
+        return Attended(output, {"r": self.r.mean()})
+
+    def describe(self, device: torch.device, dtype: torch.dtype) -> str:
+        backend = backend_for_width(self.backend, device, dtype, self.site.head_dim)
+        return f"Fourier back end: {backend.name} ({backend.reason})"
