@@ -9,6 +9,7 @@ checkpoint: ??? # a run folder, a checkpoint, timm/<name>, a folder of runs, a g
 weights: raw # or ema
 expected_task: null # or task=...; the task comes from the checkpoint, and must agree with this
 
+plugins: [] # Python files that register variants or suites of your own
 suite: clean # one or a list
 suites: {} # suites.<name>.<option>; the defaults are the training run's, then those in conf/suites/
 seed: null # if given, every suite's seed
@@ -18,7 +19,7 @@ data: # null: as in training
   val_split: null
   test_split: null # text only
   holdout: null # 0 scores the validation split of a run that held out a part of train
-  images: null # ADE20K only
+  images: null # ADE20K only: a number, or all
   workers: auto
 attention:
   backend: auto

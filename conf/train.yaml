@@ -26,6 +26,7 @@ ema:
   enabled: false
   decay: 0.99996
 
+plugins: [] # Python files that register variants or suites of your own
 suite: clean # one or a list, scored after training; clean always is
 suites: {} # suites.<name>.<option>; the defaults are in conf/suites/
 

@@ -1,3 +1,3 @@
 # Softmax with q tied to k: RPC's fair baseline.
 layers: all
-share_qk: true
+share_qk: null # null: true, unless init_from has queries that the other layers can keep

@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from robust_attention.attention import register
     from robust_attention.models import load_model
+    from robust_attention.models.swap import swap_attention
+    from robust_attention.robustness.suites import register_suite
 
-__all__ = ["load_model", "register"]
+__all__ = ["load_model", "register", "register_suite", "swap_attention"]
 
 # Loaded on first use, because importing torch would make `--help` take seconds.
-_HOMES = {"load_model": "robust_attention.models", "register": "robust_attention.attention"}
+_HOMES = {
+    "load_model": "robust_attention.models",
+    "register": "robust_attention.attention",
+    "register_suite": "robust_attention.robustness.suites",
+    "swap_attention": "robust_attention.models.swap",
+}
 
 
 def __getattr__(name: str) -> Any:

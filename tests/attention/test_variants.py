@@ -1,5 +1,7 @@
+import csv
 import importlib
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from robust_attention.errors import UserError
 from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTShape
 from robust_attention.ops import softmax_attention
-from tests.commands import TINY, read, run
+from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, mistake, read, run, suites
+from tests.layouts import corpus, scene_folders
 
 SHAPE = ViTShape(image_size=16, patch_size=8, width=16, depth=3, heads=2)
 
@@ -55,8 +58,40 @@ def test_queries_are_projected_only_where_they_are_used(attention, projections):
 @pytest.mark.parametrize("name", variant_names())
 def test_every_parameter_gets_a_gradient(name):
     model = VisionTransformer(SHAPE, 2, {"name": name}).eval()
+    torch.manual_seed(0)
     model(torch.randn(2, 3, 16, 16)).square().sum().backward()
     assert all(weight.grad.any() for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "attention", ["softmax", "symmetric", "elliptical", "fourier", "scaled", "scaled attention.form=matrix"]
+)
+@pytest.mark.parametrize("task", ["text", "scenes"])
+def test_every_variant_trains_on_text_and_scenes(task, attention):
+    if task == "text":
+        words = *TINY_LM, f"data.root={corpus(Path('text'))}"
+    else:
+        words = *TINY_SEGMENTER, f"data.root={scene_folders(Path('ade'), (6, 1))}"
+    steps = "trainer.max_steps=6", "optim.warmup_steps=0", "optim.warmup_epochs=0", "trainer.log_every_n_steps=1"
+    run("train", *words, *steps, *f"attention={attention}".split(), run_dir="run")
+    with Path("run/logs/version_0/metrics.csv").open() as log:
+        losses = [float(row["train/loss"]) for row in csv.DictReader(log)]
+    assert losses[-1] < losses[0]
+    assert all(weight.any() for name, weight in load_model("run").named_parameters() if ".variant." in name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", variant_names())
+def test_every_variant_learns_the_digits(name):
+    small = "model.width=32", "model.heads=2", "model.image_size=8", "model.patch_size=4", "augment.crop_scale=[1,1]"
+    run("train", *TINY, *small, "trainer.max_epochs=8", "optim.lr=5e-3", attention=name, run_dir="run")
+    assert suites("run")["clean"]["metrics"]["top1"] > 85
+
+
+def test_elliptical_leaves_out_the_first_layer_and_refuses_it():
+    plan = AttentionPlan(3, "elliptical", layers=[1, 2])
+    assert (plan.settings(), plan.changed_settings()) == (AttentionPlan(3, "elliptical").settings(), {})
+    assert "choose layers from 1 on" in mistake("train", "attention=elliptical", "attention.layers=[0,1]")
 
 
 def test_softmax_layers_hand_their_values_on(own_variant):

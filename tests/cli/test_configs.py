@@ -54,7 +54,7 @@ def test_imagenet_defaults_to_the_whole_deit_recipe():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in group_choices("experiment") if "mini" not in name and "imagenet" in name]
+    "name", [name for name in group_choices("experiment") if name.startswith(("imagenet_rpc", "imagenet_sym"))]
 )
 def test_published_experiments_start_as_the_authors_models_do(name):
     assert compose(f"experiment={name}")["model"]["init"] == "torch"
@@ -62,7 +62,8 @@ def test_published_experiments_start_as_the_authors_models_do(name):
 
 @pytest.mark.parametrize("name", group_choices("attention"))
 def test_a_variants_file_spells_out_its_own_defaults(name):
-    assert {"name": name, **read_config(f"attention/{name}.yaml")} == AttentionPlan(12, name).settings()
+    options, defaults = read_config(f"attention/{name}.yaml"), AttentionPlan(12, name).settings()
+    assert (AttentionPlan(12, name, **options).settings(), {"name", *options}) == (defaults, defaults.keys())
 
 
 @pytest.mark.parametrize("task", group_choices("task"))

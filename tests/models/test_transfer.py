@@ -84,7 +84,10 @@ def test_timm_weights_bring_their_normalisation(small_timm_models):
     words = *TINY, "model.patch_size=16", "model.mlp_ratio=4", "trainer.max_steps=1"
     printed = run("train", *words, init_from="timm/vit_tiny_patch16_224", run_dir="run")
     assert "positions resized from 14×14 to 2×2" in printed
-    assert "blocks.*.attn.qkv.*[q]" in printed
+    assert read("run/results.json")["parent"]["dropped"][:3] == [
+        *(f"blocks.0.attn.qkv.{n}[q]" for n in ("weight", "bias")),
+        "head.weight",
+    ]
     assert list(load_model("run").preprocessing.mean) == [0.5] * 3
 
 
@@ -95,3 +98,14 @@ def test_timm_weights_bring_their_normalisation(small_timm_models):
 def test_timm_weights_that_do_not_fit_are_refused(small_timm_models, name, cause):
     with pytest.raises(UserError, match=cause):
         load_timm_vit(f"timm/{name}")
+
+
+@pytest.mark.parametrize("form", ["matrix", "scalar"])
+def test_a_segmenter_starts_its_matrix_afresh_and_keeps_alpha(form):
+    attention = {"name": "scaled", "form": form}
+    source, target = VisionTransformer(SHAPE.encoder(), 3, attention), Segmenter(SHAPE, 5, attention)
+    for weight in source.parameters():
+        weight.data += 1
+    transfer_weights(source, target)
+    (weight,) = target.encoder.blocks[0].attn.variant.parameters()
+    assert (weight == (form == "scalar")).all()

@@ -84,6 +84,8 @@ def test_a_photo_is_turned_as_its_tag_says():
         (lambda: Image.open(MASK).convert("RGB").save(MASK), r"0\.png is a colour mask"),
         (lambda: Image.open(MASK).copy().save(MASK, "JPEG"), r"0\.png is a JPEG"),
         (lambda: MASK.write_bytes(MASK.read_bytes()[:60]), r"0\.png cannot be read"),
+        (lambda: IMAGE.write_bytes(IMAGE.read_bytes()[:-60]), r"0\.jpg cannot be read"),
+        (lambda: Image.new("RGB", (1500, 1)).save(IMAGE), r"0\.jpg is 1500×1 px"),
         (lambda: IMAGE.write_bytes(b""), r"0\.jpg cannot be read"),
         (lambda: shutil.copy(MASK, IMAGE.with_suffix(".png")), r"both 0\.jpg and 0\.png"),
         (lambda: shutil.copy(MASK, IMAGE.with_name("0_seg.png")), r"0_seg\.png belongs to the full ADE20K"),
@@ -96,10 +98,11 @@ def test_a_bad_file_is_named_before_anything_is_scored(spoil, message):
         SceneData(root="ade").validation()
 
 
-def test_a_photo_cut_short_is_named():
+def test_a_photo_that_is_cut_short_during_a_run_is_named():
+    scenes = SceneData(root="ade").validation()
     IMAGE.write_bytes(IMAGE.read_bytes()[:-60])
     with pytest.raises(UserError, match=r"0\.jpg is cut short"):
-        first()
+        scenes.decode(0)
 
 
 def test_the_full_release_and_splits_without_masks_are_named():

@@ -1,5 +1,6 @@
 import csv
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ from robust_attention import load_model
 from robust_attention.attention.rpc import RPC
 from robust_attention.data.ade20k import SceneData
 from robust_attention.data.scene_crops import WholeScenes
+from robust_attention.models import SegmentationModel
 from robust_attention.models.segmenter import Segmenter, SegmenterShape
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
+from robust_attention.robustness.pictures import draw_row
 from tests.commands import TINY_SEGMENTER, mistake, read, records, run, suites
 from tests.layouts import scene, scene_folders
 
@@ -37,6 +40,7 @@ def own_run(learnt):
     [
         ({}, [0], [0]),
         ({"layers": [1, 2], "decoder_layers": []}, [1, 2], []),
+        ({"layers": [], "decoder_layers": [1]}, [], [1]),
         ({"layers": [2], "decoder_layers": "all", "share_qk": False}, [2], [0, 1]),
     ],
 )
@@ -50,12 +54,35 @@ def test_the_decoder_has_layers_of_its_own(options, encoder, decoder):
     assert all(weight.grad.any() for weight in network.parameters())
 
 
+def test_the_decoder_has_its_own_queries_and_dropout():
+    network = Segmenter(SHAPE, 5, {"name": "softmax", "decoder_share_qk": True})
+    assert [part.blocks[1].attn.qkv.out_features for part in (network.encoder, network.decoder)] == [48, 32]
+    features = torch.randn(1, 16, 2, 2)
+    assert not torch.equal(network.decoder(features)[0], network.decoder(features)[0])
+    steady = Segmenter(replace(SHAPE, decoder_dropout=0), 5, {"name": "softmax"}).decoder
+    assert torch.equal(steady(features)[0], steady(features)[0])
+
+
+def test_the_prediction_and_the_truth_have_a_panel_each():
+    predicted, truth, palette = torch.zeros(8, 8).long(), torch.ones(8, 8).long(), np.uint8([[1, 2, 3], [4, 5, 6]])
+    row = draw_row(torch.full((3, 8, 8), 0.2), predicted, truth, "ab", palette)
+    assert [row.getpixel((x, 50)) for x in (100, 330, 560)] == [(51, 51, 51), (1, 2, 3), (4, 5, 6)]
+
+
 def test_absent_classes_are_left_out_and_broken_logits_are_wrong():
     logits = torch.eye(4)[[0, 0, 2, 1, 1, 3]].T[None].clone()
     logits[0, 0, 4] = torch.nan
     counts = ClassCounts.of(confusion_matrix(predict(logits), torch.tensor([[0, 0, 0, 1, 1, -100]]), 4))
     np.testing.assert_allclose(counts.iou(), [200 / 3, 50, 0, np.nan])
     assert counts.metrics() == pytest.approx({"miou": 350 / 9, "mean_accuracy": 175 / 3, "pixel_accuracy": 60})
+
+
+def test_a_suites_stride_and_flip_reach_the_model(own_run, monkeypatch):
+    asked, forward = [], SegmentationModel.forward
+    monkeypatch.setattr(SegmentationModel, "forward", lambda *given, **how: asked.append(how) or forward(*given, **how))
+    run("eval", "suites.clean.stride=5", "suites.clean.flip=true", "data.images=2", checkpoint=own_run)
+    assert asked[-1] == {"stride": 5, "scales": [1], "flip": True}
+    assert suites(own_run)["clean"]["missing"] == ["data.images leaves out 3 images"]
 
 
 def test_the_score_is_that_of_the_loaded_model_at_each_masks_size(learnt):
@@ -133,6 +160,16 @@ def test_sgd_follows_the_published_polynomial():
     with Path("run/logs/version_0/metrics.csv").open() as log:
         rates = [float(row["lr"]) for row in csv.DictReader(log)]
     assert rates == pytest.approx([(1e-3 - 1e-5) * (1 - step / 4) ** 0.9 + 1e-5 for step in range(4)])
+    group = torch.load("run/checkpoints/last.ckpt")["optimizer_states"][0]["param_groups"][0]
+    assert (group["momentum"], group["nesterov"]) == (0.9, True)
+
+
+@pytest.mark.slow
+def test_the_small_recipe_learns_eight_real_images(sample_data):
+    run("train", "experiment=ade20k_mini", f"data.root={sample_data}", "trainer.max_epochs=50", run_dir="run")
+    clean = suites("run")["clean"]
+    assert clean["metrics"]["pixel_accuracy"] > 45
+    assert "trained on some or all of the scored images" in clean["warnings"][0]
 
 
 def test_mistakes_are_named(own_run):

@@ -3,21 +3,22 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from robust_attention.attention.interface import Site, Variant
 from robust_attention.attention.registry import HOST_SETTINGS, variant_class, variant_options
 from robust_attention.attention.softmax import Softmax
 from robust_attention.errors import UserError
-from robust_attention.hashing import digest
 from robust_attention.options import as_list, require_flag, require_integer, require_known
+from robust_attention.plugins import plugin_of
 
 Layers = Sequence[int] | int | str
 
 
 class AttentionPlan:
     """The variant `name` in `layers`, and softmax in the others. Unset settings take its defaults."""
+
+    _may_be_empty = False
 
     def __init__(
         self, depth: int, /, name: str, layers: Layers | None = None, share_qk: bool | None = None, **options: Any
@@ -32,7 +33,7 @@ class AttentionPlan:
                 raise UserError(f"attention.{option} has no default; give it a value.")
 
         self.layers = self._choose_layers("attention.layers", layers)
-        if not self.layers:
+        if not self.layers and not self._may_be_empty:
             raise UserError(
                 f"attention.layers leaves {name} no layer of the model's {depth}; "
                 "give a list such as [0,1], or all, or a larger model.depth."
@@ -57,12 +58,10 @@ class AttentionPlan:
 
     def plugin_source(self) -> str | None:
         """A hash of the file of a variant from outside the package, whose code may change between runs."""
-        if self._variant.__module__.startswith("robust_attention."):
-            return None
-        try:
-            return digest(Path(inspect.getfile(self._variant)).read_text(encoding="utf-8"), 10)
-        except (OSError, TypeError):  # It was typed into a notebook or a shell.
-            return "unknown"
+        return plugin["source"] if (plugin := self.plugin()) else None
+
+    def plugin(self) -> dict[str, str] | None:
+        return plugin_of(self._variant)
 
     def changed_settings(self) -> dict[str, Any]:
         """The settings that differ from the variant's defaults."""
@@ -104,6 +103,8 @@ class AttentionPlan:
 class EncoderDecoderPlan(AttentionPlan):
     """The encoder's plan. `decoder` has the same variant and options in layers of its own, or in none."""
 
+    _may_be_empty = True
+
     def __init__(
         self,
         depth: int,
@@ -117,15 +118,17 @@ class EncoderDecoderPlan(AttentionPlan):
         self.decoder: AttentionPlan = copy.copy(self)
         self.decoder.depth = decoder_depth
         self.decoder.layers = self.decoder._choose_layers("attention.decoder_layers", decoder_layers)
+        if not self.layers and not self.decoder.layers:
+            raise UserError(f"attention.layers and attention.decoder_layers leave {self.name} no layer; give it one.")
         if decoder_share_qk is not None:
             self.decoder.share_qk = require_flag("attention.decoder_share_qk", decoder_share_qk)
 
     def encoder_settings(self) -> dict[str, Any]:
-        return super().settings()
+        return super().settings() if self.layers else {"name": "softmax", "share_qk": self.share_qk}
 
     def settings(self) -> dict[str, Any]:
         decoder = {"decoder_layers": self.decoder._spell_layers(), "decoder_share_qk": self.decoder.share_qk}
-        return self.encoder_settings() | decoder
+        return super().settings() | decoder
 
     def changed_settings(self) -> dict[str, Any]:
         unusual = {

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from robust_attention.attention.interface import Variant
 from robust_attention.errors import UserError
+from robust_attention.plugins import origin_of
 
 V = TypeVar("V", bound=type[Variant])
 
@@ -23,7 +24,7 @@ def register(name: str) -> Callable[[V], V]:
         if not (isinstance(variant, type) and issubclass(variant, Variant)):
             raise UserError(f"'{name}' is not a variant; derive it from robust_attention.attention.Variant.")
         if name in _variants:
-            raise UserError(f"'{name}' is already registered by {_variants[name].__module__}; rename one.")
+            raise UserError(f"'{name}' is already registered by {origin_of(_variants[name])}; rename one.")
         for option in variant_options(variant):
             if option in HOST_SETTINGS:
                 raise UserError(f"The option '{option}' of '{name}' is a setting of the host; rename it.")
@@ -39,7 +40,8 @@ def variant_names() -> list[str]:
 
 def variant_class(name: object) -> type[Variant]:
     if not isinstance(name, str) or name not in _variants:
-        raise UserError(f"There is no attention variant {name!r}; choose from {', '.join(variant_names())}.")
+        known = ", ".join(variant_names())
+        raise UserError(f"There is no attention variant {name!r}; choose from {known}, or add plugins=<its file>.")
     return _variants[name]
 
 

@@ -11,6 +11,9 @@ _COMMANDS = {
     "train": ("train", "train a model, and score it"),
     "eval": ("evaluate", "score checkpoints on robustness suites"),
     "report": ("report", "compare runs in tables and plots"),
+    "check": ("check", "look for hidden faults in an attention variant"),
+    "export": ("export", "write a model as safetensors, with a config and a model card"),
+    "import": ("importing", "read a checkpoint of the RPC authors' code"),
 }
 
 

@@ -32,7 +32,7 @@ _GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", 
 # Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
 _OPEN_KEY = re.compile(r"(attention|trainer|suites)\.[\w.]+=")
 _PATH_KEY = re.compile(
-    r"(\+{0,2}(?:checkpoint|init_from|run_dir|runs_root|[\w.]+\.(?:root|source|classes))=)(.*)", re.DOTALL
+    r"(\+{0,2}(?:checkpoint|init_from|plugins|run_dir|runs_root|[\w.]+\.(?:root|source|classes))=)(.*)", re.DOTALL
 )
 
 

@@ -52,6 +52,8 @@ def quieten_libraries() -> None:
     warnings.filterwarnings("ignore", ".*(EXIF|Metadata Warning|Truncated File Read)", module="PIL")
     warnings.filterwarnings("ignore", r".*LeafSpec.* is deprecated")
     warnings.filterwarnings("ignore", r".*broadcast_buffers.* is deprecated")
+    # At one sample for each device, the strides of a class token's first dimension differ, which costs nothing.
+    warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[1, ")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 

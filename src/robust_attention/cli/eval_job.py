@@ -14,13 +14,15 @@ from robust_attention.cli.train_job import require_one_process_in_sweeps
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
 from robust_attention.models.checkpoints import names_timm_model
+from robust_attention.models.exports import WEIGHTS_NAME
 from robust_attention.options import as_list, from_options, require_integer, require_known
+from robust_attention.plugins import load_plugins
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.robustness.records import ScoreBook
 from robust_attention.robustness.scorer import Scorer
-from robust_attention.robustness.suites import require_suite
+from robust_attention.robustness.suites import require_suite, trials_of
 from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import Trial
 from robust_attention.runs import RunFolder, expand, find_runs
@@ -38,6 +40,7 @@ _GROUP_KEYS = {
 
 def evaluate(config: Config) -> None:
     quieten_libraries()
+    load_plugins(config["plugins"])
     for group, keys in _GROUP_KEYS.items():
         require_known(f"In eval, {group}", config[group], keys)
     require_integer("batch_size", config["batch_size"])
@@ -88,7 +91,10 @@ def _find_checkpoints(pattern: str) -> list[str]:
     if not paths or (paths == [Path(pattern).expanduser()] and [run.path for run in runs] in ([], paths)):
         return [pattern]
     found = [str(path) for path in paths if path.is_file() and (path.suffix == ".ckpt" or not runs)]
-    for run in runs:
+    exports = {path for path in paths if (path / WEIGHTS_NAME).is_file()}
+    exports |= {run.path for run in runs if (run.path / WEIGHTS_NAME).is_file()}
+    found += map(str, sorted(exports))
+    for run in (run for run in runs if run.path not in exports):
         state = (run.status() or {}).get("state", "finished")
         if state == "finished" and run.last_checkpoint.is_file():
             found.append(str(run.path))
@@ -124,7 +130,7 @@ def _plan(checkpoint: str, config: Config, *, in_sweep: bool) -> _Plan:
     else:
         book = ScoreBook(RunFolder(Path(str(config["run_dir"])).expanduser()))
     book.require_owner(candidate.run)
-    return _Plan(candidate, book, [trial for suite in suites for trial in suite.trials(subject)])
+    return _Plan(candidate, book, trials_of(suites, subject))
 
 
 def _score(plan: _Plan, config: Config, devices: Devices) -> None:
@@ -155,5 +161,5 @@ def _describe_weights(candidate: Candidate) -> str:
     if candidate.file is None:
         return f"Weights: {weights['checkpoint']}"
     chosen = f", chosen by {weights['chosen_by']}" if weights["chosen_by"] else ""
-    step = f"step {weights['step']:,} of {weights['total_steps']:,}"
+    step = f"step {weights['step']:,} of {weights['total_steps']:,}" if "step" in weights else "imported"
     return f"Weights: the {weights['kind']} ones of {candidate.file} ({step}{chosen})"

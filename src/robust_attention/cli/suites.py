@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any
 
 from robust_attention.cli.composing import CONF, read_config
 from robust_attention.errors import UserError
 from robust_attention.options import as_list, from_options, require_known
+from robust_attention.plugins import plugin_of
 from robust_attention.robustness.suites import Suite, require_suite, suite_class
 
 
@@ -25,11 +27,16 @@ def absolute(path: Any) -> str | None:
 
 
 def suite_options(name: str, task: str, *layers: Mapping[str, Any]) -> dict[str, Any]:
-    """The shipped defaults, under each layer of `suites.*` in turn."""
-    own_file = f"suites/{task}/{name}.yaml"
-    options = read_config(own_file if (CONF / own_file).is_file() else f"suites/{name}.yaml")
-    if (CONF / (shared_file := f"suites/{task}/_all.yaml")).is_file():
-        options |= read_config(shared_file)
+    """The shipped defaults, or those of a plug-in's class, under each layer of `suites.*` in turn."""
+    suite = suite_class(name, task)
+    if plugin_of(suite) is None:
+        options = _shipped_options(name, task)
+    else:
+        known = {field.name: field for field in fields(suite)}
+        options = {key: value for key, value in _shipped_options("clean", task).items() if key in known}
+        options |= {
+            key: _default(field) for key, field in known.items() if key not in options or _default(field) is not MISSING
+        }
     for layer in layers:
         given = layer.get(name, {})
         if not isinstance(given, Mapping):
@@ -38,7 +45,17 @@ def suite_options(name: str, task: str, *layers: Mapping[str, Any]) -> dict[str,
         options |= given
     if "root" in options and options["root"] is None:
         options["root"] = default_root(name)
-    return options
+    return {key: value for key, value in options.items() if value is not MISSING}
+
+
+def _shipped_options(name: str, task: str) -> dict[str, Any]:
+    own_file, shared_file = f"suites/{task}/{name}.yaml", f"suites/{task}/_all.yaml"
+    options = read_config(own_file if (CONF / own_file).is_file() else f"suites/{name}.yaml")
+    return options | read_config(shared_file) if (CONF / shared_file).is_file() else options
+
+
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def build_suites(names: Any, task: str, *layers: Mapping[str, Any]) -> list[Suite]:

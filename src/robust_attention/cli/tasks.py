@@ -125,7 +125,10 @@ def _text_subject(task: str, model: Any, trained: Config, changes: Config) -> Te
 def _scene_subject(task: str, model: Any, trained: Config, changes: Config) -> SceneSubject:
     data = SceneData(**_data_options(SceneData, task, trained, changes))
     same_split = split_name(data.val_split) == split_name(trained.get("val_split"))
-    return SceneSubject(model, data, same_split, trained.get("fingerprint"))
+    same_place = data.root == _data_options(SceneData, task, trained, {})["root"]
+    return SceneSubject(
+        model, data, same_split, trained.get("fingerprint"), same_place and data.validates_on_training_split
+    )
 
 
 _IMAGES = Task(_classification_recipe, Classification, _image_subject, "vit")

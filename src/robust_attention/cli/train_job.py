@@ -4,6 +4,7 @@ import logging
 import shlex
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +15,13 @@ from robust_attention.cli.tasks import task_named
 from robust_attention.errors import UserError
 from robust_attention.models.parents import Parent
 from robust_attention.options import as_list, from_options
+from robust_attention.plugins import load_plugins, plugin_files
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.robustness.records import ScoreBook
 from robust_attention.robustness.scorer import Scorer
+from robust_attention.robustness.suites import trials_of
 from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import Trial
 from robust_attention.runs import RunFolder
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 def train(config: Config) -> None:
     quieten_libraries()
     _resolve_paths(config)
+    load_plugins(config["plugins"])
     task = task_named(config["task"])
     recipe = task.recipe(config)
     logger = from_options(LoggerOptions, "logger", config["logger"])
@@ -53,9 +57,14 @@ def train(config: Config) -> None:
     if config["suites"]:  # The options of other suites are checked too, since `eval` will take them from here.
         build_suites(list(config["suites"]), recipe.task, config["suites"])
 
-    module = task.module(recipe, launch, None if config["init_from"] is None else Parent.load(config["init_from"]))
+    parent = None if config["init_from"] is None else Parent.load(config["init_from"])
+    if parent is not None:
+        recipe = replace(
+            recipe, attention=parent.keeping_queries(recipe.shape.plan(recipe.attention), recipe.attention)
+        )
+    module = task.module(recipe, launch, parent)
     subject = task.subject(recipe.task, module.model, module.settings["data"] | config["data"], {})
-    trials = [trial for suite in suites for trial in suite.trials(subject)]
+    trials = trials_of(suites, subject)
     for text in (text for trial in trials for text in trial.warnings):
         log.warning("%s", text)  # Better known before a long training than after it.
     folder = _run_folder(config, module, task.architecture)
@@ -83,7 +92,12 @@ def train(config: Config) -> None:
     # A user's own script is the one that knows its variant.
     program = usual.get(script.name, f"python {shlex.quote(str(script))} eval")
     log.info("Trained in %.0f s. To evaluate it:", progress.seconds)
-    log.info("  %s %s", program, shlex.quote(f"checkpoint={folder.path}"))
+    plugins = config["plugins"]
+    words = [
+        f"checkpoint={folder.path}",
+        *[f"plugins={spell(plugins[0] if len(plugins) == 1 else plugins)}"] * bool(plugins),
+    ]
+    log.info("  %s %s", program, shlex.join(words))
 
 
 def require_one_process_in_sweeps(ranks: int) -> None:
@@ -95,6 +109,7 @@ def _resolve_paths(config: Config) -> None:
     if config["init_from"] == "required":
         raise UserError("This experiment starts from trained weights; add init_from=<run>, or null for random ones.")
     data, config["init_from"] = config["data"], absolute(config["init_from"])
+    config["plugins"] = list(map(str, plugin_files(config["plugins"])))
     if data["root"] is None and data.get("source") != "digits":
         data["root"] = default_root(config["task"])
     data["root"] = absolute(data["root"])

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,11 +32,15 @@ class SceneData:
     root: str | None = None
     train_split: str = "training"
     val_split: str | None = None
-    images: int | None = None  # at most so many of each split
+    images: int | str | None = None  # at most so many of each split, or "all"
 
     def __post_init__(self) -> None:
-        if self.images is not None:
-            require_integer("data.images", self.images)
+        if self.limit is not None:
+            require_integer("data.images (a number, or all)", self.images)
+
+    @property
+    def limit(self) -> Any:
+        return None if self.images == "all" else self.images
 
     def train(self) -> Scenes:
         return self._read(self.train_split, "train_split")
@@ -56,8 +61,8 @@ class SceneData:
             scenes = _read_folders(root, names, key)
         else:
             scenes = _read_rows(DatasetSplits(str(root), hub_options=_HUB_OPTIONS), names, key)
-        if self.images is not None:
-            scenes = scenes.take(np.sort(fixed_order(len(scenes), "scenes")[: self.images]))
+        if self.limit is not None:
+            scenes = scenes.take(np.sort(fixed_order(len(scenes), "scenes")[: self.limit]))
         return scenes.check_all()
 
 

@@ -28,6 +28,7 @@ _IGNORED_IN_BYTES = 255
 _PROBED_PAIRS = 16
 _CHECKED_AT_ONCE = 8
 _WORTH_ANNOUNCING = 1000
+_MOST_OBLONG = 64
 _TURNED_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 
@@ -49,6 +50,7 @@ class Scenes:
     images: ImageSource
     masks: ImageSource
     positions: np.ndarray
+    left_out: int = 0  # by `take`
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -58,7 +60,7 @@ class Scenes:
         return mmseg().CLASSES
 
     def take(self, indices: np.ndarray) -> Self:
-        return replace(self, positions=self.positions[indices])
+        return replace(self, positions=self.positions[indices], left_out=self.left_out + len(self) - len(indices))
 
     def read(self, index: int) -> tuple[bytes, bytes]:
         position = int(self.positions[index])
@@ -71,8 +73,7 @@ class Scenes:
         pixels = mmseg().load_image(image)
         if pixels is None:
             raise UserError(f"{self.images.name(int(self.positions[index]))} is cut short or damaged; replace it.")
-        # The loader drops an axis of length 1.
-        return pixels, mmseg().load_labels(mask).reshape(pixels.shape[:2])
+        return pixels, mmseg().load_labels(mask)
 
     def check_all(self) -> Self:
         """So that a bad mask ends a run at its start. Files that have passed are not read again."""
@@ -82,7 +83,7 @@ class Scenes:
                 log.info("Checking %s images and their masks, once.", f"{len(self):,}")
             pool = ThreadPoolExecutor(_CHECKED_AT_ONCE)
             try:
-                list(pool.map(lambda index: self._check(index, self.read(index)), range(len(self))))
+                list(pool.map(lambda index: self._check(index, self.read(index), whole=True), range(len(self))))
             finally:
                 pool.shutdown(cancel_futures=True)
             with suppress(OSError):  # Listing the files has already warned of a cache that cannot be written.
@@ -101,11 +102,16 @@ class Scenes:
         stamps = [source.stamp(self.positions) for source in (self.images, self.masks)]
         return digest([self.positions.tolist(), *stamps])
 
-    def _check(self, index: int, content: tuple[bytes, bytes]) -> None:
+    def _check(self, index: int, content: tuple[bytes, bytes], whole: bool = False) -> None:
         image_name, mask_name = (source.name(int(self.positions[index])) for source in (self.images, self.masks))
         with _opened(content[0], image_name) as image:
             sideways = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS
             size = image.size[::-1] if sideways else image.size
+            if whole:
+                image.draft(None, (1, 1))  # A JPEG is then read to its end, but not decoded in full.
+                image.load()
+        if min(size) < 2 or max(size) > _MOST_OBLONG * min(size):
+            raise UserError(f"{image_name} is {size[0]}×{size[1]} px, too thin to be resized; remove it and its mask.")
         with _opened(content[1], mask_name) as mask:
             kind, mode, mask_size, labels = mask.format, mask.mode, mask.size, np.asarray(mask)
         if labels.ndim > 2:

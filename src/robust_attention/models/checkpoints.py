@@ -1,43 +1,51 @@
 """The checkpoint format: what makes a file enough to rebuild its model."""
 
-import hashlib
+import logging
 import os
 import pickle
 import zipfile
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from robust_attention.attention import variant_class, variant_names
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
 from robust_attention.models.decoder import Decoder, DecoderShape
+from robust_attention.models.exports import WEIGHTS_NAME, read_export
 from robust_attention.models.kinds import Model, Network
 from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model
 from robust_attention.models.segmentation_model import SegmentationModel, WindowPreprocessing
 from robust_attention.models.segmenter import Segmenter, SegmenterShape
-from robust_attention.models.states import misfits_of
+from robust_attention.models.states import misfits_of, state_hash
 from robust_attention.models.vit import VisionTransformer, ViTShape
 from robust_attention.options import require_choice
+from robust_attention.plugins import load_plugins, plugin_of
 from robust_attention.runs import RunFolder, require_format_version
 from robust_attention.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 WEIGHTS_KEYS = {"raw": "state_dict", "ema": "ema_state_dict"}
 
 
-def load_model(path: str | os.PathLike[str], *, weights: str = "raw", backend: str = "auto") -> Model:
+def load_model(
+    path: str | os.PathLike[str], *, weights: str = "raw", backend: str = "auto", plugins: Any = ()
+) -> Model:
     """A model in eval mode, on the CPU. An image model takes RGB in [0, 1]; a language model scores text.
 
     Args:
-        path: a run folder (meaning its `last.ckpt`), a checkpoint, or `timm/<name>`.
+        path: a run folder (meaning its `last.ckpt`), a checkpoint, an exported folder, or `timm/<name>`.
         weights: "raw", or "ema" if the run kept a moving average.
         backend: for a variant that has several. The one that it was trained on does not matter.
+        plugins: the file that defines its variant, or several, unless it has been imported. These are run.
     """
+    load_plugins(plugins)
     if names_timm_model(path):
         require_choice("weights of a timm model", weights, ["raw"])
         return load_timm_model(str(path))
@@ -56,6 +64,8 @@ def checkpoint_file(path: Path) -> Path:
     if not path.is_dir():
         raise UserError(f"{path} does not exist; give a run folder, a checkpoint or timm/<name>.")
     last = RunFolder(path).last_checkpoint
+    if not last.is_file() and (path / WEIGHTS_NAME).is_file():
+        return path / WEIGHTS_NAME
     if not last.is_file():
         raise UserError(f"{path} has no checkpoints/last.ckpt; give a run that has saved one, or a checkpoint.")
     return last
@@ -66,6 +76,8 @@ def model_entries(model: Model) -> dict[str, Any]:
     network = model.network
     assert isinstance(network, Network)
     stored: dict[str, Any] = {"shape": asdict(network.shape), "attention": network.plan.settings()}
+    if plugin := network.plan.plugin():
+        stored["plugin"] = plugin
     if isinstance(model, LanguageModel):
         # One text, which loads far sooner than a list of a quarter of a million.
         stored |= {"architecture": "decoder", "vocabulary": "\n".join(model.vocabulary.words)}
@@ -90,7 +102,9 @@ def _build(stored: dict[str, Any], attention: dict[str, Any], file: Path) -> Mod
 
 def read_checkpoint(file: Path) -> dict[str, Any]:
     """Tensors and plain data only: nothing in the file is run."""
-    foreign = UserError(f"{file} is not a robust-attention checkpoint; give one that train.py wrote.")
+    if file.suffix == ".safetensors":
+        return read_export(file)
+    foreign = UserError(f"{file} is not a robust-attention checkpoint; give one that train.py or `import` wrote.")
     damaged = UserError(f"{file} is cut short or damaged; copy it again, or use the run's other checkpoint.")
     with file.open("rb") as stream:
         if not b"PK\x03\x04".startswith(stream.read(4)):
@@ -116,10 +130,16 @@ def model_from_checkpoint(
     checkpoint: dict[str, Any], file: Path, *, weights: str = "raw", backend: str = "auto"
 ) -> Model:
     state = checkpoint.get(WEIGHTS_KEYS[require_choice("weights", weights, WEIGHTS_KEYS)])
+    if exported := checkpoint.get("weights"):
+        if weights not in ("raw", exported["kind"]):
+            raise UserError(f"{file} holds only raw weights; leave weights out, or export the run with weights=ema.")
+        state = checkpoint["state_dict"]
     if state is None:
         raise UserError(f"{file} has no EMA weights; use weights=raw, or train with ema.enabled=true.")
     stored = checkpoint["model"]
     attention = dict(stored["attention"])
+    if "plugin" in stored:
+        _require_plugin(attention["name"], stored["plugin"], file)
     if "backend" in attention or backend != "auto":
         attention["backend"] = backend
     # Loading must not move the caller's random numbers on.
@@ -132,14 +152,17 @@ def model_from_checkpoint(
     return model.eval()
 
 
+def _require_plugin(variant: str, needed: dict[str, str], file: Path) -> None:
+    if variant not in variant_names():
+        raise UserError(
+            f"{file} needs the variant '{variant}' of the plug-in {needed['file']}, and never runs code by itself; "
+            f"add plugins=<path to {needed['file']}>."
+        )
+    if (plugin_of(variant_class(variant)) or {}).get("source") != needed["source"]:
+        log.warning(
+            "The code of '%s' has changed since %s was trained, so it may compute something else.", variant, file
+        )
+
+
 def weights_hash(network: nn.Module) -> str:
     return state_hash(network.state_dict())
-
-
-def state_hash(state: Mapping[str, Tensor]) -> str:
-    """The same for equal weights, whichever file or device holds them."""
-    content = hashlib.sha256()
-    for name, tensor in sorted(state.items()):
-        content.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        content.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
-    return content.hexdigest()[:16]

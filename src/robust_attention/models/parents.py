@@ -1,9 +1,11 @@
 """The model that `init_from` names, and how a run records it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from robust_attention.attention import AttentionPlan
 from robust_attention.errors import UserError
 from robust_attention.models.checkpoints import (
     checkpoint_file,
@@ -12,7 +14,7 @@ from robust_attention.models.checkpoints import (
     read_checkpoint,
     weights_hash,
 )
-from robust_attention.models.kinds import Model
+from robust_attention.models.kinds import Model, Network
 from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.pretrained import load_timm_vit
 from robust_attention.runs import RunFolder
@@ -40,10 +42,21 @@ class Parent:
             )
         file = checkpoint_file(path)
         content = read_checkpoint(file)
-        model, run, step = model_from_checkpoint(content, file), content["run"], content["progress"]["step"]
-        settings = {"run": settings_hash(run["settings"]), "step": "best" if content["chosen_by"] else step}
+        model, run = model_from_checkpoint(content, file), content["run"]
+        step = (content.get("progress") or {}).get("step")
+        settings = {
+            "run": settings_hash(run["settings"]),
+            "attention": run["settings"]["attention"]["name"],
+            "step": "best" if content["chosen_by"] else step,
+        }
         record = {"source": str(file), "weights": weights_hash(model.network), "seed": run["seed"], "step": step}
         return cls(model, settings, record)
+
+    def keeping_queries(self, plan: AttentionPlan, attention: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Unless the user ties q to k, the layers that stay softmax keep the queries that the parent has learnt."""
+        assert isinstance(self.model.network, Network)
+        keeps = attention.get("share_qk") is None and not self.model.network.plan.share_qk
+        return {**attention, "share_qk": False} if keeps and len(plan.layers) < plan.depth else attention
 
 
 def normalisation(parent: Parent | None) -> dict[str, Any]:

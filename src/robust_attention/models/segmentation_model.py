@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
+from typing import Any
 
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
+from torch.utils.checkpoint import checkpoint
 
 from robust_attention.errors import UserError
 from robust_attention.models.classifier import ImageModel
 from robust_attention.models.segmenter import Segmenter
-from robust_attention.options import require_integer
+from robust_attention.options import distinct, require_integer, require_number
 
 # The published 2,048 px beside a window of 512.
 _LONGEST_SIDE_IN_WINDOWS = 4
@@ -69,7 +72,7 @@ class SegmentationModel(ImageModel):
         self.preprocessing = preprocessing
 
     def forward(
-        self, images: Tensor, *, stride: int | None = None, scales: Sequence[float] = (1.0,), flip: bool = False
+        self, images: Tensor, *, stride: int | None = None, scales: float | Sequence[float] = (1.0,), flip: bool = False
     ) -> Tensor:
         """With several scales or `flip`, the logits are the logarithm of the views' mean probabilities."""
         window = self.preprocessing.image_size
@@ -77,13 +80,16 @@ class SegmentationModel(ImageModel):
             raise UserError(f"The images are {images.dtype} {list(images.shape)}; give floats of shape [B, 3, H, W].")
         if stride is not None and require_integer("stride", stride) > window:
             raise UserError(f"stride is {stride}, which would skip pixels; give at most the window, {window}.")
-        views = list(product(scales, [False, True] if flip else [False]))
+        factors = distinct("scales", scales, lambda key, scale: require_number(key, scale, "(0, inf)"))
+        views = list(product(factors, [False, True] if flip else [False]))
         if len(views) == 1:
             return self._view(images, stride or window, *views[0])
-        first, *others = views
-        total = self._view(images, stride or window, *first).softmax(1)
-        for view in others:
-            total = total + self._view(images, stride or window, *view).softmax(1)
+
+        def probabilities(images: Tensor, *view: Any) -> Tensor:
+            return self._view(images, stride or window, *view).softmax(1)
+
+        # Each view is computed again for a gradient, or an attack would hold all of them at the mask's size.
+        total = reduce(torch.add, (checkpoint(probabilities, images, *view, use_reentrant=False) for view in views))
         return (total / len(views)).clamp_min(torch.finfo(total.dtype).tiny).log()
 
     def _view(self, images: Tensor, stride: int, scale: float, mirrored: bool) -> Tensor:

@@ -13,6 +13,8 @@ from robust_attention.models.checkpoints import (
     read_checkpoint,
     weights_hash,
 )
+from robust_attention.models.exports import WEIGHTS_NAME
+from robust_attention.models.kinds import Network
 from robust_attention.runs import RunFolder
 
 
@@ -46,21 +48,24 @@ class Candidate:
         if in_sweep and "backend" not in content["model"]["attention"]:
             backend = "auto"
         model = model_from_checkpoint(content, file, weights=weights, backend=backend)
-        made, progress = content["run"], content["progress"]
+        made, progress = content["run"], content.get("progress")  # An imported model has none.
         which = {
             "hash": weights_hash(model.network),
-            "kind": weights,
+            "kind": content.get("weights", {}).get("kind", weights),
             "checkpoint": file.name,
-            "step": progress["step"],
-            "total_steps": progress["total_steps"],
+            **({key: progress[key] for key in ("step", "total_steps")} if progress else {}),
             "chosen_by": content["chosen_by"],
         }
+        # Scores that were made with other code are not reused.
+        plugin = model.network.plan.plugin_source() if isinstance(model.network, Network) else None
+        if plugin and plugin != made["settings"].get("plugin_source"):
+            which["edited_plugin"] = plugin
         run = {
             "task": made["settings"]["task"],
             "attention": made["settings"]["attention"],
             "seed": made["seed"],
             "settings": made["settings"],
-            "training": {**progress, "environment": made["environment"]},
+            **({"training": {**progress, "environment": made["environment"]}} if progress else {}),
             **({"parent": made["parent"]} if made.get("parent") else {}),
         }
         return cls(model, file, which, run, made["config"], backend)
@@ -70,6 +75,8 @@ class Candidate:
         if self.file is None:
             return RunFolder(runs_root / "imagenet" / self.weights["checkpoint"].replace("/", "-"))
         file = self.file.absolute()
+        if file.name == WEIGHTS_NAME:
+            return RunFolder(self.file.parent)
         if file.parent.name == "checkpoints":
             return RunFolder(self.file.parent.parent if len(self.file.parts) > 2 else file.parent.parent)
         return RunFolder(self.file.with_name(f"{file.stem}-scores"))

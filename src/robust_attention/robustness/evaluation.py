@@ -35,6 +35,7 @@ class Evaluation:
         self.backends = describe_attention(self._model, device, scorer.dtype)
         self._environment = environment(device) | {"attention": self.backends}
         self.cells_scored = self.cells_reused = 0
+        self._edited_variant = candidate.weights.get("edited_plugin")
         self._seen: set[str] = set()
 
     def run(self, trials: Sequence[Trial]) -> list[Record]:
@@ -50,6 +51,7 @@ class Evaluation:
 
         def look_up() -> tuple[str, dict[str, Any] | None]:
             how = [self._candidate.weights["hash"], self._candidate.backend, str(self._scorer.dtype)]
+            how += [code for code in (self._edited_variant, trial.protocol.get("plugin")) if code]
             key = digest(canonical([*how, cell.identity(self._model)]), 24)
             return key, self._book.read_cell(key)
 
@@ -75,6 +77,8 @@ class Evaluation:
         protocol = trial.protocol | {"data": digest({name: one.data for name, one in counted.items()}, 8)}
         if self._scorer.dtype != torch.float32:
             protocol["autocast"] = str(self._scorer.dtype).removeprefix("torch.")
+        if self._edited_variant:
+            protocol["edited_variant"] = self._edited_variant
         weights = self._candidate.weights
         return {
             "suite": trial.suite,

@@ -86,6 +86,7 @@ class SceneSubject:
     data: SceneData
     same_split: bool = True  # whether `data` validates on what the training run did
     trained_on: str | None = None  # the fingerprint of its training images
+    training_split: bool = False  # whether `data` validates on the split that it was trained on
 
     @property
     def image_size(self) -> int:
@@ -97,7 +98,7 @@ class SceneSubject:
 
     @cached_property
     def has_seen_them(self) -> bool:
-        return self.data.validates_on_training_split or self.scenes.fingerprint() == self.trained_on
+        return self.training_split or self.scenes.fingerprint() == self.trained_on
 
 
 def model_crop(model: ImageClassifier) -> Crop:

@@ -40,6 +40,7 @@ def score_title(suite: str, protocol: dict[str, Any], with_budget: bool = True) 
         *([protocol["split"]] if protocol.get("split", usual_split) != usual_split else []),
         *([protocol["preset"]] if protocol.get("preset", "full") != "full" else []),
         *(["multi-scale"] if len(protocol.get("scales", ())) > 1 else []),
+        *(["variant's code edited"] if "edited_variant" in protocol else []),
         *(["flip"] if protocol.get("flip") else []),
         *(
             f"{key.removesuffix('_size')} {protocol[key]}"

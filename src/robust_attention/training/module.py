@@ -55,7 +55,8 @@ class TaskModule(LightningModule):
         self.parent_record: dict[str, Any] | None = None
         if parent is not None:
             transfer = transfer_model(parent.model, model)
-            self.start, self.parent_record = f"{parent.record['source']}; {transfer}", parent.record | asdict(transfer)
+            self.start = f"{parent.record['source']} ({parent.settings.get('attention', 'softmax')}); {transfer}"
+            self.parent_record = parent.record | asdict(transfer)
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
         # All that affects training, the seed aside. A task adds its own.
         self.settings: dict[str, Any] = {

@@ -66,7 +66,7 @@ class Segmentation(TaskModule):
             self.start = "random weights; the published recipe starts from an ImageNet run, which init_from names"
         self.settings |= {
             "task": recipe.task,
-            "data": {"fingerprint": train.fingerprint(), "images": recipe.data.images},
+            "data": {"fingerprint": train.fingerprint(), "images": recipe.data.limit},
             "augment": asdict(recipe.augmentation),
         }
         self._start_validation()

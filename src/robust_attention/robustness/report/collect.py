@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from robust_attention.errors import UserError, explain, some_of
-from robust_attention.models.checkpoints import WEIGHTS_KEYS, read_checkpoint, state_hash
+from robust_attention.models.checkpoints import WEIGHTS_KEYS, read_checkpoint
+from robust_attention.models.states import state_hash
 from robust_attention.robustness.records import Record, ScoreBook
 from robust_attention.robustness.titles import score_title
 from robust_attention.runs import RunFolder, expand, find_runs

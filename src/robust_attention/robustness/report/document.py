@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import NamedTuple, Self
 
 from robust_attention.errors import UserError
+from robust_attention.robustness.records import Record
 from robust_attention.robustness.report.collect import collect
 from robust_attention.robustness.report.comparison import Comparison, Entry, Row, Score
 from robust_attention.robustness.report.intervals import Estimate
@@ -81,7 +82,9 @@ class Report:
             "Left out": self.left_out,
             "Warnings": [text for one in self.comparisons for text in _warnings(one)],
             "Reading the tables": self._legend(),
-            "Protocols": [_protocol_note(score) for one in self.comparisons for score in one.scores],
+            "Protocols": [
+                protocol_note(score.title, score.example) for one in self.comparisons for score in one.scores
+            ],
             "Runs": [
                 f"{row.label}: {', '.join(run.name for run in row.runs)}"
                 for one in self.comparisons
@@ -181,9 +184,8 @@ def _warnings(comparison: Comparison) -> Iterator[str]:
                 yield from (f"{who}, {score.title}: {text}" for text in record["warnings"])
 
 
-def _protocol_note(score: Score) -> str:
-    record = score.example
+def protocol_note(title: str, record: Record) -> str:
     details = {key: value for key, value in record["protocol"].items() if key not in ("threat", "parts", "eps")}
     words = ", ".join(f"{key}={spell(value)}" for key, value in flatten(details).items())
     missing = [f"Partial: {'; '.join(record['missing'])}."] * record["partial"]
-    return " ".join([f"{score.title}: {record['samples']:,} samples; {words}.", *missing, *record["notes"]])
+    return " ".join([f"{title}: {record['samples']:,} samples; {words}.", *missing, *record["notes"]])

@@ -24,12 +24,15 @@ def row_labels(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
     plain = [key for key in shown if key not in _OPAQUE]
     data_keys = [key for key in plain if key.startswith("data.")]
     kinds_of_data = {tuple(spell(flat.get(key)) for key in data_keys) for flat in trained}
-    if len({flat["data.fingerprint"] for flat in trained}) <= len(kinds_of_data):
+    if len({flat.get("data.fingerprint") for flat in trained}) <= len(kinds_of_data):
         shown = plain
     # Each variant usually has a parent of its own, which is no difference worth a hash in every label.
-    labels = _labels(all_settings, [key for key in shown if key != "init_from.run"])
     experiments = {settings_hash(settings) for settings in all_settings}
-    return labels if len(set(labels)) == len(experiments) else _labels(all_settings, shown)
+    for hidden in (("init_from.run", "init_from.attention"), ("init_from.run",)):
+        labels = _labels(all_settings, [key for key in shown if key not in hidden])
+        if len(set(labels)) == len(experiments):
+            return labels
+    return _labels(all_settings, shown)
 
 
 def _labels(all_settings: Sequence[Mapping[str, Any]], shown: list[str]) -> list[str]:
@@ -43,7 +46,10 @@ def _labels(all_settings: Sequence[Mapping[str, Any]], shown: list[str]) -> list
         siblings = [other["attention"] for other in all_settings if other.get("attention", {}).get("name") == name]
         options = dict.fromkeys([*_changed_options(settings), *differing_keys(siblings)])
         words = [f"{key}={spell(settings['attention'].get(key))}" for key in options]
-        labels.append(" ".join([name, *words, *(f"{key}={spell(flat.get(key))}" for key in shown)]))
+        words += [f"{key}={spell(flat.get(key))}" for key in shown if key in flat or not key.startswith("init_from.")]
+        if "init_from" not in settings and any("init_from" in other for other in all_settings):
+            words.append("init_from=null")
+        labels.append(" ".join([name, *words]))
     return labels
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from robust_attention.robustness.report.document import (
     Report,
+    Table,
     Text,
     column_title,
     cost_table,
@@ -38,20 +39,27 @@ def as_terminal(report: Report) -> str:
 
 
 def as_markdown(report: Report) -> str:
-    def line(cells: Sequence[Text]) -> str:
-        return "| " + " | ".join(f"**{_markdown(text)}**" if bold else _markdown(text) for text, bold in cells) + " |"
-
-    parts = []
-    for table in (table for comparison in report.comparisons for table in report.tables(comparison)):
-        rule = "| --- |" + " ---: |" * (len(table.head) - 1)
-        head = line([Text(title) for title in table.head])
-        parts += [f"## {_markdown(table.title)}", "\n".join([head, rule, *map(line, table.rows)])]
+    parts = [markdown_table(table) for comparison in report.comparisons for table in report.tables(comparison)]
     for heading, texts in report.notes().items():
-        parts += [f"## {heading}", "\n".join(f"- {_markdown(text)}" for text in texts)]
+        parts += [f"## {heading}", markdown_list(texts)]
     return "\n\n".join(parts) + "\n"
 
 
-def _markdown(text: str) -> str:
+def markdown_table(table: Table) -> str:
+    def line(cells: Sequence[Text]) -> str:
+        texts = (f"**{markdown_text(text)}**" if bold else markdown_text(text) for text, bold in cells)
+        return f"| {' | '.join(texts)} |"
+
+    rule = "| --- |" + " ---: |" * (len(table.head) - 1)
+    head = line([Text(title) for title in table.head])
+    return "\n".join([f"## {markdown_text(table.title)}", "", head, rule, *map(line, table.rows)])
+
+
+def markdown_list(texts: Sequence[str]) -> str:
+    return "\n".join(f"- {markdown_text(text)}" for text in texts)
+
+
+def markdown_text(text: str) -> str:
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", text)
 

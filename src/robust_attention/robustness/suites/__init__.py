@@ -11,6 +11,26 @@ from robust_attention.robustness.suites import (  # noqa: F401  (they register t
     perplexity,
     segmentation,
 )
-from robust_attention.robustness.suites.base import Suite, require_suite, suite_class, suite_names
+from robust_attention.robustness.suites.base import (
+    Suite,
+    register_suite,
+    require_suite,
+    suite_class,
+    suite_names,
+    trials_of,
+)
+from robust_attention.robustness.suites.image_suite import ImageSuite
+from robust_attention.robustness.suites.perplexity import TextSuite
+from robust_attention.robustness.suites.segmentation import SceneSuite
 
-__all__ = ["Suite", "require_suite", "suite_class", "suite_names"]
+__all__ = [
+    "ImageSuite",
+    "SceneSuite",
+    "Suite",
+    "TextSuite",
+    "register_suite",
+    "require_suite",
+    "suite_class",
+    "suite_names",
+    "trials_of",
+]

@@ -1,11 +1,13 @@
 """What every suite has, and suites by name."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 from robust_attention.errors import UserError
 from robust_attention.options import distinct, require_integer
+from robust_attention.plugins import origin_of, plugin_of
 from robust_attention.robustness.trials import Trial
 
 T = TypeVar("T")
@@ -42,13 +44,32 @@ class Suite:
 
 def register_suite(name: str) -> Callable[[S], S]:
     """One name may have a class for each kind of task."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name):
+        raise UserError('@register_suite needs a name of letters, digits and _; write @register_suite("my_suite").')
 
     def add(suite: S) -> S:
+        if not (isinstance(suite, type) and issubclass(suite, Suite) and hasattr(suite, "tasks")):
+            raise UserError(f"'{name}' is not a suite; derive it from ImageSuite, SceneSuite or TextSuite.")
+        for taken in (other for task, other in _suites.get(name, {}).items() if task in suite.tasks):
+            raise UserError(f"The suite '{name}' is already registered by {origin_of(taken)}; rename one.")
         suite.name = name
         _suites.setdefault(name, {}).update(dict.fromkeys(suite.tasks, suite))
         return suite
 
     return add
+
+
+def trials_of(suites: Iterable[Suite], subject: Any) -> list[Trial]:
+    """A plug-in's source and options join its protocol, so that no score of other code or options is reused."""
+    trials = []
+    for suite in suites:
+        plugin = plugin_of(type(suite))
+        for trial in suite.trials(subject):
+            if plugin is not None:
+                options = {key: value for key, value in asdict(suite).items() if key != "samples"}
+                trial = replace(trial, protocol=trial.protocol | {"plugin": {**options, "code": plugin["source"]}})
+            trials.append(trial)
+    return trials
 
 
 def suite_names(task: str | None = None) -> list[str]:
@@ -57,7 +78,9 @@ def suite_names(task: str | None = None) -> list[str]:
 
 def require_suite(name: object) -> str:
     if not isinstance(name, str) or name not in _suites:
-        raise UserError(f"There is no suite {name!r}; choose from {', '.join(suite_names())}.")
+        raise UserError(
+            f"There is no suite {name!r}; choose from {', '.join(suite_names())}, or add plugins=<its file>."
+        )
     return name
 
 

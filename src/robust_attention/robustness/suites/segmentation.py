@@ -72,8 +72,8 @@ class SceneSuite(ImageSuite):
         self, subject: Any, protocol: dict[str, Any], cells: list[Any], notes: Collection[str] = ()
     ) -> Trial:
         limit, missing = self.limits(len(subject.scenes))
-        if subject.data.images == len(subject.scenes):
-            missing.append(f"data.images keeps {subject.data.images:,} images")
+        if subject.scenes.left_out:
+            missing.append(f"data.images leaves out {subject.scenes.left_out:,} images")
         return _ClassTrial(
             suite=self.name,
             protocol={
@@ -88,7 +88,8 @@ class SceneSuite(ImageSuite):
             cells=cells,
             missing=missing,
             notes=[*notes, ABSENT_CLASSES],
-            warnings=["The scored images are training images; this is no test of the model."] * subject.has_seen_them,
+            warnings=["The model was trained on some or all of the scored images, which flatters it."]
+            * subject.has_seen_them,
             on_chosen_split=subject.same_split,
             classes=subject.model.classes,
         )

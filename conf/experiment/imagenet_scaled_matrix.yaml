@@ -1,0 +1,10 @@
+# @package _global_
+# DeiT-tiny with the matrix form of Scaled attention, started as the authors' other models are.
+defaults:
+  - override /task: imagenet
+  - override /attention: scaled
+
+model:
+  init: torch
+attention:
+  form: matrix

@@ -1,0 +1,105 @@
+"""Runs one variant on made-up inputs, the same way each time, for the checks to compare."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from robust_attention.attention.interface import Attended, Context, Site, Variant
+from robust_attention.attention.plan import AttentionPlan
+
+Inputs = dict[str, Tensor]
+
+INPUT_NAMES = ("q", "k", "v", "previous_values")
+BATCH = 3
+_PARAMETER_NOISE = 0.3
+
+
+class Fault(Exception):
+    """What a check found, and how to mend it."""
+
+
+@contextmanager
+def seeded(seed: int = 0) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def call(variant: Callable[..., Any], inputs: Inputs, padding: Tensor | None = None, dropout: float = 0.0) -> Attended:
+    result = variant(inputs["q"], inputs["k"], inputs["v"], Context(padding, dropout, inputs.get("previous_values")))
+    return Attended(result) if isinstance(result, Tensor) else result
+
+
+def objective(result: Attended) -> Tensor:
+    """A number that depends on every output, and on the auxiliary loss."""
+    weights = torch.randn(result.output.shape, generator=torch.Generator().manual_seed(1))
+    return (result.output * weights).sum() + (0 if result.auxiliary_loss is None else result.auxiliary_loss)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One situation. Parameters are moved off their start, where a zero would hide the path behind it."""
+
+    plan: AttentionPlan
+    site: Site
+    scale: float = 1.0
+    training: bool = True
+    dtype: torch.dtype = torch.float64
+
+    def __str__(self) -> str:
+        mode = "training" if self.training else "evaluation"
+        return f"{'causal ' * self.site.causal}layer {self.site.layer}, in {mode}, with inputs of size {self.scale:g}"
+
+    def at(self, **site: Any) -> Self:
+        return replace(self, site=replace(self.site, **site))
+
+    def variant(self) -> Variant:
+        with seeded(), torch.no_grad():
+            variant = self.plan.build(self.site)
+            for parameter in variant.parameters():
+                parameter.add_(_PARAMETER_NOISE * torch.randn_like(parameter))
+        return variant.to(self.dtype).train(self.training)
+
+    def inputs(self, seed: int = 0) -> Inputs:
+        """Views into one projection, as in a model."""
+        site, names = self.site, INPUT_NAMES if self.site.layer else INPUT_NAMES[:3]
+        shape = BATCH, site.tokens, len(names), site.heads, site.head_dim
+        projected = self.scale * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        return dict(zip(names, projected.to(self.dtype).permute(2, 0, 3, 1, 4), strict=True))
+
+    def padding(self) -> Tensor:
+        """On the right in the first sample, and on the left in the second."""
+        tokens = self.site.tokens
+        mask = torch.zeros(BATCH, tokens, dtype=torch.bool)
+        mask[0, tokens - tokens // 3 :] = mask[1, : tokens // 4] = True
+        return mask
+
+    def output(self, inputs: Inputs, padding: Tensor | None = None, dropout: float = 0.0, seed: int = 0) -> Tensor:
+        """Of a fresh copy of the variant, so that no call depends on an earlier one."""
+        variant = self.variant()
+        with seeded(seed), torch.no_grad():
+            return call(variant, copy.deepcopy(inputs), padding, dropout).output
+
+    def differ(self, one: Tensor, other: Tensor, slack: float = 1.0) -> bool:
+        """By more than rounding. Many a variant takes its softmax in float32, whatever it is given."""
+        tolerance = slack * (1e-6 if self.dtype == torch.float64 else 1e-5)
+        return not (one - other).norm() <= tolerance * other.norm().clamp_min(1e-3)
+
+
+def as_leaves(inputs: Inputs) -> Inputs:
+    return {name: tensor.detach().clone().requires_grad_() for name, tensor in inputs.items()}
+
+
+def gradients(loss: Tensor, leaves: Inputs) -> dict[str, Tensor | None]:
+    if not loss.requires_grad:
+        return dict.fromkeys(leaves)
+    return dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values()), allow_unused=True), strict=True))
+
+
+def trainable(variant: Variant) -> Inputs:
+    return {f"the parameter {name}": weight for name, weight in variant.named_parameters() if weight.requires_grad}

@@ -1,0 +1,64 @@
+"""An exported model: `model.safetensors`, and all the rest of a checkpoint that matters in `config.json`."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+
+from robust_attention.errors import UserError, first_line
+from robust_attention.files import atomic_write
+from robust_attention.models.states import state_hash
+from robust_attention.runs import read_versioned, write_versioned
+
+WEIGHTS_NAME, CONFIG_NAME = "model.safetensors", "config.json"
+
+# They would give away where things lie on the author's machine, and be of no use on another.
+_PATH_KEYS = ("root", "source")
+
+
+def write_export(folder: Path, checkpoint: dict[str, Any], state: dict[str, Any], kind: str) -> None:
+    """`state` holds the checkpoint's weights of that `kind`. The config comes last, and completes the export."""
+    run = checkpoint["run"]
+    parent = run.get("parent") and run["parent"] | {"source": run["settings"]["init_from"].get("pretrained", "a run")}
+    content = {
+        "weights": {"hash": state_hash(state), "kind": kind},
+        "model": checkpoint["model"],
+        "run": run | {"config": _scoring_defaults(run["config"]), "parent": parent},
+        "progress": checkpoint.get("progress"),
+        "chosen_by": checkpoint["chosen_by"],
+    }
+    with atomic_write(folder / WEIGHTS_NAME) as stream:
+        stream.write(safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in state.items()}))
+    write_versioned(folder / CONFIG_NAME, content)
+
+
+def _scoring_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    data = {key: value for key, value in config.get("data", {}).items() if key != "root"}
+    if isinstance(data.get("classes"), str):
+        data["classes"] = Path(data["classes"]).name
+    suites = {
+        name: {key: value for key, value in options.items() if key not in _PATH_KEYS}
+        for name, options in config.get("suites", {}).items()
+    }
+    return {"data": data, "suites": suites}
+
+
+def read_export(file: Path) -> dict[str, Any]:
+    """In the form of a checkpoint."""
+    config = file.with_name(CONFIG_NAME)
+    if not config.is_file():
+        raise UserError(f"{file} has no {CONFIG_NAME} beside it; give a folder that `export` wrote.")
+    content = read_versioned(config)
+    try:
+        state = safetensors.torch.load(file.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{file} is cut short or damaged ({first_line(error)}); copy it again.") from error
+    try:
+        expected, attention = content["weights"]["hash"], content["model"]["attention"]
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{config} is incomplete; copy it again, or export the model anew.") from error
+    if state_hash(state) != expected:
+        raise UserError(f"{file} does not hold the weights that {CONFIG_NAME} describes; copy both again.")
+    attention |= {key: float(value) for key, value in attention.items() if value in ("inf", "-inf")}
+    return content | {"state_dict": state}

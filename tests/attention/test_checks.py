@@ -1,0 +1,109 @@
+import pytest
+import torch
+from torch import nn
+
+from robust_attention import register
+from robust_attention.attention import Variant, registry, variant_names
+from robust_attention.attention.checks import check_variant
+from robust_attention.ops import softmax_attention
+from tests.commands import CHECKOUT, mistake, run
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_variants", dict(registry._variants))
+
+
+def faults(name, **options):
+    return {finding.check: finding.fault for finding in check_variant(name, **options) if finding.fault}
+
+
+def plant(forward, **declared):
+    """Softmax attention with a zero-started parameter, and whatever `forward` makes of it."""
+
+    class Planted(Variant):
+        def __init__(self, site):
+            super().__init__(site)
+            self.gain = nn.Parameter(torch.zeros(()))
+
+        def forward(self, q, k, v, context):
+            masks = self.masks(context)
+            return forward(self, q, k, v, lambda *x, **changes: softmax_attention(*x, **masks | changes), context)
+
+    for name, value in declared.items():
+        setattr(Planted, name, value)
+    register("planted")(Planted)
+
+
+def real_mean(x, context):
+    real = torch.ones_like(x) if context.key_padding_mask is None else ~context.key_padding_mask[:, None, :, None]
+    return (x * real).sum(2, keepdim=True) / real.sum(2, keepdim=True)
+
+
+def keeps_values(self, q, k, v, attend, context):
+    if not hasattr(self, "calls"):
+        self.calls = 0
+    self.calls += 1
+    return attend(q * self.calls, k, v * (1 + self.gain))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in variant_names()), ("scaled", {"form": "matrix"})], ids=str
+)
+def test_every_shipped_variant_passes(name, options):
+    assert faults(name, **options) == {}
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        pytest.param(lambda s, q, k, v, f, c: f(q + s.gain * real_mean(k, c), k, v), {"future"}, id="sequence mean"),
+        pytest.param(
+            lambda s, q, k, v, f, c: f(q + s.gain * real_mean(k, c).detach(), k, v),
+            {"future", "gradients"},
+            id="detached",
+        ),
+        pytest.param(lambda s, q, k, v, f, c: f(q, k, v) + s.gain * q.mean(0), {"batch", "padding"}, id="batch mean"),
+        pytest.param(lambda s, q, k, v, f, c: f(q + s.gain, k, v, causal=False), {"future"}, id="no causal mask"),
+        pytest.param(lambda s, q, k, v, f, c: f(q + s.gain, k, v, key_padding_mask=None), {"padding"}, id="no padding"),
+        pytest.param(lambda s, q, k, v, f, c: f(q + s.gain, k, v) / k.shape[2], {"padding"}, id="counts padding"),
+        pytest.param(lambda s, q, k, v, f, c: f(q, k, v), {"gradients"}, id="unused parameter"),
+        pytest.param(lambda s, q, k, v, f, c: f(k + s.gain, k, v), {"gradients"}, id="unused queries"),
+        pytest.param(
+            lambda s, q, k, v, f, c: f(q + s.gain, k, v) / (k**6).sum(-1, keepdim=True).add(1),
+            {"half precision"},
+            id="overflow",
+        ),
+        pytest.param(lambda s, q, k, v, f, c: f(q + s.gain, k, v) if k.sum() != 0 else v, {"compile"}, id="branch"),
+        pytest.param(keeps_values, {"checkpointing", "gradients"}, id="state"),
+        pytest.param(lambda s, q, k, v, f, c: f(q, k, v)[..., 0], {"runs"}, id="shape"),
+    ],
+)
+def test_a_planted_fault_is_caught_by_its_own_check(forward, expected):
+    plant(forward)
+    assert faults("planted").keys() == expected
+
+
+def test_a_leak_that_needs_large_inputs_and_is_declared_detached_is_still_a_leak():
+    def leak(self, q, k, v, attend, context):
+        return attend(q + self.gain * (real_mean(k.detach().square(), context) - 900).relu(), k, v)
+
+    plant(leak, detached_inputs=("k",))
+    assert "size 4" in faults("planted")["future"]
+
+
+def test_a_softmax_in_float32_and_random_draws_are_no_faults():
+    def honest(self, q, k, v, attend, context):
+        return (attend(q.float() + self.gain, k.float(), v.float()) + torch.rand(v.shape)).to(v.dtype)
+
+    plant(honest)
+    assert faults("planted") == {}
+
+
+def test_the_command_reports_declared_paths_and_fails_on_a_fault(capsys):
+    assert "previous_values is cut, as it declares" in run("check", "elliptical", "attention.scale=1")
+    assert "FAILED" not in run("check", CHECKOUT / "examples/gated.py")
+    assert "no option 'iterations'" in mistake("check", "softmax", "iterations=2")
+    plant(lambda s, q, k, v, f, c: 1 / 0)
+    assert "planted failed" in mistake("check", "planted")
+    assert "ZeroDivisionError: division by zero, at line" in faults("planted")["runs"]

@@ -1,0 +1,111 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from robust_attention import load_model
+from robust_attention.attention import registry
+from robust_attention.errors import UserError
+from robust_attention.robustness.suites import base
+from tests.commands import CHECKOUT, TINY, TINY_LM, TINY_SEGMENTER, mistake, records, run, run_process, suites
+from tests.layouts import corpus, scene_folders
+
+SHORT = *TINY, "trainer.max_steps=2"
+GATED = "plugins=gated.py", "attention=gated"
+
+
+@pytest.fixture(autouse=True)
+def forget(monkeypatch):
+    """Copies the examples here. Calling it is like starting another process."""
+    variants, known_suites = dict(registry._variants), dict(base._suites)
+
+    def start_afresh():
+        monkeypatch.setattr(registry, "_variants", dict(variants))
+        monkeypatch.setattr(base, "_suites", {name: dict(by_task) for name, by_task in known_suites.items()})
+        for name in [name for name in sys.modules if name.startswith("robust_attention_plugin_")]:
+            del sys.modules[name]
+
+    shutil.copytree(CHECKOUT / "examples", ".", dirs_exist_ok=True)
+    start_afresh()
+    yield start_afresh
+    start_afresh()
+
+
+def edit(name, old, new):
+    assert old in Path(name).read_text()
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+def test_one_file_trains_on_text_and_scenes_and_in_a_sweep():
+    run("train", *TINY_LM, *GATED, f"data.root={corpus(Path('text'))}", "trainer.max_steps=2")
+    run("train", *TINY_SEGMENTER, *GATED, f"data.root={scene_folders(Path('ade'))}", "trainer.max_steps=2")
+    run("train", "-m", *SHORT, *GATED, "attention.temperature=1,2")
+    assert len(list(Path("runs").glob("*/gated-*/seed0/results.json"))) == 4
+
+
+@pytest.mark.slow
+def test_every_rank_and_worker_knows_the_plug_ins():
+    words = (
+        *SHORT,
+        "attention=gated",
+        "plugins=[gated.py,faded.py]",
+        "suite=faded",
+        "trainer.devices=2",
+        "data.workers=1",
+    )
+    run_process("train", *words, run_dir="run")
+    assert suites("run")["faded"]["samples"] == 359
+
+
+def test_a_checkpoint_names_its_plug_in_and_never_runs_it(forget):
+    assert "gated.py" in run("train", *SHORT, *GATED, run_dir="run").splitlines()[-1]
+    forget()
+    assert "add plugins=<path to gated.py>" in mistake("eval", checkpoint="run")
+    with pytest.raises(UserError, match="never runs code by itself"):
+        load_model("run")
+    assert "gated" in run("report", "run")
+    assert load_model("run", plugins="gated.py").network.plan.name == "gated"
+
+
+def test_scores_of_edited_code_stand_apart(forget, capsys):
+    run("train", *SHORT, *GATED, run_dir="run")
+    edit("gated.py", ".sigmoid()", ".tanh()")
+    forget()
+    assert "1 scored" in run("eval", "plugins=gated.py", checkpoint="run")
+    assert "The code of 'gated' has changed" in capsys.readouterr().err
+    assert ["edited_variant" in one["protocol"] for one in records("run")] == [False, True]
+
+
+def test_a_suites_options_and_code_keep_its_scores_apart(forget, trained_run):
+    def score(*words):
+        return run("eval", "plugins=faded.py", "suite=faded", *words, checkpoint=trained_run, run_dir="scores")
+
+    assert ["1 scored" in score(*words) for words in ([], [], ["suites.faded.share=0.5"])] == [True, False, True]
+    edit("faded.py", "colours.mean(0)", "0 * colours")
+    forget()
+    score()
+    first, _, black = (one["metrics"]["top1"] for one in records("scores"))
+    assert black < 20 < first
+    assert "no option 'shares'" in mistake(
+        "eval", "plugins=faded.py", "suite=faded", "suites.faded.shares=1", checkpoint=trained_run
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("gated.py", "import math", "import maths", "gated.py fails to import, at line 7 (ModuleNotFoundError"),
+        ("gated.py", "import math", "import (", "gated.py fails to import (SyntaxError"),
+        ("gated.py", '"gated"', '"rpc"', "'rpc' is already registered by robust_attention.attention.rpc; rename one"),
+        ("faded.py", 'suite("faded")', 'suite("pgd")', "The suite 'pgd' is already registered"),
+    ],
+)
+def test_a_broken_plug_in_is_named(file, old, new, message):
+    edit(file, old, new)
+    assert message in mistake("train", *SHORT, plugins=file)
+
+
+def test_a_missing_plug_in_is_named():
+    assert "absent.py is no Python file" in mistake("train", plugins="absent.py")
+    assert "add plugins=<its file>" in mistake("train", attention="gated")
