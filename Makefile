@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install quickstart test lint format
+.PHONY: install quickstart test test-slurm lint format
 
 install: .venv/installed
 
@@ -13,11 +13,16 @@ quickstart: .venv/installed
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# As root, with SLURM installed: see the script.
+test-slurm: .venv/installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 slurm/test_cluster.sh pytest -m slurm
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint docker/Dockerfile
 
 format: .venv/installed-dev
 	$(BIN)/ruff format .

@@ -19,9 +19,11 @@ attention:
   name: ${hydra:runtime.choices.attention}
 
 seed: 0
-init_from: null # a run, a checkpoint or timm/<name>, whose weights the model starts from
+init_from: null # a run, a checkpoint or timm/<name>; or a folder of runs, for the one of this variant and seed
+init_state: weights # or all: also its optimiser, moving average and step
 batch_size: 1024 # over all devices and accumulation steps
 max_device_batch: 256 # a device accumulates gradients above this
+activation_checkpointing: false # less memory, for a second forward pass
 ema:
   enabled: false
   decay: 0.99996
@@ -33,3 +35,4 @@ suites: {} # suites.<name>.<option>; the defaults are in conf/suites/
 run_dir: null # null: <runs_root>/<task>/<settings>-<hash>/seed<k>
 runs_root: runs
 checkpoint_minutes: 30 # last.ckpt is saved this often, and after each epoch
+keep_every: null # also keep the checkpoint of every so many epochs

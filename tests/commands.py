@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from robust_attention.cli import main
 
@@ -18,6 +19,23 @@ TINY_SEGMENTER = (
     *TINY,
     *("task=ade20k", "model=vit_digits", "model.image_size=32", "optim=small", "optim.reference_batch=null"),
     *("batch_size=6", "trainer.check_val_every_n_epoch=50"),
+)
+# Everything that draws random numbers or keeps state, over three epochs of three steps.
+WHOLE_RECIPE = (
+    *TINY,
+    "augment=deit",
+    "model.drop_path=0.2",
+    "ema.enabled=true",
+    "ema.decay=0.9",
+    "batch_size=8",
+    "max_device_batch=4",
+    "trainer.limit_train_batches=3",
+    "trainer.max_epochs=3",
+    "trainer.log_every_n_steps=1",
+    "trainer.limit_val_batches=2",
+    "suites.clean.samples=8",
+    "checkpoint_minutes=0",
+    "trainer.enable_progress_bar=false",
 )
 
 
@@ -62,3 +80,7 @@ def suites(folder):
 def records(folder, suite="*"):
     found = (read(file) for file in Path(folder).glob(f"records/{suite}-*.json"))
     return sorted(found, key=lambda record: record["requested"])
+
+
+def stored(folder, name="last"):
+    return torch.load(Path(folder) / f"checkpoints/{name}.ckpt", weights_only=True)

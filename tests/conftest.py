@@ -12,6 +12,10 @@ from tests.commands import TINY, run
 
 
 def pytest_collection_modifyitems(items):
+    if "ROBUST_ATTENTION_TEST_CLUSTER" not in os.environ:
+        for item in items:
+            if item.get_closest_marker("slurm"):
+                item.add_marker(pytest.mark.skip(reason="needs the scheduler of `make test-slurm`"))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -27,6 +31,8 @@ def _isolated(tmp_path_factory):
         patch.setenv("HF_DATASETS_CACHE", str(cache / "datasets"))
         patch.setenv("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
         patch.delenv("DATA_ROOT", raising=False)
+        patch.setenv("ROBUST_ATTENTION_SITE", str(cache / "site.sh"))
+        (cache / "site.sh").touch()
         yield
 
 

@@ -5,30 +5,54 @@ import inspect
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from robust_attention.code_version import frozen_copy
 from robust_attention.errors import UserError, explain
 from robust_attention.hashing import digest
 from robust_attention.options import as_list
 
 # A file may be edited while a job runs, so its hash is taken as it is loaded.
 _sources: dict[str, str] = {}
+# The files of what a program has registered without `plugins=`.
+_imported: dict[Path, None] = {}
+_MODULE_PREFIX = "robust_attention_plugin_"
 
 
-def plugin_files(plugins: Any) -> list[Path]:
+def named_plugins(plugins: Any) -> list[Path]:
     files = [Path(os.path.abspath(Path(str(name)).expanduser())) for name in as_list(plugins or [])]  # noqa: PTH100
     for file in files:
-        if file.suffix != ".py" or not file.is_file():
+        if file.suffix != ".py" or not frozen_copy(file).is_file():
             raise UserError(f"The plug-in {file} is no Python file; give plugins=<file>.py, or a list of such.")
     return files
 
 
 def load_plugins(plugins: Any) -> None:
     """Runs each file, unless this process has imported it."""
-    for file in plugin_files(plugins):
+    for file in map(frozen_copy, named_plugins(plugins)):
         if not any(_is_from(module, file) for module in list(sys.modules.values())):
             _run(file)
+
+
+def note_definition(definition: type) -> None:
+    if not definition.__module__.startswith(("robust_attention.", _MODULE_PREFIX)):
+        with suppress(OSError, TypeError):
+            _imported[Path(inspect.getfile(definition)).absolute()] = None
+
+
+def with_imported_plugins(config: dict[str, Any]) -> dict[str, Any]:
+    """For another process, which does not run the user's script, and so needs what that has registered."""
+    files = [*named_plugins(config["plugins"]), *filter(Path.is_file, _imported)]
+    return config | {"plugins": list(dict.fromkeys(map(str, files)))}
+
+
+def is_loading() -> bool:
+    return any(
+        frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX) for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def plugin_of(definition: type) -> dict[str, str] | None:
@@ -53,7 +77,7 @@ def _is_from(module: object, file: Path) -> bool:
 
 def _run(file: Path) -> None:
     # Not the file's own name, which may be that of a library.
-    name = f"robust_attention_plugin_{digest(str(file), 8)}"
+    name = _MODULE_PREFIX + digest(str(file), 8)
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -68,6 +92,21 @@ def _run(file: Path) -> None:
         raise UserError(
             f"The plug-in {file} fails to import{place} ({explain(error).rstrip('.')}); mend it."
         ) from error
+
+
+@contextmanager
+def blaming(definition: type) -> Iterator[None]:
+    """An error that passes through a plug-in's file is its author's to mend, and gets one line."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not definition.__module__.startswith(_MODULE_PREFIX):
+            raise
+        file = Path(inspect.getfile(definition))
+        if (line := line_of(error, file)) is None:
+            raise
+        cause = explain(error).rstrip(".")
+        raise UserError(f"The plug-in {file} fails at line {line} ({cause}); mend it, or its options.") from error
 
 
 def line_of(error: BaseException, file: Path) -> int | None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from robust_attention.errors import UserError, some_of
 from robust_attention.files import read_json, write_json
 from robust_attention.settings import differences
@@ -57,14 +59,42 @@ class RunFolder:
     def status_file(self) -> Path:
         return self.path / "status.json"
 
-    def exists(self) -> bool:
-        return any(file.is_file() for file in (self.status_file, self.results_file, self.last_checkpoint))
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".training.lock"
 
-    def require_same_run(self, owner: dict[str, Any], run: dict[str, Any], shown: int = 3) -> None:
+    @property
+    def first_error(self) -> Path:
+        """Written by the first rank to fail."""
+        return self.path / ".first_error"
+
+    @property
+    def slurm_folder(self) -> Path:
+        return self.path / "slurm"
+
+    def epoch_checkpoint(self, epoch: int) -> Path:
+        return self.last_checkpoint.with_name(f"epoch{epoch}.ckpt")
+
+    def exists(self) -> bool:
+        files = self.status_file, self.results_file, self.last_checkpoint, *self.slurm_folder.glob("*.job.json")
+        return any(file.is_file() for file in files)
+
+    def is_being_trained(self) -> bool:
+        if not self.lock_file.is_file():
+            return False
+        try:
+            with FileLock(self.lock_file, blocking=False):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # Somebody else's folder: its own word must do.
+            return (self.status() or {}).get("state") == "running"
+
+    def require_same_run(self, owner: dict[str, Any], run: dict[str, Any], shown: int = 3, advice: str = "") -> None:
         """Two runs never share a folder. Both are given by their `seed` and `settings`."""
         old, new = ({"seed": entry.get("seed"), **entry.get("settings", {})} for entry in (owner, run))
         if changes := differences(old, new):
-            raise UserError(f"{self.path} holds another run: {some_of(changes, shown)}. Give another run_dir.")
+            raise UserError(f"{self.path} holds another run: {some_of(changes, shown)}. Give another run_dir{advice}.")
 
     def status(self) -> dict[str, Any] | None:
         """How far training got. A folder that only holds scores has none."""

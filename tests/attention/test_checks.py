@@ -75,7 +75,22 @@ def test_every_shipped_variant_passes(name, options):
             id="overflow",
         ),
         pytest.param(lambda s, q, k, v, f, c: f(q + s.gain, k, v) if k.sum() != 0 else v, {"compile"}, id="branch"),
-        pytest.param(keeps_values, {"checkpointing", "gradients"}, id="state"),
+        pytest.param(
+            lambda s, q, k, v, f, c: f(q + s.gain, k, v, causal=s.site.causal and k.shape[2] < 64),
+            {"future"},
+            id="long",
+        ),
+        pytest.param(
+            lambda s, q, k, v, f, c: f(q + s.gain, k, v, causal=s.site.causal and s.site.layer < 5),
+            {"future"},
+            id="late",
+        ),
+        pytest.param(
+            lambda s, q, k, v, f, c: f(q + s.gain, k, v, causal=s.site.causal and not c.dropout),
+            {"future"},
+            id="dropout",
+        ),
+        pytest.param(keeps_values, {"batch", "checkpointing", "gradients"}, id="state"),
         pytest.param(lambda s, q, k, v, f, c: f(q, k, v)[..., 0], {"runs"}, id="shape"),
     ],
 )
@@ -90,6 +105,11 @@ def test_a_leak_that_needs_large_inputs_and_is_declared_detached_is_still_a_leak
 
     plant(leak, detached_inputs=("k",))
     assert "size 4" in faults("planted")["future"]
+
+
+def test_a_variant_may_declare_that_it_has_no_queries():
+    plant(lambda s, q, k, v, f, c: f(k + s.gain, k, v), uses_queries=False)
+    assert faults("planted") == {}
 
 
 def test_a_softmax_in_float32_and_random_draws_are_no_faults():

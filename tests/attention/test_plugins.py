@@ -98,12 +98,36 @@ def test_a_suites_options_and_code_keep_its_scores_apart(forget, trained_run):
         ("gated.py", "import math", "import maths", "gated.py fails to import, at line 7 (ModuleNotFoundError"),
         ("gated.py", "import math", "import (", "gated.py fails to import (SyntaxError"),
         ("gated.py", '"gated"', '"rpc"', "'rpc' is already registered by robust_attention.attention.rpc; rename one"),
+        ("gated.py", "temperature: float = 1.0", "**options", "name each option"),
+        ("faded.py", "@dataclass(frozen=True, kw_only=True)", "", "need @dataclass"),
         ("faded.py", 'suite("faded")', 'suite("pgd")', "The suite 'pgd' is already registered"),
     ],
 )
 def test_a_broken_plug_in_is_named(file, old, new, message):
     edit(file, old, new)
     assert message in mistake("train", *SHORT, plugins=file)
+
+
+def test_an_error_in_a_variants_constructor_is_one_line():
+    assert "gated.py fails at line 21 (ValueError" in mistake("train", *SHORT, *GATED, "attention.temperature=0")
+
+
+def test_cells_of_one_file_never_share_a_score(trained_run):
+    Path("dim.py").write_text(
+        "from robust_attention import register_suite\n"
+        "from robust_attention.robustness.suites import ImageSuite\n"
+        "for name, levels in (('same', [1]), ('black', [0]), ('both', [0, 1]), ('floats', [0.5])):\n"
+        "    @register_suite(name)\n"
+        "    class Dim(ImageSuite):\n"
+        "        def trials(self, subject, levels=levels):\n"
+        "            cells = [self.validation_cell(subject, 'all', distort=lambda x, _, n=n: n * x) for n in levels]\n"
+        "            return [self.validation_trial(subject, {'n': n}, [cell]) for n, cell in enumerate(cells)]\n"
+    )
+    run("eval", "plugins=dim.py", "suite=[same,black,both]", checkpoint=trained_run, run_dir="scores")
+    assert [one["metrics"]["top1"] > 20 for one in records("scores")] == [True, False, False, True]
+    assert "a uint8 tensor" in mistake(
+        "eval", "plugins=dim.py", "suite=floats", checkpoint=trained_run, run_dir="scores"
+    )
 
 
 def test_a_missing_plug_in_is_named():

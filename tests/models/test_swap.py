@@ -92,7 +92,7 @@ def test_elliptical_survives_checkpointing_and_says_where_it_cannot_run():
     swap_attention(model, "elliptical")
     checkpointed = copy.deepcopy(model)
     checkpointed.set_grad_checkpointing()
-    assert (model.blocks.checkpointing, checkpointed.blocks.checkpointing) == (False, True)
+    assert (model.blocks[1].recompute, checkpointed.blocks[1].recompute) == (False, True)
     found = [torch.autograd.grad(one(IMAGES).square().sum(), list(one.parameters())) for one in (model, checkpointed)]
     torch.testing.assert_close(*found)
     with pytest.raises(UserError, match="called one by one"):
@@ -103,11 +103,18 @@ def test_elliptical_survives_checkpointing_and_says_where_it_cannot_run():
         swap_attention(model, "rpc")
 
 
+def rescaled():
+    model = create()
+    model.blocks[2].attn.scale = 1.0
+    return model
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: create(attn_layer="diff"), "blocks.0.attn is a DiffAttention"),
         (lambda: create("vit_base_patch16_rpn_224"), "blocks.0 is a ResPostBlock"),
+        (rescaled, "a scale of its own"),
         (lambda: timm.create_model("test_resnet"), "takes a timm VisionTransformer"),
     ],
 )

@@ -10,30 +10,10 @@ from filelock import FileLock
 from lightning.pytorch.callbacks import timer
 
 from robust_attention.training.classification import Classification
-from tests.commands import TINY, mistake, read, run, run_process, suites
+from tests.commands import TINY, WHOLE_RECIPE, mistake, read, run, stored
 from tests.layouts import split_folders
 
 SHORT = *TINY, "trainer.max_steps=2"
-# Everything that draws random numbers or keeps state, over three epochs of three steps.
-WHOLE_RECIPE = (
-    *TINY,
-    "augment=deit",
-    "model.drop_path=0.2",
-    "ema.enabled=true",
-    "ema.decay=0.9",
-    "batch_size=8",
-    "max_device_batch=4",
-    "trainer.limit_train_batches=3",
-    "trainer.max_epochs=3",
-    "trainer.log_every_n_steps=1",
-    "trainer.limit_val_batches=2",
-    "suites.clean.samples=8",
-    "checkpoint_minutes=0",
-)
-
-
-def stored(folder, name="last"):
-    return torch.load(Path(folder) / f"checkpoints/{name}.ckpt", weights_only=True)
 
 
 def sabotage(monkeypatch, step, action):
@@ -115,13 +95,11 @@ def test_a_non_finite_step_stops_the_run_and_leaves_the_last_good_checkpoint(mon
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_ends_the_run_with_a_word_and_a_failing_status(monkeypatch, capsys, number, code):
     sabotage(monkeypatch, 4, lambda loss: signal.raise_signal(number) or loss)
-    handlers = {name: signal.getsignal(name) for name in (signal.SIGINT, signal.SIGTERM)}
     with pytest.raises(SystemExit) as ending:
-        run("train", *WHOLE_RECIPE, run_dir="run")
-    for name, handler in handlers.items():
-        signal.signal(name, handler)
+        run("train", *WHOLE_RECIPE, "max_device_batch=8", run_dir="run")
     assert (ending.value.code, read("run/status.json")["state"]) == (code, "stopped")
     assert "The same command goes on" in capsys.readouterr().err
+    assert stored("run")["global_step"] == 5
 
 
 def test_a_time_limit_counts_for_each_start(monkeypatch):
@@ -181,15 +159,3 @@ def test_a_run_never_overwrites_another():
 def test_other_loggers_write_into_the_run(logger, files):
     run("train", *SHORT, *["logger.offline=true"] * (logger == "wandb"), logger=logger, run_dir="run")
     assert len(list(Path("run").glob(files))) == 1
-
-
-@pytest.mark.slow
-def test_two_ranks_train_and_score_as_one_does():
-    words = *TINY, "trainer.max_steps=3", "optim.eps=0.01", "suite=[noise]"
-    run("train", *words, run_dir="one")
-    printed = run_process("train", *words, "trainer.devices=2", run_dir="two")
-    assert printed.count("2 device(s) × 32") == 1
-    torch.testing.assert_close(stored("one")["state_dict"], stored("two")["state_dict"], atol=1e-7, rtol=1e-5)
-    for name in ("clean", "noise"):
-        one, two = suites("one")[name], suites("two")[name]
-        assert (one["metrics"], one["samples"], one["protocol"]) == (two["metrics"], two["samples"], two["protocol"])

@@ -10,7 +10,7 @@ from robust_attention.attention.registry import HOST_SETTINGS, variant_class, va
 from robust_attention.attention.softmax import Softmax
 from robust_attention.errors import UserError
 from robust_attention.options import as_list, require_flag, require_integer, require_known
-from robust_attention.plugins import plugin_of
+from robust_attention.plugins import blaming, plugin_of
 
 Layers = Sequence[int] | int | str
 
@@ -39,14 +39,22 @@ class AttentionPlan:
                 "give a list such as [0,1], or all, or a larger model.depth."
             )
         self.share_qk = require_flag("attention.share_qk", variant.default_share_qk if share_qk is None else share_qk)
-        if len(self.layers) == depth and not self.share_qk and not variant.uses_queries:
+        no_queries_anywhere = len(self.layers) == depth and not variant.uses_queries
+        self.share_qk |= no_queries_anywhere
+        if no_queries_anywhere and share_qk is False:
             raise UserError(
                 f"attention.share_qk=false would change nothing, for {name} uses no queries and is in "
                 "every layer; leave it out, or give fewer attention.layers."
             )
 
     def build(self, site: Site) -> Variant:
-        return self._variant(site, **self.options) if site.layer in self.layers else Softmax(site)
+        if site.layer not in self.layers:
+            return Softmax(site)
+        with blaming(self._variant):
+            variant = self._variant(site, **self.options)
+        if "site" not in vars(variant):
+            raise UserError(f"The __init__ of '{self.name}' must start with super().__init__(site).")
+        return variant
 
     def variants(self, site: Callable[[int], Site]) -> list[Variant]:
         """Building them lets a variant refuse its options or a layer, before there is a model."""
@@ -85,7 +93,12 @@ class AttentionPlan:
             return self._possible_layers()
         if isinstance(layers, str):
             raise UserError(f"{key} is {layers!r}; give a list such as [0,1], or all.")
-        indices = sorted({require_integer(f"An entry of {key}", index, 0) for index in as_list(layers)})
+        indices = sorted(
+            {
+                require_integer(f"An entry of {key}", index, 0)
+                for index in (layers if isinstance(layers, range) else as_list(layers))
+            }
+        )
         first = self._variant.first_layer
         if indices and indices[-1] >= self.depth:
             raise UserError(

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from robust_attention.attention.interface import Variant
 from robust_attention.errors import UserError
-from robust_attention.plugins import origin_of
+from robust_attention.plugins import note_definition, origin_of
 
 V = TypeVar("V", bound=type[Variant])
 
@@ -25,10 +25,15 @@ def register(name: str) -> Callable[[V], V]:
             raise UserError(f"'{name}' is not a variant; derive it from robust_attention.attention.Variant.")
         if name in _variants:
             raise UserError(f"'{name}' is already registered by {origin_of(_variants[name])}; rename one.")
+        if any(
+            one.kind in (one.VAR_KEYWORD, one.VAR_POSITIONAL) for one in inspect.signature(variant).parameters.values()
+        ):
+            raise UserError(f"The __init__ of '{name}' takes *args or **kwargs; name each option, with its default.")
         for option in variant_options(variant):
             if option in HOST_SETTINGS:
                 raise UserError(f"The option '{option}' of '{name}' is a setting of the host; rename it.")
         _variants[name] = variant
+        note_definition(variant)
         return variant
 
     return add

@@ -6,25 +6,30 @@ from collections.abc import Sequence
 
 from robust_attention.cli.console import mistakes_as_messages
 from robust_attention.errors import UserError
+from robust_attention.plugins import is_loading
 
 _COMMANDS = {
     "train": ("train", "train a model, and score it"),
     "eval": ("evaluate", "score checkpoints on robustness suites"),
     "report": ("report", "compare runs in tables and plots"),
+    "status": ("status", "list runs and SLURM jobs as done, running or failed"),
     "check": ("check", "look for hidden faults in an attention variant"),
     "export": ("export", "write a model as safetensors, with a config and a model card"),
     "import": ("importing", "read a checkpoint of the RPC authors' code"),
+    "snapshot": ("snapshot", "check a job, and copy the code that it is to run from"),
 }
 
 
 def main(command: str | None = None, arguments: Sequence[str] | None = None) -> None:
     """`train.py` and `eval.py` give their command; `robust-attention` reads it from its arguments."""
+    if is_loading():  # A user's script is being read as a plug-in, in a job that it has started.
+        return
     words = list(sys.argv[1:] if arguments is None else arguments)
     with mistakes_as_messages():
         if command is None:
             command = words.pop(0) if words else "--help"
         if command in ("-h", "--help"):
-            listed = "".join(f"\n  {name:8}{purpose}" for name, (_, purpose) in _COMMANDS.items())
+            listed = "".join(f"\n  {name:10}{purpose}" for name, (_, purpose) in _COMMANDS.items())
             print(f"usage: robust-attention COMMAND [--help | options]\n{listed}")
         elif command in _COMMANDS:
             importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").main(words)

@@ -24,13 +24,13 @@ def main(words: Sequence[str]) -> None:
 
 def _variants(wanted: str, plugins: list[str]) -> list[str]:
     from robust_attention.attention import variant_class, variant_names
-    from robust_attention.plugins import load_plugins, plugin_files, plugin_of
+    from robust_attention.plugins import load_plugins, named_plugins, plugin_of
 
     load_plugins(plugins)
     if not wanted.endswith(".py"):
         return [wanted]
     load_plugins(wanted)
-    (file,) = plugin_files(wanted)
+    (file,) = named_plugins(wanted)
     names = [name for name in variant_names() if (plugin_of(variant_class(name)) or {}).get("file") == file.name]
     if not names:
         raise UserError(f'{file} registers no variant; put @register("my_variant") above its class.')

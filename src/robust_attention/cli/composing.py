@@ -1,13 +1,12 @@
-"""Runs a job under Hydra, hands it its config as plain data, and puts Hydra's errors into one line."""
+"""Has Hydra compose a command's jobs as plain data, and puts Hydra's errors into one line."""
 
 import difflib
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -17,54 +16,78 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from robust_attention.cli.console import Failures, open_console
+from robust_attention.cli.console import mistakes_as_messages, open_console
+from robust_attention.code_version import CONF
 from robust_attention.errors import UserError, first_line
 from robust_attention.options import require_known
 from robust_attention.settings import flatten
 
 Config = dict[str, Any]
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the configs inside the package; a checkout has them at its top.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
-
+_LOCAL, _SLURM = "hydra._internal.core_plugins.basic_launcher", "hydra_plugins.robust_attention_launcher"
 _GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger", "experiment", "debug")
 # Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
-_OPEN_KEY = re.compile(r"(attention|trainer|suites)\.[\w.]+=")
+_OPEN_KEY = re.compile(r"(attention|trainer|suites|hydra\.launcher)\.[\w.-]+=")
 _PATH_KEY = re.compile(
     r"(\+{0,2}(?:checkpoint|init_from|plugins|run_dir|runs_root|[\w.]+\.(?:root|source|classes))=)(.*)", re.DOTALL
 )
 
 
-def run_hydra(name: str, words: Sequence[str], job: Callable[[Config], None]) -> None:
-    command_line, failures = list(sys.argv), Failures()
+class Composed(NamedTuple):
+    config: Config
+    overrides: list[str]
+    sweep: str | None  # its name, with -m
+    slurm: dict[str, Any] | None  # the `hydra.launcher.*` options, with hydra/launcher=slurm
+
+    @property
+    def title(self) -> str:
+        return " ".join(self.overrides)
+
+
+def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], None] | None = None) -> list[Composed]:
+    """Every job of the command. Under a launcher of Hydra's own, each is handed to `run_elsewhere` instead."""
+    command_line, composed = list(sys.argv), []
     escaped: list[Exception] = []
 
-    def start(config: DictConfig) -> None:
-        sys.argv = list(command_line)  # Lightning starts the other ranks with it.
-        open_console()
-        overrides = " ".join(word.lstrip("+") for word in HydraConfig.get().overrides.task)
+    def collect(config: DictConfig) -> None:
+        setup = HydraConfig.get()
+        launcher: Any = OmegaConf.to_container(setup.launcher, resolve=True)
+        kind, swept = launcher["_target_"].rpartition(".")[0], setup.mode == RunMode.MULTIRUN
+        overrides = [word.lstrip("+") for word in setup.overrides.task]
+        if swept and kind not in (_LOCAL, _SLURM) and run_elsewhere is not None:
+            with mistakes_as_messages():
+                return run_elsewhere(_plain(config, name))
         try:
-            with failures.attempt(overrides) if in_sweep() else nullcontext():
-                job(_plain(config, name))
-        except (UserError, OSError, OmegaConfBaseException) as error:
+            sweep = f"sweep-{Path(setup.sweep.dir).name}" if swept else None
+            composed.append(Composed(_plain(config, name), overrides, sweep, launcher if kind == _SLURM else None))
+        except (UserError, OmegaConfBaseException) as error:
             escaped.append(error)  # Raised through Hydra, it would get a line of Hydra's in front.
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print its own account of an error, and exit.
-    sys.argv = [command_line[0], *(_for_hydra(word) for word in words if word not in ("experiment=null", "debug=null"))]
+    sys.argv = [command_line[0], *map(_for_hydra, _for_command(name, words))]
     try:
-        hydra.main(str(CONF), name, version_base="1.3")(start)()
+        hydra.main(str(CONF), name, version_base="1.3")(collect)()
         if escaped:
             raise escaped[0]
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error, name)) from error
     finally:
         sys.argv = command_line
-    failures.raise_any()
+        open_console()
+    return composed
 
 
-def in_sweep() -> bool:
-    return HydraConfig.get().mode == RunMode.MULTIRUN
+def _for_command(name: str, words: Sequence[str]) -> Iterator[str]:
+    for word in words:
+        key = word.partition("=")[0]
+        if name == "eval" and key in ("attention", "model", "experiment"):
+            raise UserError(f"eval takes the model from the checkpoint; leave {word} out.")
+        if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in words):
+            raise UserError(f"{key} is an option of a launcher; add hydra/launcher=slurm.")
+        if name == "eval" and key == "task":
+            yield f"expected_{word}"  # Hydra would take `task` for training's group of configs.
+        elif word not in ("experiment=null", "debug=null"):
+            yield word
 
 
 def read_config(file: str) -> Config:

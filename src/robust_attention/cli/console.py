@@ -4,11 +4,14 @@ import io
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from robust_attention.errors import ReportedElsewhere, UserError, explain
+from robust_attention.placement import Placement
+from robust_attention.stopping import Stopped, handling_signals, received, requeue_if_warned
 
 log = logging.getLogger("robust_attention")
 
@@ -59,10 +62,17 @@ def quieten_libraries() -> None:
 
 
 @contextmanager
-def mistakes_as_messages() -> Iterator[None]:
+def mistakes_as_messages(announce_stop: bool = True) -> Iterator[None]:
     open_console()
     try:
-        yield
+        try:
+            with handling_signals():
+                yield
+        except Stopped as stop:
+            if announce_stop:
+                after = "The job is requeued, and" if requeue_if_warned(stop) else "The same command"
+                log.warning("Stopped by %s. %s goes on from what was saved.", stop, after)
+            raise SystemExit(128 + stop.number) from None
     except (UserError, OSError) as error:
         if os.environ.get("ROBUST_ATTENTION_TRACEBACK"):
             raise
@@ -81,19 +91,27 @@ def describe(error: UserError | OSError) -> str:
 
 
 class Failures:
-    """Lets a sweep go on past one job's bad input, and fail at its end."""
+    """Lets a sweep go on past one job's failure, and fail at its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared: bool = False) -> None:
+        """`shared` says that all ranks meet any bad input together."""
         self._failed = self._tried = 0
+        self._shared = shared
 
     @contextmanager
     def attempt(self, job: str) -> Iterator[None]:
         self._tried += 1
         try:
             yield
-        except (UserError, OSError) as error:
+        except Exception as error:
+            expected = isinstance(error, UserError | OSError)
+            # The other ranks may still be inside the job, and could not follow to the next.
+            if received() or (Placement.given() and not (expected and self._shared)):
+                raise
+            if not expected:
+                traceback.print_exception(error)
             self._failed += 1
-            log.warning("%s: %s", job, describe(error))
+            log.warning("%s: %s", job, describe(error) if isinstance(error, UserError | OSError) else explain(error))
 
     def raise_any(self) -> None:
         if self._failed:

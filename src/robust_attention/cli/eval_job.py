@@ -2,15 +2,14 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lightning import Fabric
+import torch
 
 from robust_attention.cli.composing import Config
 from robust_attention.cli.console import Failures, quieten_libraries
 from robust_attention.cli.suites import build_suites
 from robust_attention.cli.tasks import task_named
-from robust_attention.cli.train_job import require_one_process_in_sweeps
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
 from robust_attention.models.checkpoints import names_timm_model
@@ -39,6 +38,16 @@ _GROUP_KEYS = {
 
 
 def evaluate(config: Config) -> None:
+    checkpoints, devices = Ranks.of_job().together(lambda: (check(config), find_devices(config["trainer"])))
+    if len(checkpoints) == 1:
+        job = Ranks.of_job().together(lambda: plan(checkpoints[0], config, in_sweep=config.get("one_of_many", False)))
+        _score(job, config, devices)
+    else:
+        _evaluate_sweep(checkpoints, config, devices)
+
+
+def check(config: Config) -> list[str]:
+    """The checkpoints that it names."""
     quieten_libraries()
     load_plugins(config["plugins"])
     for group, keys in _GROUP_KEYS.items():
@@ -49,18 +58,12 @@ def evaluate(config: Config) -> None:
     for name in config["suites"] if isinstance(config["suites"], dict) else ():
         if require_suite(name) not in chosen:
             raise UserError(f"suites.{name} has options, but {name} is not run; add it to suite=[...].")
-    devices = find_devices(config["trainer"])
-    require_one_process_in_sweeps(devices.ranks)
-
     checkpoints = [found for pattern in as_list(config["checkpoint"]) for found in _find_checkpoints(str(pattern))]
     if not checkpoints:
         raise UserError("checkpoint is empty; give a run folder, a checkpoint or timm/<name>.")
-    if len(checkpoints) == 1:
-        _score(_plan(checkpoints[0], config, in_sweep=False), config, devices)
-    elif config["run_dir"] is not None:
+    if len(checkpoints) > 1 and config["run_dir"] is not None:
         raise UserError(f"run_dir can hold one run's scores, and checkpoint names {len(checkpoints)}; leave it out.")
-    else:
-        _evaluate_sweep(checkpoints, config, devices)
+    return checkpoints
 
 
 def _evaluate_sweep(checkpoints: list[str], config: Config, devices: Devices) -> None:
@@ -68,17 +71,17 @@ def _evaluate_sweep(checkpoints: list[str], config: Config, devices: Devices) ->
     problems = {}
     for checkpoint in checkpoints:
         try:
-            _plan(checkpoint, config, in_sweep=True)
+            plan(checkpoint, config, in_sweep=True)
         except UserError as error:
             problems[checkpoint] = error
     if len(problems) == len(checkpoints):
         raise problems[checkpoints[0]]
-    failures = Failures()
+    failures = Failures(shared=True)
     for checkpoint in sorted(checkpoints, key=lambda one: one not in problems):
         with failures.attempt(checkpoint):
             if checkpoint in problems:
                 raise problems[checkpoint]
-            _score(_plan(checkpoint, config, in_sweep=True), config, devices)
+            _score(plan(checkpoint, config, in_sweep=True), config, devices)
     failures.raise_any()
 
 
@@ -109,13 +112,13 @@ def _find_checkpoints(pattern: str) -> list[str]:
     return found
 
 
-class _Plan(NamedTuple):
+class EvalJob(NamedTuple):
     candidate: Candidate
     book: ScoreBook
     trials: list[Trial]
 
 
-def _plan(checkpoint: str, config: Config, *, in_sweep: bool) -> _Plan:
+def plan(checkpoint: str, config: Config, *, in_sweep: bool) -> EvalJob:
     candidate = Candidate.load(checkpoint, config["weights"], config["attention"]["backend"], in_sweep=in_sweep)
     task, trained = candidate.run["task"], candidate.config
     if config["expected_task"] not in (None, task):
@@ -130,30 +133,26 @@ def _plan(checkpoint: str, config: Config, *, in_sweep: bool) -> _Plan:
     else:
         book = ScoreBook(RunFolder(Path(str(config["run_dir"])).expanduser()))
     book.require_owner(candidate.run)
-    return _Plan(candidate, book, trials_of(suites, subject))
+    return EvalJob(candidate, book, trials_of(suites, subject))
 
 
-def _score(plan: _Plan, config: Config, devices: Devices) -> None:
+def _score(job: EvalJob, config: Config, devices: Devices) -> None:
+    if devices.device.type == "cuda":
+        torch.cuda.set_device(devices.device)
     workers = count_workers(config["data"]["workers"], devices.device, devices.per_node)
-    scorer = Scorer(_start_ranks(config["trainer"], devices), config["batch_size"], workers, devices.dtype)
-    evaluation = Evaluation(plan.candidate, plan.book, scorer)
-    log.info("\n".join([_describe_weights(plan.candidate), *evaluation.backends]))
-    records = evaluation.run(plan.trials)
-    with _logger(config).open(plan.book.folder.path, scorer.ranks.index) as destination:
+    scorer = Scorer(Ranks.current(devices.device), config["batch_size"], workers, devices.dtype)
+    evaluation = Evaluation(job.candidate, job.book, scorer)
+    log.info("\n".join([_describe_weights(job.candidate), *evaluation.backends]))
+    records = evaluation.run(job.trials)
+    with _logger(config).open(job.book.folder.path, scorer.ranks.index) as destination:
         destination.log_scores(records)
     log.info("\n%s\n", score_table(records))
     counts = evaluation.cells_scored, evaluation.cells_reused
-    log.info("Cells: %d scored, %d already done. Results: %s", *counts, plan.book.folder.results_file)
+    log.info("Cells: %d scored, %d already done. Results: %s", *counts, job.book.folder.results_file)
 
 
 def _logger(config: Config) -> LoggerOptions:
     return from_options(LoggerOptions, "logger", config["logger"])
-
-
-def _start_ranks(trainer: dict[str, Any], devices: Devices) -> Ranks:
-    if Ranks.current(devices.device).count < devices.ranks:
-        Fabric(strategy="ddp", **{key: trainer[key] for key in ("accelerator", "devices", "num_nodes")}).launch()
-    return Ranks.current(devices.device)
 
 
 def _describe_weights(candidate: Candidate) -> str:

@@ -2,14 +2,8 @@
 
 from collections.abc import Sequence
 
-from robust_attention.cli.composing import Config, run_hydra
+from robust_attention.cli.sweeps import run_command
 
 
 def main(words: Sequence[str]) -> None:
-    run_hydra("train", words, _job)
-
-
-def _job(config: Config) -> None:
-    from robust_attention.cli.train_job import train
-
-    train(config)
+    run_command("train", words)

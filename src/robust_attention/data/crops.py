@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from robust_attention.data.images import LabelledImages
+from robust_attention.errors import UserError
 
 Crop = Callable[[Image.Image], Tensor]
 
@@ -17,6 +18,15 @@ def evaluation_crop(size: int, crop_fraction: float, interpolation: str, crop_mo
     return create_transform(
         size, crop_pct=crop_fraction, interpolation=interpolation, crop_mode=crop_mode, normalize=False
     )
+
+
+def distorted(distort: Callable[[Tensor, int], Tensor], pixels: Tensor, index: int) -> Tensor:
+    result = distort(pixels, index)
+    if not isinstance(result, Tensor) or (result.dtype, result.shape) != (pixels.dtype, pixels.shape):
+        raise UserError(
+            f"A suite's distort must return what it is given: a uint8 tensor of shape {list(pixels.shape)}."
+        )
+    return result
 
 
 class CroppedImages(Dataset[tuple[Tensor, int]]):

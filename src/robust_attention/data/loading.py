@@ -8,6 +8,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from robust_attention.options import require_integer
+from robust_attention.placement import usable_cores
+from robust_attention.stopping import leave_signals_to_parent
 
 _MOST_WORKERS = 16
 
@@ -16,8 +18,9 @@ def count_workers(workers: int | str, device: torch.device, processes: int) -> i
     """`auto` shares this machine's cores among its `processes`. A model on the CPU needs them itself."""
     if workers != "auto":
         return require_integer("data.workers (a number, or auto)", workers, minimum=0)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = cores // processes
+    # srun may have bound this rank to its own share already.
+    own = os.environ.get("SLURM_CPUS_PER_TASK") if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
+    share = int(own) if own else usable_cores() // processes
     return min(_MOST_WORKERS, share // 4 if device.type == "cpu" else max(share - 1, 1))
 
 
@@ -36,5 +39,6 @@ def make_loader(
         sampler=order,
         num_workers=workers,
         pin_memory=device.type == "cuda",
+        worker_init_fn=leave_signals_to_parent,
         persistent_workers=reused and workers > 0,
     )

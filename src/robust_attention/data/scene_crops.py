@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
+from robust_attention.data.crops import distorted
 from robust_attention.data.scenes import IGNORED, Scenes, as_targets, mmseg
 from robust_attention.data.seeding import seed_cpu
 from robust_attention.options import require_flag, require_number, require_range
@@ -64,6 +65,6 @@ class WholeScenes(Dataset[tuple[Tensor, Tensor, int, int]]):
         image, labels = self.scenes.decode(index, content)
         pixels = torch.from_numpy(image).permute(2, 0, 1)
         if self.distort is not None:
-            pixels = self.distort(pixels, index)
+            pixels = distorted(self.distort, pixels, index)
         mark = int.from_bytes(hashlib.sha256(b"".join(content)).digest()[:7])
         return pixels, torch.from_numpy(as_targets(labels)), index, mark

@@ -1,11 +1,13 @@
 """The transformer block, and the loop that hands values and statistics from block to block."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from robust_attention.attention import Attended, AttentionLayer, Variant
 from robust_attention.options import require_integer, require_multiple, require_number
@@ -47,6 +49,7 @@ class Block(nn.Module):
         super().__init__()
         width = attention.proj.out_features
         self.post_norm = post_norm
+        self.recompute = False  # activation checkpointing
         self.norm1 = nn.LayerNorm(width, eps=norm_eps)
         self.attn = attention
         self.norm2 = nn.LayerNorm(width, eps=norm_eps)
@@ -79,12 +82,21 @@ def run_blocks(blocks: Iterable[nn.Module], x: Tensor, key_padding_mask: Tensor 
     values = auxiliary_loss = None
     statistics = {}
     for index, block in enumerate(blocks):
-        (x, named, loss), values = block(x, key_padding_mask, values)
+        recompute = getattr(block, "recompute", False) and torch.is_grad_enabled()
+        run: Any = partial(checkpoint, block, use_reentrant=False) if recompute else block
+        (x, named, loss), values = run(x, key_padding_mask, values)
         for name, value in (named or {}).items():
             statistics[f"layer{index}/{name}"] = value.detach().clone()  # It may be a parameter itself.
         if loss is not None:
             auxiliary_loss = loss if auxiliary_loss is None else auxiliary_loss + loss
     return x, Extras(statistics, auxiliary_loss)
+
+
+def set_activation_checkpointing(model: nn.Module, enabled: bool = True) -> None:
+    """Each block's activations are then computed again in the backward pass, and not kept."""
+    for module in model.modules():
+        if isinstance(module, Block):
+            module.recompute = enabled
 
 
 def describe_attention(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str]:

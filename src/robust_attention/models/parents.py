@@ -1,12 +1,13 @@
 """The model that `init_from` names, and how a run records it."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from robust_attention.attention import AttentionPlan
-from robust_attention.errors import UserError
+from robust_attention.errors import UserError, some_of
 from robust_attention.models.checkpoints import (
     checkpoint_file,
     model_from_checkpoint,
@@ -17,8 +18,10 @@ from robust_attention.models.checkpoints import (
 from robust_attention.models.kinds import Model, Network
 from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.pretrained import load_timm_vit
-from robust_attention.runs import RunFolder
-from robust_attention.settings import settings_hash
+from robust_attention.runs import RunFolder, expand, find_runs
+from robust_attention.settings import differences, settings_hash
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,18 +30,23 @@ class Parent:
     # The same for all of one experiment's seeds, so that their children are one experiment too.
     settings: dict[str, Any]
     record: dict[str, Any]  # these very weights
+    state: dict[str, Any] | None = None  # its checkpoint, if the child takes all of it
 
     @classmethod
-    def load(cls, name: str) -> Self:
+    def load(cls, name: str, *, whole_state: bool = False) -> Self:
         if names_timm_model(name):
+            if whole_state:
+                raise UserError(f"{name} has only weights; leave init_state out.")
             model: Model = load_timm_vit(name)
             return cls(model, {"pretrained": name}, {"source": name, "weights": weights_hash(model.network)})
         path = Path(name).expanduser()
         status = RunFolder(path).status()
         if status and status["step"] < status["total_steps"]:
-            raise UserError(
-                f"The run in {path} is at step {status['step']:,} of {status['total_steps']:,}; let it finish, "
-                "or give init_from one of its checkpoints."
+            log.warning(
+                "init_from names an unfinished run: %s is at step %d of %d.",
+                path,
+                status["step"],
+                status["total_steps"],
             )
         file = checkpoint_file(path)
         content = read_checkpoint(file)
@@ -48,15 +56,42 @@ class Parent:
             "run": settings_hash(run["settings"]),
             "attention": run["settings"]["attention"]["name"],
             "step": "best" if content["chosen_by"] else step,
+            **({"state": "all"} if whole_state else {}),
         }
         record = {"source": str(file), "weights": weights_hash(model.network), "seed": run["seed"], "step": step}
-        return cls(model, settings, record)
+        return cls(model, settings, record, content if whole_state else None)
 
     def keeping_queries(self, plan: AttentionPlan, attention: Mapping[str, Any]) -> Mapping[str, Any]:
         """Unless the user ties q to k, the layers that stay softmax keep the queries that the parent has learnt."""
         assert isinstance(self.model.network, Network)
         keeps = attention.get("share_qk") is None and not self.model.network.plan.share_qk
         return {**attention, "share_qk": False} if keeps and len(plan.layers) < plan.depth else attention
+
+
+def choose_parent(pattern: str, attention: Mapping[str, Any], seed: int) -> str:
+    """Of a folder of runs or a glob, the run with this variant and seed; if several have, with these options too."""
+    paths = [] if names_timm_model(pattern) else expand(pattern)
+    runs = find_runs(paths)
+    if not paths or (len(paths) == 1 and [run.path for run in runs] in ([], paths)):
+        return str(paths[0]) if paths else pattern
+    known = [(run, run.status()) for run in runs if run.last_checkpoint.is_file()]
+    theirs = {
+        str(run.path): status["settings"]["attention"]
+        for run, status in known
+        if status and (status["seed"], status["settings"]["attention"]["name"]) == (seed, attention["name"])
+    }
+    alike = [
+        path for path, other in theirs.items() if not differences(other, {key: attention.get(key) for key in other})
+    ]
+    for fitting in (list(theirs), alike):
+        if len(fitting) == 1:
+            return fitting[0]
+    which = f"attention={attention['name']} seed={seed}"
+    if not theirs:
+        raise UserError(f"{pattern} has no saved run of {which}; train one, or give init_from a single run.")
+    raise UserError(
+        f"{pattern} has several runs of {which} ({some_of(alike or list(theirs))}); narrow init_from with a glob."
+    )
 
 
 def normalisation(parent: Parent | None) -> dict[str, Any]:

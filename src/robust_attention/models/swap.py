@@ -1,5 +1,6 @@
 """Puts a variant into one timm ViT, with the model's own weights. Nothing of timm itself is patched."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,8 @@ def swap_attention(
 
     before = {name: tensor.shape for name, tensor in host.state_dict().items()}
     swapped = SwappedBlocks(*blocks)
-    swapped.training, swapped.checkpointing = host.blocks.training, host.grad_checkpointing
+    swapped.training = host.blocks.training
+    swapped.set_checkpointing(host.grad_checkpointing)
     # timm would checkpoint the blocks one by one, and lose the values between them.
     host.blocks, host.grad_checkpointing, host.set_grad_checkpointing = swapped, False, swapped.set_checkpointing
     after = {name: tensor.shape for name, tensor in host.state_dict().items()}
@@ -79,6 +81,10 @@ def _require_known_parts(host: nn.Module) -> None:
             raise UserError(
                 f"The model's {name} is a {type(module).__name__}, whose mathematics swap_attention does not know; "
                 f"choose a model in which it is a plain {known.__name__}."
+            )
+        if known is Attention and not math.isclose(module.scale, module.head_dim**-0.5):
+            raise UserError(
+                f"The model's {name} has a scale of its own, {module.scale:g}; fold it into the queries' weights."
             )
         if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
             raise UserError(

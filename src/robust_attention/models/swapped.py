@@ -63,7 +63,7 @@ class SwappedAttention(nn.Module):
 class SwappedBlock(nn.Module):
     def __init__(self, host: Any, attention: SwappedAttention) -> None:
         super().__init__()
-        self.training = host.training
+        self.training, self.recompute = host.training, False
         self.norm1, self.attn, self.ls1, self.drop_path1 = host.norm1, attention, host.ls1, host.drop_path1
         self.norm2, self.mlp, self.ls2, self.drop_path2 = host.norm2, host.mlp, host.ls2, host.drop_path2
 
@@ -75,27 +75,27 @@ class SwappedBlock(nn.Module):
             raise UserError("A model with swapped attention takes neither attn_mask nor is_causal; leave them out.")
         values = values or [None]
         lost = values[0] is None and self.attn.variant.site.layer > 0
-        attended, values[0] = self.attn(self.norm1(x), _LostValues() if lost else values[0])
+        previous = _LostValues() if lost else values[0]
+        if self.recompute and torch.is_grad_enabled():
+            x, values[0] = checkpoint(lambda inputs: self._step(inputs, previous), x, use_reentrant=False)
+        else:
+            x, values[0] = self._step(x, previous)
+        return x
+
+    def _step(self, x: Tensor, previous_values: Any) -> tuple[Tensor, Tensor]:
+        attended, values = self.attn(self.norm1(x), previous_values)
         x = x + self.drop_path1(self.ls1(attended))
-        return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x))))
-
-
-def _step(block: nn.Module, x: Tensor, previous_values: Tensor | None) -> tuple[Tensor, Any]:
-    values = [previous_values]
-    return block(x, values=values), values[0]
+        return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x)))), values
 
 
 class SwappedBlocks(nn.Sequential):
-    checkpointing = False
-
     def set_checkpointing(self, enable: bool = True) -> None:
-        self.checkpointing = enable
+        for block in self.modules():
+            if isinstance(block, SwappedBlock):
+                block.recompute = enable
 
     def forward(self, x: Tensor) -> Tensor:
-        values: Any = None
+        values = [None]
         for block in self:
-            if self.checkpointing and torch.is_grad_enabled():
-                x, values = checkpoint(_step, block, x, values, use_reentrant=False)
-            else:
-                x, values = _step(block, x, values)
+            x = block(x, values=values)
         return x

@@ -50,9 +50,7 @@ class Evaluation:
         """A cell's `outcome`, and the `environment` in which it was scored."""
 
         def look_up() -> tuple[str, dict[str, Any] | None]:
-            how = [self._candidate.weights["hash"], self._candidate.backend, str(self._scorer.dtype)]
-            how += [code for code in (self._edited_variant, trial.protocol.get("plugin")) if code]
-            key = digest(canonical([*how, cell.identity(self._model)]), 24)
+            key = _cell_key(self._candidate, trial, cell, self._scorer.dtype)
             return key, self._book.read_cell(key)
 
         key, saved = self._ranks.on_first(look_up)
@@ -121,6 +119,26 @@ class Evaluation:
                         self._book.write_record(worst)
                         shown[_key(worst)] = worst
         return list(shown.values())
+
+
+def is_scored(
+    candidate: Candidate, book: ScoreBook, trials: Sequence[Trial], dtype: torch.dtype = torch.float32
+) -> bool:
+    """Whether an evaluation would find nothing left to do."""
+    recorded = {record["suite"] for record in book.records() if record["weights"]["hash"] == candidate.weights["hash"]}
+    return all(
+        trial.suite in recorded
+        and all(book.read_cell(_cell_key(candidate, trial, cell, dtype)) for cell in trial.cells)
+        for trial in trials
+    )
+
+
+def _cell_key(candidate: Candidate, trial: Trial, cell: Cell, dtype: torch.dtype) -> str:
+    how = [candidate.weights["hash"], candidate.backend, str(dtype)]
+    how += filter(None, [candidate.weights.get("edited_plugin")])
+    if "plugin" in trial.protocol:  # A stranger's cells cannot be relied on to tell themselves apart.
+        how.append([trial.suite, trial.protocol, cell.name])
+    return digest(canonical([*how, cell.identity(candidate.model)]), 24)
 
 
 def _key(record: Record) -> tuple[str, str]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from robust_attention.data.crops import Crop
+from robust_attention.data.crops import Crop, distorted
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.subsets import fixed_order
 from robust_attention.models import ImageClassifier
@@ -63,7 +63,7 @@ class _Samples(Dataset[tuple[Tensor, int, int, int]]):
         content, label = self.images.read(index), int(self.images.labels[index])
         pixels = self.crop(self.images.decode(index, content))
         if self.distort is not None:
-            pixels = self.distort(pixels, index)
+            pixels = distorted(self.distort, pixels, index)
         mark = hashlib.sha256(content + self.images.classes[label].encode(errors="surrogateescape")).digest()
         return pixels, label, index, int.from_bytes(mark[:7])
 

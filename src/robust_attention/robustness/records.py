@@ -1,5 +1,6 @@
 """A run's scores on disk: finished cells, one record for each score, and the summary in `results.json`."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,12 @@ Record = dict[str, Any]
 
 def protocol_hash(record: Record) -> str:
     return digest(canonical(record["protocol"]), 8)
+
+
+def kept_as(weights: dict[str, Any]) -> str:
+    """Either "best", an epoch's snapshot such as "epoch10", or nothing for the latest weights."""
+    snapshot = re.fullmatch(r"(epoch\d+)\.ckpt", weights["checkpoint"])
+    return "best" if weights.get("chosen_by") else snapshot[1] if snapshot else ""
 
 
 @dataclass(frozen=True)
@@ -67,8 +74,8 @@ class ScoreBook:
     @staticmethod
     def _record_name(record: Record) -> str:
         weights = record["weights"]
-        # best.ckpt may hold the final weights, and is still a score of its own.
-        chosen = "-best" if weights.get("chosen_by") else ""
+        # best.ckpt or a snapshot may hold the final weights, and is still a score of its own.
+        chosen = kept_as(weights) and f"-{kept_as(weights)}"
         return f"records/{record['suite']}-{weights['hash']}{chosen}-{protocol_hash(record)}.json"
 
     @contextmanager

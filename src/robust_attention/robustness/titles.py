@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from robust_attention.robustness.attacks.budgets import spell_budget
+from robust_attention.tables import aligned
 
 METRIC_NAMES = {
     "top1": "top-1",
@@ -50,13 +51,6 @@ def score_title(suite: str, protocol: dict[str, Any], with_budget: bool = True) 
         *protocol.get("attacks", []),
     ]
     return " ".join(words) + (f" ({', '.join(remarks)})" if remarks else "")
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the head. No cell is ever cut short to fit a terminal."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def score_table(records: Sequence[dict[str, Any]]) -> str:

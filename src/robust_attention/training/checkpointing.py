@@ -1,9 +1,10 @@
-"""Writes `last.ckpt` and `best.ckpt`, and puts Lightning's loop back where a checkpoint left it.
+"""Writes a run's checkpoints, and puts Lightning's loop back where one left it.
 
 Lightning's own callback leaves `last.ckpt` stale while the metric does not improve, and its writes are not
 atomic across file systems.
 """
 
+import io
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,24 +18,47 @@ from robust_attention.files import atomic_write
 from robust_attention.models.checkpoints import read_checkpoint
 from robust_attention.runs import RunFolder
 from robust_attention.training.module import TaskModule
-from robust_attention.training.monitor import Diverged, Monitor
+from robust_attention.training.monitor import Diverged, Monitor, Progress
+
+
+def write_checkpoint(file: Path, checkpoint: dict[str, Any]) -> None:
+    # The step says all that Lightning's counters do, and `loop_state` rebuilds them from it. With its timer
+    # restored, a run that `trainer.max_time` stopped would stop again at once.
+    content: dict[str, Any] = {key: value for key, value in checkpoint.items() if key != "loops"} | {"callbacks": {}}
+    # In memory first, for torch.save turns a full disk into an error that does not say so.
+    torch.save(content, buffer := io.BytesIO())
+    with atomic_write(file) as stream:
+        stream.write(buffer.getbuffer())
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
+    """`start`, if given, is loaded in place of any file."""
+
+    def __init__(self, start: dict[str, Any] | None = None) -> None:
+        self._start = start
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        # The step says all that Lightning's counters do, and `loop_state` rebuilds them from it.
-        content = {key: value for key, value in checkpoint.items() if key != "loops"}
-        # With its timer restored, a run that `trainer.max_time` stopped would stop again at once.
-        content["callbacks"] = {}
-        with atomic_write(Path(path)) as stream:
-            torch.save(content, stream)
+        write_checkpoint(Path(path), checkpoint)
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        return read_checkpoint(Path(path))
+        start, self._start = self._start, None
+        return start or read_checkpoint(Path(path))
+
+
+def is_best(progress: Progress, module: TaskModule) -> bool:
+    """Whether the latest validation beats all before it."""
+    scores = [row[module.monitored] for row in progress.history]
+    return scores.index((min if module.lower_is_better else max)(scores)) == len(scores) - 1
+
+
+def snapshot_due(step: int, module: TaskModule, folder: RunFolder) -> Path | None:
+    epochs, rest = divmod(step, module.order.steps_per_epoch)
+    every = module.launch.keep_every
+    return folder.epoch_checkpoint(epochs) if every and not rest and epochs % every == 0 else None
 
 
 class Checkpoints(Callback):
-    """Saves at each epoch's end, and every so many minutes. Must come after the monitor."""
+    """Saves at each epoch's end, and whenever asked. Must come after the monitor."""
 
     def __init__(
         self,
@@ -46,31 +70,28 @@ class Checkpoints(Callback):
     ) -> None:
         self._folder, self._module, self._monitor = folder, module, monitor
         self._run_entry, self._on_saved = run_entry, on_saved
-        self._saved_at = time.monotonic()
+        self._saved_at, self.saved_step = time.monotonic(), 0
         self._chosen_by: str | None = None
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        # After an epoch's last batch comes validation, which a resume from here would skip.
-        ending = trainer.is_last_batch or trainer.should_stop
-        if self._monitor.at_logging_step(trainer, batch_idx) and not ending:
-            due = time.monotonic() - self._saved_at >= 60 * self._module.launch.checkpoint_minutes
-            if trainer.strategy.broadcast(due):
-                self._save_last(trainer)
+    def overdue(self) -> bool:
+        return time.monotonic() - self._saved_at >= 60 * self._module.launch.checkpoint_minutes
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at, self.saved_step = time.monotonic(), trainer.global_step
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_last(trainer)
+        # `last.ckpt` comes last, so that whatever a kill interrupts is done again.
+        if snapshot := snapshot_due(trainer.global_step, self._module, self._folder):
+            self._save(trainer, snapshot)
+        self.save_last(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        scores = [row[self._module.monitored] for row in self._monitor.progress.history]
-        best = min if self._module.lower_is_better else max
-        if not trainer.sanity_checking and scores.index(best(scores)) == len(scores) - 1:
+        if not trainer.sanity_checking and is_best(self._monitor.progress, self._module):
             self._save(trainer, self._folder.best_checkpoint, chosen_by=self._module.monitored)
 
-    def _save_last(self, trainer: Trainer) -> None:
+    def save_last(self, trainer: Trainer) -> None:
         self._save(trainer, self._folder.last_checkpoint)
-        self._saved_at = time.monotonic()
+        self._saved_at, self.saved_step = time.monotonic(), trainer.global_step
         self._on_saved()
 
     def _save(self, trainer: Trainer, file: Path, chosen_by: str | None = None) -> None:

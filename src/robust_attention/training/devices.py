@@ -10,6 +10,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from robust_attention.errors import UserError, first_line
 from robust_attention.options import require_choice
+from robust_attention.training.process_group import cluster_plugins
 
 PRECISIONS = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _PRECISION_ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
@@ -32,7 +33,7 @@ def find_devices(options: Mapping[str, Any]) -> Devices:
     """Asks a Trainer that never runs, so that Lightning also checks the options."""
     settings = {**options, "precision": "32-true", "logger": False, "enable_checkpointing": False}
     try:
-        trainer = Trainer(**settings)
+        trainer = Trainer(**settings, plugins=cluster_plugins())
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"Lightning refuses the trainer.* options: {first_line(error)}.") from error
     device = trainer.strategy.root_device

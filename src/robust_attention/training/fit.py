@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -10,19 +10,25 @@ import yaml
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
-from robust_attention.errors import explain
+from robust_attention import stopping
+from robust_attention.code_version import code_version
+from robust_attention.errors import ReportedElsewhere, explain
 from robust_attention.files import write_text
 from robust_attention.models.blocks import describe_attention
 from robust_attention.models.checkpoints import read_checkpoint
 from robust_attention.provenance import environment, hardware_name
+from robust_attention.robustness.ranks import Ranks
 from robust_attention.runs import RunFolder, write_versioned
 from robust_attention.settings import canonical
 from robust_attention.training.checkpointing import AtomicCheckpointIO, Checkpoints
 from robust_attention.training.failures import among_ranks, for_the_user
+from robust_attention.training.interruptions import Interruptions, StoppedTogether
 from robust_attention.training.loggers import LoggerOptions
 from robust_attention.training.module import TaskModule
 from robust_attention.training.monitor import Diverged, Monitor, Progress
 from robust_attention.training.ownership import claim
+from robust_attention.training.process_group import cluster_plugins
+from robust_attention.training.resuming import branch_state, catch_up_on_validation, warn_of_other_bits
 from robust_attention.training.run_log import RunLog
 
 log = logging.getLogger(__name__)
@@ -35,78 +41,115 @@ def fit(
     config: dict[str, Any],
     when_finished: Callable[[RunLog], None] | None = None,
 ) -> Progress:
-    """`config` is only stored. A finished run is not trained again, and starts no other ranks.
+    """`config` is only stored. A finished run is not trained again.
 
     `when_finished` is called while the run still holds its folder and its logger.
     """
-    launch, settings = module.launch, canonical(module.settings)
-    leads = launch.devices.rank == 0
-    monitor = Monitor(module)
-    identity = {"seed": launch.seed, "settings": settings, "parent": module.parent_record}
-    # Outside a run's folder, a checkpoint must still say how it was made.
-    run_entry = {**identity, "config": config, "environment": environment(launch.devices.device)}
-    saved = Progress(total_steps=module.total_steps)
-
-    def set_state(state: str, error: str | None = None) -> None:
-        if leads:
-            steps = {"step": saved.step, "total_steps": saved.total_steps}
-            write_versioned(folder.status_file, {"state": state, "error": error, **steps, **identity})
-
-    def on_saved() -> None:
-        nonlocal saved
-        saved = Progress(**asdict(monitor.progress))
-        set_state("running")
-
-    with ExitStack() as stack:
-        if leads:
-            stack.enter_context(claim(folder, launch.seed, settings, module.parent_record))
-        destination = stack.enter_context(logger.open(folder.path, launch.devices.rank))
-        resumed = folder.last_checkpoint if folder.last_checkpoint.is_file() else None
-        if resumed:
-            saved = Progress(**read_checkpoint(resumed)["progress"])
-        if saved.step >= module.total_steps:
-            log.info("%s has finished training, and is not trained again.", folder.path)
-            set_state("finished")
-            if when_finished is not None:
+    run, launch = _Start(module, folder, config), module.launch
+    try:
+        with ExitStack() as stack:
+            run.ranks.together(lambda: run.leads and stack.enter_context(claim(folder, **run.identity)))
+            destination = stack.enter_context(logger.open(folder.path, launch.devices.rank))
+            run.train(destination)
+            if when_finished is not None and run.saved.finished:
                 when_finished(destination)
-            return saved
+    except StoppedTogether:
+        # A launcher ends all ranks when one has left, so none leaves before the first has closed its files.
+        run.ranks.on_each(lambda: None)
+        raise
+    return run.saved
 
-        _announce(module, folder, saved.step)
-        set_state("running")
-        first_error = folder.path / ".first_error"
-        if leads:
-            first_error.unlink(missing_ok=True)
-            write_text(folder.config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-        arguments = launch.trainer_arguments()
-        callbacks: list[Callback] = [monitor, Checkpoints(folder, module, monitor, run_entry, on_saved)]
-        if arguments.get("enable_progress_bar", True):
-            callbacks.append(TQDMProgressBar())
+
+class _Start:
+    """One start of a run, which keeps `status.json` in step with what has been saved."""
+
+    def __init__(self, module: TaskModule, folder: RunFolder, config: dict[str, Any]) -> None:
+        self.module, self.folder, self.config, launch = module, folder, config, module.launch
+        self.ranks, self.leads = Ranks.current(launch.devices.device), launch.devices.rank == 0
+        self.identity = {"seed": launch.seed, "settings": canonical(module.settings), "parent": module.parent_record}
+        self.monitor, self.saved = Monitor(module), Progress(total_steps=module.total_steps)
+
+    def train(self, destination: RunLog) -> None:
+        checkpoint = self.ranks.together(self._read_start)
+        if checkpoint is not None:
+            self.saved = Progress(**checkpoint["progress"])
+        if self.saved.finished:
+            log.info("%s has finished training, and is not trained again.", self.folder.path)
+            self._set_state("finished")
+            return
+        _announce(self.module, self.folder, self.saved.step)
+        if self.folder.last_checkpoint.is_file():
+            warn_of_other_bits(self.saved, self.monitor.progress)
+        self.ranks.together(lambda: self._open(destination))
         try:
-            trainer = Trainer(
-                **arguments,
-                logger=destination,
-                callbacks=callbacks,
-                plugins=[AtomicCheckpointIO()],
-                default_root_dir=folder.path,
-            )
-            destination.go_on_from(saved.step)
-            destination.log_hyperparams({"seed": launch.seed, **settings})
-            trainer.fit(module, ckpt_path=resumed)
+            if checkpoint is not None and self.saved.validation_due:
+                catch_up_on_validation(checkpoint, self.module, self.folder, destination)
+                self.saved = Progress(**checkpoint["progress"])
+            if not self.saved.finished:
+                self._run_lightning(checkpoint, destination)
         except BaseException as cause:
-            error = for_the_user(cause)
-            if launch.devices.ranks > 1:
-                error = among_ranks(error, first_error)
-            if isinstance(error, Exception):
-                set_state("diverged" if isinstance(cause, Diverged) else "failed", explain(error))
-            else:
-                set_state("stopped")
+            error = self._record_end(cause)
             if error is cause:
                 raise
             raise error from cause
-        set_state("finished" if saved.step >= module.total_steps else "stopped")
-        if when_finished is not None and saved.step >= module.total_steps:
-            when_finished(destination)
-    return saved
+        finally:
+            stopping.defer(False)
+        self._set_state("finished" if self.saved.finished else "stopped")
+
+    def _read_start(self) -> dict[str, Any] | None:
+        last = self.folder.last_checkpoint
+        return read_checkpoint(last) if last.is_file() else branch_state(self.module)
+
+    def _open(self, destination: RunLog) -> None:
+        self._set_state("running")
+        if self.leads:
+            self.folder.first_error.unlink(missing_ok=True)
+            write_text(self.folder.config, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+            if (code := code_version()).diff:
+                write_text(self.folder.path / "code" / f"{code.source}.diff", code.diff)
+        destination.go_on_from(self.saved.step)
+        destination.log_hyperparams({"seed": self.identity["seed"], **self.identity["settings"]})
+
+    def _run_lightning(self, checkpoint: dict[str, Any] | None, destination: RunLog) -> None:
+        module, launch = self.module, self.module.launch
+        # Outside a run's folder, a checkpoint must still say how it was made.
+        run_entry = {**self.identity, "config": self.config, "environment": environment(launch.devices.device)}
+        checkpoints = Checkpoints(self.folder, module, self.monitor, run_entry, self._on_saved)
+        callbacks: list[Callback] = [Interruptions(module, self.monitor, checkpoints), self.monitor, checkpoints]
+        arguments = launch.trainer_arguments()
+        if arguments.get("enable_progress_bar", True):
+            callbacks.append(TQDMProgressBar())
+        plugins = [AtomicCheckpointIO(checkpoint), *cluster_plugins()]
+        trainer = Trainer(
+            **arguments, logger=destination, callbacks=callbacks, plugins=plugins, default_root_dir=self.folder.path
+        )
+        # Lightning wants a file that exists. The plug-in above gives it the checkpoint instead.
+        trainer.fit(module, ckpt_path=None if checkpoint is None else self.folder.status_file)
+
+    def _record_end(self, cause: BaseException) -> BaseException:
+        error = for_the_user(cause)
+        failed = isinstance(error, Exception)
+        if failed and self.module.launch.devices.ranks > 1:
+            error = among_ranks(error, self.folder.first_error, self.module.launch.devices.rank)
+        with suppress(OSError):  # On a full disk, the first error is the one to see.
+            if not failed:
+                self._set_state("stopped")
+            elif not isinstance(error, ReportedElsewhere):
+                # Whichever rank failed says so, for the first one may be waiting for it until it is killed.
+                self._write_status("diverged" if isinstance(cause, Diverged) else "failed", explain(error))
+        return error
+
+    def _on_saved(self) -> None:
+        self.saved = Progress(**asdict(self.monitor.progress))
+        self._set_state("running")
+
+    def _set_state(self, state: str) -> None:
+        if self.leads:
+            self._write_status(state, None)
+
+    def _write_status(self, state: str, error: str | None) -> None:
+        steps = {"step": self.saved.step, "total_steps": self.saved.total_steps}
+        write_versioned(self.folder.status_file, {"state": state, "error": error, **steps, **self.identity})
 
 
 def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
@@ -119,7 +162,7 @@ def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
         f"Run folder: {folder.path}",
         f"Model: {parameters:,} parameters, {devices.precision} on {hardware_name(devices.device)}",
         *backends,
-        *([f"Start: {module.start}"] if module.start and not step else []),
+        *([f"Start: {module.start}"] if module.start and not folder.last_checkpoint.is_file() else []),
         f"Data: {module.summary}",
         f"Effective batch: {launch.batch}",
         f"Learning rate: {optimiser.peak_rate(launch.batch.size):.3g} at its peak, after {warmup:,} warm-up steps"

@@ -9,9 +9,9 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
-from robust_attention.options import require_integer, require_known, require_number
+from robust_attention.options import require_flag, require_integer, require_known, require_number
 from robust_attention.training.batches import BatchPlan
-from robust_attention.training.devices import find_devices
+from robust_attention.training.devices import Devices, find_devices
 
 _NOT_OFFERED = {
     "logger": "use logger=csv, tensorboard or wandb",
@@ -39,14 +39,23 @@ class Launch:
         max_device_batch: int = 256,
         workers: int | str = "auto",
         checkpoint_minutes: float = 30,
+        keep_every: int | None = None,
+        activation_checkpointing: bool = False,
+        devices: Devices | None = None,
     ) -> None:
         self.seed = require_integer("seed", seed, minimum=0)
         self.checkpoint_minutes = require_number("checkpoint_minutes", checkpoint_minutes, "[0, inf]")
+        self.keep_every = None if keep_every is None else require_integer("keep_every", keep_every)
+        self.activation_checkpointing = require_flag("activation_checkpointing", activation_checkpointing)
         self._options = options = _checked(trainer)
         accumulation = options.pop("accumulate_grad_batches", None)
         self.step_limit = options.pop("limit_train_batches", None)
         self.log_every_n_steps = options.setdefault("log_every_n_steps", 50)
-        self.devices = find_devices(options)
+        # For another machine's devices, Lightning still checks the other options.
+        here = find_devices(
+            options | ({"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": "auto"} if devices else {})
+        )
+        self.devices = devices or here
         self.batch = BatchPlan.fit(batch_size, self.devices.ranks, max_device_batch, accumulation)
         self.workers = count_workers(workers, self.devices.device, self.devices.per_node)
 

@@ -1,26 +1,44 @@
 """What the Lightning module of every task does alike: seeding, the schedule, EMA and checkpoint content."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import takewhile
 from typing import Any, ClassVar
 
 import torch
 from lightning import LightningModule
 from timm.utils import ModelEmaV3
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
+from robust_attention import stopping
 from robust_attention.data.loading import make_loader
 from robust_attention.data.sampler import EpochOrder, RankSampler
 from robust_attention.data.seeding import seed_cpu
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
-from robust_attention.models.blocks import Extras
+from robust_attention.models.blocks import Extras, set_activation_checkpointing
 from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
 from robust_attention.models.kinds import Model, Network
 from robust_attention.models.parents import Parent
 from robust_attention.models.transfer import transfer_model
 from robust_attention.training.launch import Launch
 from robust_attention.training.optimiser import EmaOptions, RateOptions
+from robust_attention.training.process_group import mean_in_rank_order
+
+
+@dataclass(frozen=True)
+class _UntilSignalled:
+    """Validation may take longer than a scheduler's warning."""
+
+    indices: range
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[int]:
+        return takewhile(lambda _: not stopping.received(), self.indices)
 
 
 class TaskModule(LightningModule):
@@ -57,6 +75,8 @@ class TaskModule(LightningModule):
             transfer = transfer_model(parent.model, model)
             self.start = f"{parent.record['source']} ({parent.settings.get('attention', 'softmax')}); {transfer}"
             self.parent_record = parent.record | asdict(transfer)
+        self.parent_state = parent.state if parent else None
+        set_activation_checkpointing(model, launch.activation_checkpointing)
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
         # All that affects training, the seed aside. A task adds its own.
         self.settings: dict[str, Any] = {
@@ -92,7 +112,7 @@ class TaskModule(LightningModule):
     def val_dataloader(self) -> DataLoader[Any]:
         # Not DistributedSampler, which repeats samples to even out the ranks.
         own = range(self.global_rank, self.validation_count, self.trainer.world_size)
-        return self._loader(self.validation_samples, own, self.validation_batch)
+        return self._loader(self.validation_samples, _UntilSignalled(own), self.validation_batch)
 
     def _loader(self, samples: Dataset[Any], order: Any, batch: int | None = None) -> DataLoader[Any]:
         launch = self.launch
@@ -103,6 +123,12 @@ class TaskModule(LightningModule):
         optimiser = options.build(self.network, self.network.no_weight_decay(), self.launch.batch.size)
         self._schedule = options.schedule(optimiser, self.order.steps_per_epoch, self.total_steps)
         return optimiser
+
+    def on_train_start(self) -> None:
+        wrapped = self.trainer.strategy.model
+        # A sum of two is the same in any order.
+        if self.device.type == "cpu" and self.trainer.world_size > 2 and isinstance(wrapped, DistributedDataParallel):
+            wrapped.register_comm_hook(None, mean_in_rank_order)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         micro_batch = batch_idx % self.launch.batch.accumulation

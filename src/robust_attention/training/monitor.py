@@ -2,13 +2,14 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from robust_attention.code_version import code_version
 from robust_attention.errors import UserError
 from robust_attention.provenance import hardware_name
 from robust_attention.training.memory import PeakMemory
@@ -38,6 +39,20 @@ class Progress:
     # Sums of the training scalars since the last validation, and the number of batches in them.
     sums: dict[str, float] = field(default_factory=dict)
     batches: int = 0
+    validation_due: bool = False  # a signal cut this step's validation short
+    division: str = ""  # how the last start shared out the batch
+    code: list[str] = field(default_factory=list)  # the hash of the source, each time that it changed
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.total_steps and not self.validation_due
+
+    def add_validation(self, epoch: float, metrics: dict[str, float]) -> None:
+        if not math.isfinite(metrics["val/loss"]):
+            raise Diverged("validation loss", self.step)
+        means = {name: value / self.batches for name, value in self.sums.items()}
+        self.history.append({"step": self.step, "epoch": epoch, **means, **metrics})
+        self.sums, self.batches, self.validation_due = {}, 0, False
 
 
 class Monitor(Callback):
@@ -45,7 +60,13 @@ class Monitor(Callback):
 
     def __init__(self, module: TaskModule) -> None:
         self._module = module
-        self.progress = Progress(total_steps=module.total_steps)
+        devices = module.launch.devices
+        self.progress = Progress(
+            total_steps=module.total_steps,
+            hardware=f"{devices.ranks} × {hardware_name(devices.device)}",
+            division=f"a batch of {module.launch.batch}",
+            code=[code_version().source],
+        )
         self._pending: dict[str, Tensor] = {}
         self._pending_batches = 0
         self._memory = PeakMemory(module, module.device, 0)
@@ -53,7 +74,6 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._memory = PeakMemory(pl_module, pl_module.device, trainer.global_step)
-        self.progress.hardware = f"{trainer.world_size} × {hardware_name(pl_module.device)}"
         self._clock = time.monotonic()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -105,21 +125,17 @@ class Monitor(Callback):
         metrics, progress = self._module.validation_metrics(), self.progress
         if trainer.sanity_checking:
             return
-        if not math.isfinite(metrics["val/loss"]):
-            raise Diverged("validation loss", trainer.global_step)
-        means = {name: value / progress.batches for name, value in progress.sums.items()}
-        progress.history.append({"step": trainer.global_step, "epoch": self._epoch(trainer), **means, **metrics})
-        progress.sums, progress.batches = {}, 0
         progress.validation_seconds += time.monotonic() - self._validation_start
         self._count_cost(trainer)
+        progress.add_validation(self._epoch(trainer), metrics)
         self._log(trainer, metrics)
         trainer.progress_bar_metrics[self._module.monitored] = metrics[self._module.monitored]
 
     def _count_cost(self, trainer: Trainer) -> None:
         progress, now = self.progress, time.monotonic()
         progress.seconds, self._clock = progress.seconds + now - self._clock, now
+        progress.samples += (trainer.global_step - progress.step) * self._module.launch.batch.size
         progress.step = trainer.global_step
-        progress.samples = trainer.global_step * self._module.launch.batch.size
         progress.peak_memory_mib = max(self._memory.mib, progress.peak_memory_mib)
 
     def _epoch(self, trainer: Trainer) -> float:
@@ -134,4 +150,6 @@ class Monitor(Callback):
         checkpoint["progress"] = asdict(self.progress)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self.progress = Progress(**checkpoint["progress"])
+        saved, now = Progress(**checkpoint["progress"]), self.progress
+        code = saved.code + now.code * (saved.code[-1:] != now.code)
+        self.progress = replace(saved, hardware=now.hardware, division=now.division, code=code)

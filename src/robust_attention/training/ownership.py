@@ -1,5 +1,6 @@
 """Makes sure that a run folder holds one run, trained by one job at a time."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ from robust_attention.runs import RunFolder
 from robust_attention.settings import differences
 
 _OWN_NAMES = ("config.yaml", "checkpoints", "records", "results.json")
+# `status` holds the lock for a moment, and a killed job's ranks take one to notice.
+_LOCK_WAIT_SECONDS = 1.5
 
 
 @contextmanager
@@ -21,19 +24,25 @@ def claim(
 ) -> Iterator[None]:
     """The operating system holds the lock, so a dead job's lock blocks nobody."""
     folder.path.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.path / ".training.lock", blocking=False)
+    lock = FileLock(folder.lock_file, timeout=_LOCK_WAIT_SECONDS)
     try:
         lock.acquire()
     except Timeout as error:
         raise UserError(f"Another job is training in {folder.path}; wait for it, or give another run_dir.") from error
     try:
-        _require_same_run(folder, seed, settings, parent)
+        require_own_folder(folder, seed, settings, parent)
+        for leftover in folder.last_checkpoint.parent.glob(".*.partial"):  # of a job that was killed as it saved
+            leftover.unlink()
         yield
     finally:
         lock.release()
 
 
-def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any], parent: dict[str, Any] | None) -> None:
+class DivergedBefore(UserError):
+    pass
+
+
+def require_own_folder(folder: RunFolder, seed: int, settings: dict[str, Any], parent: dict[str, Any] | None) -> None:
     status = folder.status()
     saved = [file for file in (folder.last_checkpoint, folder.best_checkpoint) if file.is_file()]
     if not saved and not folder.results_file.exists():
@@ -44,7 +53,8 @@ def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any], pa
         owner = status or (read_checkpoint(saved[0])["run"] if saved else folder.results())
 
     if owner is not None:
-        folder.require_same_run(owner, {"seed": seed, "settings": settings}, shown=5)
+        branch = f"; to go on from it with these settings, add {shlex.quote(f'init_from={folder.path}')} init_state=all"
+        folder.require_same_run(owner, {"seed": seed, "settings": settings}, shown=20, advice=branch * bool(saved))
         if parent and (first := owner.get("parent") or parent)["weights"] != parent["weights"]:
             raise UserError(
                 f"The run in {folder.path} started from other weights, those of {first['source']}; "
@@ -57,7 +67,7 @@ def _require_same_run(folder: RunFolder, seed: int, settings: dict[str, Any], pa
         and (status["state"], status["seed"]) == ("diverged", seed)
         and not differences(status["settings"], settings)
     ):
-        raise UserError(
+        raise DivergedBefore(
             f"The run in {folder.path} diverged, and would again; lower optim.lr, or delete it to start afresh."
         )
 

@@ -18,6 +18,7 @@ from robust_attention.errors import explain
 from robust_attention.plugins import line_of
 
 _DEPTH = 12
+_MANY_TOKENS = 150  # more than a usual block or window
 _SCALES = (0.1, 1.0, 4.0)
 
 
@@ -48,7 +49,7 @@ _CHECKS = {
 def check_variant(name: str, **options: Any) -> list[Finding]:
     """One finding for each check, on the CPU. `options` are the variant's `attention.*` options."""
     plan = AttentionPlan(_DEPTH, name, **{"layers": "all", **options})
-    first = Probe(plan, Site(heads=2, head_dim=16, tokens=12, layer=plan.layers[0]))
+    first = Probe(plan, Site(heads=2, head_dim=16, tokens=20, layer=plan.layers[0]))
     first.variant()  # A bad option is the user's mistake, not a finding.
     remarks = []
     try:
@@ -73,6 +74,10 @@ def _situations(first: Probe, everywhere: bool) -> Iterator[Probe]:
         return
     for layer, causal, training, scale in product(layers, (False, True), (True, False), _SCALES):
         yield replace(first.at(layer=layer, causal=causal), training=training, scale=scale)
+    for causal in (False, True):
+        yield first.at(layer=first.plan.layers[-1], causal=causal)
+        yield first.at(layer=layers[-1], causal=causal, tokens=_MANY_TOKENS)
+        yield replace(first.at(layer=layers[-1], causal=causal), dropout=0.2)
 
 
 def _apply(title: str, check: _Check, first: Probe) -> Finding:

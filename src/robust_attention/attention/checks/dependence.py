@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from robust_attention.attention.checks.probe import BATCH, Fault, Inputs, Probe
+from robust_attention.attention.checks.probe import BATCH, Fault, Inputs, Probe, call, seeded
 from robust_attention.errors import UserError
 
 # Far above and far below the others, so that a maximum moves as surely as a mean or a minimum does.
@@ -32,7 +32,7 @@ def _moves(probe: Probe, where: Tensor, mask: Tensor | None) -> bool:
 
 def future(probe: Probe) -> None:
     tokens = probe.site.tokens
-    for start in (1, tokens // 2, tokens - 1) if probe.site.causal else ():
+    for start in (1, tokens // 3, tokens // 2, tokens - 1) if probe.site.causal else ():
         later = (torch.arange(tokens) >= start).expand(BATCH, -1)
         if _moves(probe, later, None) or _moves(probe, later, probe.padding()):
             raise Fault(
@@ -41,11 +41,22 @@ def future(probe: Probe) -> None:
             )
 
 
-def batch(probe: Probe) -> None:
+def batch(probe: Probe) -> list[str]:
     for sample in (0, BATCH - 1):
         mates = (torch.arange(BATCH) != sample)[:, None].expand(-1, probe.site.tokens)
         if _moves(probe, mates, None) or _moves(probe, mates, probe.padding()):
             raise Fault("A sample's output changes with its batch-mates. Take no statistic over dimension 0")
+    if probe.training:
+        return []
+    variant, fresh = probe.variant(), probe.output(probe.inputs())
+    with torch.no_grad():
+        call(variant, probe.inputs(seed=1))
+        with seeded():
+            again = call(variant, probe.inputs()).output
+    if probe.differ(again, fresh):
+        raise Fault("An output changes with the batch before it. In evaluation, keep nothing from call to call")
+    draws = probe.differ(probe.output(probe.inputs(), seed=1), fresh)
+    return ["It draws random numbers in evaluation, so its scores will vary, and may hide gradients."] * draws
 
 
 def padding(probe: Probe) -> list[str]:

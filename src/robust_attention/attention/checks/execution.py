@@ -46,7 +46,9 @@ def runs(probe: Probe) -> list[str]:
     for name, value in scalars.items():
         if value is not None and (not isinstance(value, Tensor) or value.numel() != 1):
             raise Fault(f"Its {name} must be a tensor with one element")
-    ignores = probe.training and torch.equal(probe.output(inputs, dropout=0.5), probe.output(inputs))
+    ignores = (
+        probe.training and not probe.dropout and torch.equal(probe.output(inputs, dropout=0.5), probe.output(inputs))
+    )
     return ["It ignores context.dropout, so model.attention_dropout does nothing in its layers."] * ignores
 
 

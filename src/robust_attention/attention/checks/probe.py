@@ -50,10 +50,12 @@ class Probe:
     scale: float = 1.0
     training: bool = True
     dtype: torch.dtype = torch.float64
+    dropout: float = 0.0
 
     def __str__(self) -> str:
-        mode = "training" if self.training else "evaluation"
-        return f"{'causal ' * self.site.causal}layer {self.site.layer}, in {mode}, with inputs of size {self.scale:g}"
+        mode = ("training" if self.training else "evaluation") + " with dropout" * bool(self.dropout)
+        layer = f"{'causal ' * self.site.causal}layer {self.site.layer}"
+        return f"{layer}, in {mode}, on {self.site.tokens} tokens of size {self.scale:g}"
 
     def at(self, **site: Any) -> Self:
         return replace(self, site=replace(self.site, **site))
@@ -83,7 +85,7 @@ class Probe:
         """Of a fresh copy of the variant, so that no call depends on an earlier one."""
         variant = self.variant()
         with seeded(seed), torch.no_grad():
-            return call(variant, copy.deepcopy(inputs), padding, dropout).output
+            return call(variant, copy.deepcopy(inputs), padding, dropout or self.dropout).output
 
     def differ(self, one: Tensor, other: Tensor, slack: float = 1.0) -> bool:
         """By more than rounding. Many a variant takes its softmax in float32, whatever it is given."""

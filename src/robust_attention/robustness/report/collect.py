@@ -9,7 +9,7 @@ from typing import Any
 from robust_attention.errors import UserError, explain, some_of
 from robust_attention.models.checkpoints import WEIGHTS_KEYS, read_checkpoint
 from robust_attention.models.states import state_hash
-from robust_attention.robustness.records import Record, ScoreBook
+from robust_attention.robustness.records import Record, ScoreBook, kept_as
 from robust_attention.robustness.titles import score_title
 from robust_attention.runs import RunFolder, expand, find_runs
 
@@ -25,7 +25,7 @@ class ScoredRun:
 def weights_name(record: Record) -> str:
     """Empty for the final raw weights."""
     weights = record["weights"]
-    return " ".join(["best"] * bool(weights.get("chosen_by")) + ["EMA"] * (weights["kind"] == "ema"))
+    return " ".join(filter(None, [kept_as(weights), "EMA" * (weights["kind"] == "ema")]))
 
 
 def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
@@ -64,14 +64,16 @@ def _finished_results(folder: RunFolder) -> dict[str, Any]:
     progress = status or (results or {}).get("training")
     if progress and progress["step"] < progress["total_steps"] and (status or not _only_best(results)):
         raise UserError(f"unfinished, at step {progress['step']:,} of {progress['total_steps']:,}.")
+    if results is None and status is None and not folder.last_checkpoint.is_file():
+        raise UserError("its job has not started; see `robust-attention status`.")
     if results is None:
         raise UserError("not scored yet; run eval on it.")
     return results
 
 
 def _only_best(results: dict[str, Any] | None) -> bool:
-    """A folder with the scores of a lone best.ckpt cannot tell how its run went on."""
-    return all(summary["weights"].get("chosen_by") for summary in (results or {})["suites"].values())
+    """A folder with the scores of a lone best.ckpt or snapshot cannot tell how its run went on."""
+    return all(kept_as(summary["weights"]) for summary in (results or {})["suites"].values())
 
 
 def _split_by_weights(folder: RunFolder, records: list[Record]) -> tuple[list[Record], list[Record]]:
@@ -79,7 +81,7 @@ def _split_by_weights(folder: RunFolder, records: list[Record]) -> tuple[list[Re
     latest = {weights_name(one): one["weights"] for one in sorted(records, key=lambda r: r["weights"].get("step", 0))}
     hashes = {}
     for name, weights in latest.items():
-        file = folder.best_checkpoint if weights.get("chosen_by") else folder.last_checkpoint
+        file = folder.last_checkpoint.with_stem(kept_as(weights) or "last")
         if file.is_file():
             hashes[name] = state_hash(read_checkpoint(file).get(WEIGHTS_KEYS[weights["kind"]], {}))
         else:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from robust_attention.errors import UserError
 from robust_attention.robustness.records import Record
@@ -176,8 +176,18 @@ def cost_table(comparison: Comparison) -> Table:
     return Table(f"{comparison.task}: cost", ["model", "seeds", *(title for title, _ in formats.values())], rows)
 
 
+def _code_of(results: dict[str, Any]) -> list[str]:
+    """The hashes of the source. A run that has none has its commit."""
+    training = results.get("training", {})
+    return training.get("code") or list(filter(None, [training.get("environment", {}).get("commit")]))
+
+
 def _warnings(comparison: Comparison) -> Iterator[str]:
     for row in comparison.rows:
+        code = {run.results["seed"]: _code_of(run.results) for run in row.one_run_per_seed()}
+        if len({one for versions in code.values() for one in versions}) > 1:
+            listed = "; ".join(f"seed {seed}: {' then '.join(versions)}" for seed, versions in code.items())
+            yield f"{row.label}: its seeds ran different code ({listed}). See each run's commit and code/."
         for score in comparison.scores:
             for seed, record in row.scores.get(score.key, {}).items():
                 who = row.label if seed is None else f"{row.label}, seed {seed}"

@@ -1,5 +1,6 @@
 """The README of an exported model: what it is, how to load it, and what was measured."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +18,10 @@ def model_card(candidate: Candidate, records: Sequence[Record], plugin: dict[str
     run, weights = candidate.run, candidate.weights
     step = f" at step {weights['step']:,} of {weights['total_steps']:,}" if "step" in weights else ""
     chosen = f", chosen by {weights['chosen_by']}" if weights["chosen_by"] else ""
+    seed = "" if run["seed"] is None else f" of seed {run['seed']}"
+    needs = ', plugins="path/to/plugin.py"' * bool(plugin)
     parameters = sum(weight.numel() for weight in candidate.model.parameters())
-    about = f"{parameters:,} parameters. These are the {weights['kind']} weights of seed {run['seed']}{step}{chosen}."
+    about = f"{parameters:,} parameters. These are the {weights['kind']} weights{seed}{step}{chosen}."
     if plugin:
         about += f" They need the plug-in {plugin['file']}, which is code and is not included; pass it as plugins=."
     settings = [[Text(key), Text(spell(value))] for key, value in flatten(run["settings"]).items()]
@@ -26,11 +29,21 @@ def model_card(candidate: Candidate, records: Sequence[Record], plugin: dict[str
         "---\nlibrary_name: robust-attention\n---",
         f"# {markdown_text(run['attention']['name'])} attention, trained on {markdown_text(run['task'])}",
         markdown_text(about),
-        '```python\nfrom robust_attention import load_model\n\nmodel = load_model("path/to/this/folder")\n```',
-        *_results(records),
+        f'```python\nfrom robust_attention import load_model\n\nmodel = load_model("path/to/this/folder"{needs})\n```',
+        *_results(list(map(_without_paths, records))),
         markdown_table(Table("Settings", ["setting", "value"], settings)),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _without_paths(record: Record) -> Record:
+    """A plug-in's options are in its protocol, and a transfer attack's source in its notes."""
+    protocol = dict(record["protocol"])
+    if "plugin" in protocol:
+        protocol["plugin"] = {
+            key: value for key, value in protocol["plugin"].items() if not str(value).startswith(("/", "~"))
+        }
+    return record | {"protocol": protocol, "notes": [re.sub(r"(?<= )/.*/", "", note) for note in record["notes"]]}
 
 
 def _results(records: Sequence[Record]) -> list[str]:

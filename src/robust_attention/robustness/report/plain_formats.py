@@ -16,7 +16,7 @@ from robust_attention.robustness.report.document import (
     mean_text,
     row_cost,
 )
-from robust_attention.robustness.titles import aligned
+from robust_attention.tables import aligned
 
 
 def as_terminal(report: Report) -> str:

@@ -1,13 +1,15 @@
 """What every suite has, and suites by name."""
 
+import inspect
 import re
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
 
 from robust_attention.errors import UserError
+from robust_attention.hashing import digest
 from robust_attention.options import distinct, require_integer
-from robust_attention.plugins import origin_of, plugin_of
+from robust_attention.plugins import blaming, note_definition, origin_of, plugin_of
 from robust_attention.robustness.trials import Trial
 
 T = TypeVar("T")
@@ -50,9 +52,17 @@ def register_suite(name: str) -> Callable[[S], S]:
     def add(suite: S) -> S:
         if not (isinstance(suite, type) and issubclass(suite, Suite) and hasattr(suite, "tasks")):
             raise UserError(f"'{name}' is not a suite; derive it from ImageSuite, SceneSuite or TextSuite.")
+        own = {key for key, kind in inspect.get_annotations(suite).items() if "ClassVar" not in str(kind)}
+        if own - {field.name for field in fields(suite)}:
+            raise UserError(
+                f"The options of '{name}' need @dataclass(frozen=True, kw_only=True) below @register_suite."
+            )
+        if suite.trials is Suite.trials:
+            raise UserError(f"The suite '{name}' has nothing to score; give it a method trials(self, subject).")
         for taken in (other for task, other in _suites.get(name, {}).items() if task in suite.tasks):
             raise UserError(f"The suite '{name}' is already registered by {origin_of(taken)}; rename one.")
         suite.name = name
+        note_definition(suite)
         _suites.setdefault(name, {}).update(dict.fromkeys(suite.tasks, suite))
         return suite
 
@@ -64,12 +74,23 @@ def trials_of(suites: Iterable[Suite], subject: Any) -> list[Trial]:
     trials = []
     for suite in suites:
         plugin = plugin_of(type(suite))
-        for trial in suite.trials(subject):
+        with blaming(type(suite)):
+            own = suite.trials(subject)
+        if plugin is not None:
+            _require_distinct(suite, own)
+        for trial in own:
             if plugin is not None:
                 options = {key: value for key, value in asdict(suite).items() if key != "samples"}
                 trial = replace(trial, protocol=trial.protocol | {"plugin": {**options, "code": plugin["source"]}})
             trials.append(trial)
     return trials
+
+
+def _require_distinct(suite: Suite, trials: list[Trial]) -> None:
+    if len({digest(trial.protocol) for trial in trials}) < len(trials):
+        raise UserError(f"Two trials of {suite.name} have one protocol; put what sets them apart into it.")
+    if any(len({cell.name for cell in trial.cells}) < len(trial.cells) for trial in trials):
+        raise UserError(f"Two cells of one trial of {suite.name} have one name; give each its own.")
 
 
 def suite_names(task: str | None = None) -> list[str]:

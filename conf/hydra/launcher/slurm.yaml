@@ -1,0 +1,15 @@
+# Nodes and GPUs are trainer.num_nodes and trainer.devices. A null is taken from slurm/site.sh, or left to SLURM.
+_target_: hydra_plugins.robust_attention_launcher.SlurmLauncher
+wait: true # false: submit and exit
+dry_run: false # true: check and list the jobs, and submit none
+partition: null
+account: null
+qos: null
+constraint: null
+timeout_min: null # of each start; 1,440 if the site has none
+cpus_per_task: null # for each GPU
+mem_gb: null # for each node
+image: null # an Apptainer image to run in
+signal_delay_s: 120 # so long before the time limit, a job saves and is requeued
+max_requeues: 100
+additional_parameters: {} # other options of sbatch, such as {exclude: node7}

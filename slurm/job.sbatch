@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# One job, which saves and requeues itself before its time is up. Use submit.sh, or:
+#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 slurm/job.sbatch train task=imagenet attention=rpc
+#SBATCH --job-name=robust-attention
+#SBATCH --time=24:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+
+python=(python -P)
+if [ -n "${SITE_IMAGE:-}" ]; then
+  python=(apptainer exec ${SLURM_GPUS_PER_NODE:+--nv} "$SITE_IMAGE" python -P)
+fi
+counts=(trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.devices="${SLURM_NTASKS_PER_NODE:-1}")
+
+# submit.sh has copied the code. Without it, the first start does, and the requeues find that copy.
+state=$PWD/.slurm-$SLURM_JOB_ID
+if [ -z "${ROBUST_ATTENTION_CODE:-}" ]; then
+  if [ "${SLURM_RESTART_COUNT:-0}" = 0 ] || [ ! -s "$state.code" ]; then
+    "${python[@]}" -m robust_attention snapshot "$@" "${counts[@]}" >"$state.code" || {
+      rm -f "$state.code"
+      exit 1
+    }
+  fi
+  ROBUST_ATTENTION_CODE=$(<"$state.code")
+fi
+export PYTHONPATH=$ROBUST_ATTENTION_CODE${PYTHONPATH:+:$PYTHONPATH}
+
+# A rank makes this file when it is warned. A container has no scontrol, so the requeue happens here.
+export ROBUST_ATTENTION_REQUEUE_MARK=$state.requeue
+rm -f "$ROBUST_ATTENTION_REQUEUE_MARK"
+trap terminated=1 TERM # The shell waits while the ranks save.
+
+srun --unbuffered --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+  "${python[@]}" -m robust_attention "$@" "${counts[@]}"
+status=$?
+
+if [ "$status" != 0 ] && [ -e "$ROBUST_ATTENTION_REQUEUE_MARK" ] && [ "${SLURM_RESTART_COUNT:-0}" -lt 100 ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+elif [ -z "${terminated:-}" ]; then # After a preemption, SLURM requeues it.
+  rm -f "$state.code" "$ROBUST_ATTENTION_REQUEUE_MARK"
+fi
+exit "$status"

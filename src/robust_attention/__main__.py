@@ -1,0 +1,3 @@
+from robust_attention.cli import main
+
+main()

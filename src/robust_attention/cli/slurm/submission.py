@@ -1,0 +1,217 @@
+"""Checks every job of a sweep, submits those that are missing through submitit, and may wait for them."""
+
+import logging
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import submitit
+
+from robust_attention.cli.composing import Composed
+from robust_attention.cli.planning import Planned, plan
+from robust_attention.cli.slurm import scheduler
+from robust_attention.cli.slurm.options import SlurmOptions
+from robust_attention.cli.slurm.tickets import Ticket
+from robust_attention.cli.worker import run_queued
+from robust_attention.code_version import take_snapshot
+from robust_attention.errors import UserError, explain, first_line
+from robust_attention.hashing import digest
+from robust_attention.plugins import named_plugins, with_imported_plugins
+from robust_attention.runs import RunFolder
+from robust_attention.stopping import REQUEUE_MARK
+from robust_attention.tables import aligned
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 60
+
+
+@dataclass
+class _Job:
+    """Its parts share a run folder, as when a sweep varies only the suites."""
+
+    name: str
+    title: str
+    options: SlurmOptions
+    parts: list[Planned]
+
+    @property
+    def folder(self) -> Path:
+        return RunFolder(self.parts[0].folder).slurm_folder.absolute()
+
+    @property
+    def flags(self) -> dict[str, object]:
+        return self.options.sbatch(*self.parts[0].resources)
+
+
+def submit(command: str, composed: list[Composed]) -> None:
+    queue, jobs = scheduler.queue(), _plan_all(command, composed)
+    states = {job.name: _state(job, queue) for job in jobs}
+    missing = [job for job in jobs if states[job.name][0] == "missing"]
+    for flags in {str(job.flags): job.flags for job in missing}.values():
+        scheduler.require_possible(flags)
+
+    options = jobs[0].options
+    if missing and not options.dry_run:
+        configs = [part.config for job in missing for part in job.parts]
+        plugins = [file for config in configs for file in named_plugins(config["plugins"])]
+        snapshot = take_snapshot(Path(str(configs[0]["runs_root"])).expanduser() / ".code", plugins)
+        log.info("The jobs run from a copy of the code, in %s.", snapshot)
+        for job in missing:
+            states[job.name] = "submitted", f"job {_submit_one(command, job, snapshot)}"
+    _show(jobs, states)
+    if options.wait and not options.dry_run:
+        _wait(jobs, states)
+
+
+def _plan_all(command: str, composed: list[Composed]) -> list[_Job]:
+    jobs: dict[str, _Job] = {}
+    gpus: dict[str | None, bool] = {}
+    for one in composed:
+        options = SlurmOptions.read(one.slurm or {})
+        if options.partition not in gpus:
+            gpus[options.partition] = scheduler.has_gpus(options.partition)
+        try:
+            parts = plan(command, one.config, gpus[options.partition])
+        except UserError as error:
+            raise UserError(f"Nothing was submitted. {_title(one, composed)}: {explain(error)}") from error
+        for part in parts:
+            part = part._replace(config=with_imported_plugins(part.config))
+            if "%" in str(part.folder.absolute()):
+                raise UserError(f"SLURM takes the % in {part.folder.absolute()} for a pattern; choose another folder.")
+            what = (
+                None
+                if command == "train"
+                else {key: part.config[key] for key in ("checkpoint", "weights", "suite", "suites", "seed", "data")}
+            )
+            name = f"{command}-{digest([str(part.folder.resolve()), what], 10)}"
+            job = jobs.setdefault(name, _Job(name, _title(one, composed), options, []))
+            if job.parts and (job.parts[0].identity, job.parts[0].resources) != (part.identity, part.resources):
+                raise UserError(
+                    f"Nothing was submitted. '{job.title}' and '{_title(one, composed)}' would share {part.folder}; "
+                    "leave run_dir out, or vary it, as in 'run_dir=runs/${attention.name}-${seed}'."
+                )
+            job.parts.append(part)
+    if not any(gpus.values()) and composed[0].config["trainer"]["accelerator"] == "auto":
+        log.warning("SLURM lists no GPUs there, so the jobs run on CPUs.")
+    return list(jobs.values())
+
+
+def _title(job: Composed, composed: list[Composed]) -> str:
+    """What sets it apart in the sweep."""
+    own = [word for word in job.overrides if not all(word in other.overrides for other in composed)]
+    return " ".join(own) or "the job"
+
+
+def _state(job: _Job, queue: dict[str, scheduler.Queued]) -> tuple[str, str]:
+    if queued := queue.get(job.name):
+        return "running" if queued.running else "queued", f"job {queued.id}"
+    found = {part.state for part in job.parts}
+    if "diverged" in found:
+        return "failed", "it diverged, and is not tried again"
+    if found == {"done"}:
+        return "done", ""
+    if job.name.startswith("train") and RunFolder(job.parts[0].folder).is_being_trained():
+        return "running", "outside this sweep"
+    return "missing", ""
+
+
+def _submit_one(command: str, job: _Job, snapshot: Path) -> str:
+    options, resources = job.options, job.parts[0].resources
+    python = [sys.executable]
+    if options.image is not None:
+        python = [
+            "apptainer",
+            "exec",
+            *["--nv"] * resources.on_gpus,
+            str(Path(options.image).expanduser().absolute()),
+            "python",
+        ]
+    # -P keeps the working folder, which may be an edited checkout, off the import path.
+    executor = submitit.SlurmExecutor(job.folder, options.max_requeues, python=shlex.join([*python, "-P"]))
+    executor.update_parameters(
+        job_name=job.name,
+        time=options.timeout_min,
+        nodes=resources.nodes,
+        ntasks_per_node=resources.per_node,
+        signal_delay_s=options.signal_delay_s,
+        stderr_to_stdout=True,
+        additional_parameters=job.flags,
+        srun_args=["--kill-on-bad-exit=1", *[f"--cpus-per-task={options.cpus_per_task}"] * bool(options.cpus_per_task)],
+        setup=list(_before_job(job.folder, snapshot)),
+        teardown=list(_after_job(options.max_requeues)),
+    )
+    try:
+        with _outside_any_job():
+            queued = executor.submit(run_queued, command, [part.config for part in job.parts], str(job.folder))
+    except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+        raise UserError(
+            f"SLURM refused '{job.title}' ({first_line(error)}); the same command submits the rest."
+        ) from error
+    Ticket(job.folder, job.name, queued.job_id, command, job.title).write()
+    return queued.job_id
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """From an interactive job, its variables would pass to ours. submitit drops those of the cluster with them."""
+    cluster = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SLURM_CLUSTERS"))}
+    with submitit.helpers.clean_env():
+        os.environ.update(cluster)
+        yield
+
+
+def _before_job(folder: Path, snapshot: Path) -> Iterator[str]:
+    yield f'export PYTHONPATH={shlex.quote(str(snapshot))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    yield f'export {REQUEUE_MARK}={shlex.quote(str(folder))}/"$SLURM_JOB_ID.requeue"'
+    yield f'rm -f "${REQUEUE_MARK}"'
+    yield "trap : TERM  # The shell waits while the ranks save."
+
+
+def _after_job(max_requeues: int) -> Iterator[str]:
+    yield "status=$?"
+    yield f'if [ "$status" != 0 ] && [ -e "${REQUEUE_MARK}" ] &&'
+    yield f'  [ "${{SLURM_RESTART_COUNT:-0}}" -lt {max_requeues} ]; then'
+    yield '  scontrol requeue "$SLURM_JOB_ID"'
+    yield "fi"
+    yield 'exit "$status"'
+
+
+def _show(jobs: list[_Job], states: dict[str, tuple[str, str]]) -> None:
+    rows = [[job.title, states[job.name][0], str(job.parts[0].folder), states[job.name][1]] for job in jobs]
+    log.info("%s", aligned([["job", "state", "folder", ""], *rows]))
+
+
+def _wait(jobs: list[_Job], states: dict[str, tuple[str, str]]) -> None:
+    tickets = [
+        one
+        for job in jobs
+        if states[job.name][1].startswith("job ")
+        for one in Ticket.all_in(job.folder)
+        if one.name == job.name
+    ]
+    if tickets:
+        log.info("Waiting. Ctrl-C ends only the wait; `robust-attention status` lists the jobs at any time.")
+        pause: float = _FIRST_PAUSE_SECONDS
+        while not _have_ended(tickets):
+            time.sleep(pause)
+            pause = min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
+        states |= {ticket.name: ticket.state({}) for ticket in tickets}
+        _show(jobs, states)
+    if failed := sum(state in ("failed", "stopped") for state, _ in states.values()):
+        raise UserError(
+            f"{failed} of {len(jobs)} jobs did not finish, as said above; the same command submits what is missing."
+        )
+
+
+def _have_ended(tickets: list[Ticket]) -> bool:
+    try:
+        return not scheduler.queue().keys() & {ticket.name for ticket in tickets}
+    except UserError as error:  # A controller that restarts must not end a wait of days.
+        log.warning("%s", explain(error))
+        return False

@@ -1,0 +1,89 @@
+"""This process's place among a job's ranks, as torchrun, srun or our own launcher has set it."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from robust_attention.errors import UserError
+
+_FIRST_PORT, _PORTS = 20_000, 10_000  # below those that Linux hands out
+# Set by our own launcher: a file at which the ranks of one node meet, with no port to be taken.
+MEETING_FILE = "ROBUST_ATTENTION_MEETING_FILE"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    local_rank: int
+    per_node: int
+    nodes: int
+    launcher: str
+
+    @property
+    def ranks(self) -> int:
+        return self.per_node * self.nodes
+
+    @classmethod
+    def given(cls) -> Self | None:
+        """None if nothing has started this process as a rank."""
+        env = os.environ
+        if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= env.keys():
+            ranks, per_node = int(env["WORLD_SIZE"]), int(env.get("LOCAL_WORLD_SIZE", env["WORLD_SIZE"]))
+            return cls._even(int(env["RANK"]), int(env["LOCAL_RANK"]), ranks, ranks / per_node, "torchrun")
+        # A batch script and an interactive shell have these variables too, but are one process.
+        in_shell = env.get("ENVIRONMENT") == "BATCH" or env.get("SLURM_JOB_NAME") in ("bash", "interactive")
+        ranks = int(env.get("SLURM_STEP_NUM_TASKS") or ("1" if in_shell else env.get("SLURM_NTASKS", "1")))
+        if ranks == 1 or "SLURM_PROCID" not in env:
+            return None
+        nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
+        return cls._even(int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"]), ranks, nodes, "srun")
+
+    @classmethod
+    def _even(cls, rank: int, local_rank: int, ranks: int, nodes: float, launcher: str) -> Self:
+        if nodes % 1 or ranks % nodes or rank % (ranks // nodes) != local_rank:
+            raise UserError(f"{launcher} has spread {ranks} processes unevenly over the nodes; give each as many.")
+        return cls(rank, local_rank, ranks // int(nodes), int(nodes), launcher)
+
+    def fitted(self, trainer: dict[str, Any]) -> dict[str, Any]:
+        """The launcher's counts stand in for the defaults; any others must agree with it."""
+        fitted = dict(trainer)
+        for key, count, what in (
+            ("devices", self.per_node, "processes on each node"),
+            ("num_nodes", self.nodes, "nodes"),
+        ):
+            wanted = trainer.get(key)
+            if wanted in (None, 1, -1, "auto"):
+                fitted[key] = count
+            elif (len(wanted) if isinstance(wanted, list) else wanted) != count:
+                raise UserError(
+                    f"trainer.{key} is {wanted}, but the number of {what} that {self.launcher} started is {count}; "
+                    f"leave trainer.{key} out."
+                )
+        return fitted
+
+    def variables(self) -> dict[str, str]:
+        """As torchrun sets them."""
+        counts = {
+            "RANK": self.rank,
+            "LOCAL_RANK": self.local_rank,
+            "GROUP_RANK": self.rank // self.per_node,
+            "WORLD_SIZE": self.ranks,
+            "LOCAL_WORLD_SIZE": self.per_node,
+        }
+        return {name: str(value) for name, value in counts.items()}
+
+    def meeting_point(self) -> dict[str, str]:
+        """Rank 0's address, unless it has been given."""
+        env = os.environ
+        # The first of a list such as gpu[03-05,9],big1.
+        first = re.sub(r"\[(\d+)[^]]*\]", r"\1", env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", ""))
+        step = 31 * int(env.get("SLURM_JOB_ID", 0)) + int(env.get("SLURM_STEP_ID", 0))
+        address = env.get("MASTER_ADDR") or ("127.0.0.1" if self.nodes == 1 else first.partition(",")[0])
+        if not address:
+            raise UserError("Several nodes need a place to meet; set MASTER_ADDR to the first one, or use srun.")
+        return {"MASTER_ADDR": address, "MASTER_PORT": env.get("MASTER_PORT") or str(_FIRST_PORT + step % _PORTS)}

@@ -1,0 +1,101 @@
+"""What Ctrl-C, SIGTERM and a scheduler's warning do: they end a job, but never with steps unsaved."""
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from robust_attention.errors import UserError, first_line
+
+# submitit warns of the time limit with SIGUSR2, and most sbatch scripts with SIGUSR1.
+WARNINGS = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))
+SIGNALS = (signal.SIGINT, signal.SIGTERM, *WARNINGS)
+# Names a file. The batch script requeues the job if that exists, for a container has no scontrol.
+REQUEUE_MARK = "ROBUST_ATTENTION_REQUEUE_MARK"
+
+
+class Stopped(BaseException):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+@dataclass
+class _State:
+    received: int = 0
+    deferred: bool = False
+
+
+_state = _State()
+
+
+def received() -> int:
+    """The first signal that came, or 0."""
+    return _state.received
+
+
+def _handle(number: int, _: Any) -> None:
+    first, _state.received = not _state.received, _state.received or number
+    if number in WARNINGS and (mark := os.environ.get(REQUEUE_MARK)):
+        with suppress(OSError):
+            Path(mark).touch()
+    # A second Ctrl-C does not wait.
+    if (first and not _state.deferred) or (not first and number == signal.SIGINT):
+        raise Stopped(number)
+
+
+@contextmanager
+def handling_signals() -> Iterator[None]:
+    """A signal raises `Stopped`, unless it is deferred."""
+    in_charge = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, _handle) for number in SIGNALS if in_charge}
+    try:
+        yield
+    except Exception as error:
+        # An interrupted import, or a rank whose peer has stopped, raises something else.
+        if _state.received and not isinstance(error, UserError | OSError):
+            raise Stopped(_state.received) from error
+        raise
+    finally:
+        _state.received, _state.deferred = 0, False
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def defer(deferred: bool) -> None:
+    """While it is set, a signal is only noted; whoever sets it must look at `received`."""
+    _state.deferred = deferred
+
+
+def requeue_if_warned(stop: Stopped) -> bool:
+    """Whether the job comes back by itself."""
+    job = os.environ.get("SLURM_JOB_ID")
+    if stop.number not in WARNINGS or job is None:
+        return False
+    if REQUEUE_MARK not in os.environ and all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID")):
+        try:
+            subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, text=True, timeout=60)
+        except (OSError, subprocess.SubprocessError) as error:
+            cause = (getattr(error, "stderr", None) or first_line(error)).strip()
+            raise UserError(f"The job has saved, but cannot be requeued ({cause}); submit it again.") from error
+    return True
+
+
+def leave_signals_to_parent(_worker: int) -> None:
+    """For a loader's worker. A scheduler signals every process, and a dead worker would end the step at once."""
+    for number in (signal.SIGINT, *WARNINGS):
+        signal.signal(number, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_end_when_parent_says, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_when_parent_says(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)

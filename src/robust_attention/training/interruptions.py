@@ -1,0 +1,58 @@
+"""Saves between two steps, when a signal has come or the last save is old. All ranks decide together."""
+
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from robust_attention import stopping
+from robust_attention.robustness.ranks import Ranks
+from robust_attention.training.checkpointing import Checkpoints
+from robust_attention.training.module import TaskModule
+from robust_attention.training.monitor import Monitor
+
+
+class StoppedTogether(stopping.Stopped):
+    """Every rank raises it at the same point."""
+
+
+class Interruptions(Callback):
+    """Must come before the monitor."""
+
+    def __init__(self, module: TaskModule, monitor: Monitor, checkpoints: Checkpoints) -> None:
+        self._module, self._monitor, self._checkpoints = module, monitor, checkpoints
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Lightning's handler talks to the other ranks from wherever it interrupts this one, which hangs them.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        stopping.defer(True)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        """Here, and not at a batch's end, any validation of the last step is over."""
+        if batch_idx % trainer.accumulate_grad_batches:
+            return
+        signal, overdue = Ranks.current(pl_module.device).largest(stopping.received(), self._checkpoints.overdue())
+        # Saving logs a row, so a timed save waits for a step that has one anyway.
+        timed = overdue and trainer.global_step % self._module.launch.log_every_n_steps == 0
+        if (signal or timed) and trainer.global_step != self._checkpoints.saved_step:
+            self._checkpoints.save_last(trainer)
+        if signal:
+            raise StoppedTogether(signal)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A signal cuts validation short, so the next start does it first."""
+        (signal,) = Ranks.current(pl_module.device).largest(stopping.received())
+        if signal and not trainer.sanity_checking:
+            self._monitor.progress.validation_due = True
+            self._checkpoints.save_last(trainer)
+        if signal:
+            raise StoppedTogether(signal)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        (signal,) = Ranks.current(pl_module.device).largest(stopping.received())
+        if signal:
+            raise StoppedTogether(signal)
+        stopping.defer(False)
+        if stopping.received():  # It came just now.
+            raise stopping.Stopped(stopping.received())

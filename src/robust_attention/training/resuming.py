@@ -1,0 +1,104 @@
+"""The state that a start goes on from: the run's own, or the whole state of its parent."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from robust_attention.errors import UserError
+from robust_attention.models.checkpoints import WEIGHTS_KEYS
+from robust_attention.robustness.ranks import Ranks
+from robust_attention.runs import RunFolder
+from robust_attention.training.checkpointing import is_best, snapshot_due, write_checkpoint
+from robust_attention.training.module import TaskModule
+from robust_attention.training.monitor import Progress
+from robust_attention.training.process_group import cluster_plugins
+from robust_attention.training.run_log import RunLog
+
+log = logging.getLogger(__name__)
+
+
+def branch_state(module: TaskModule) -> dict[str, Any] | None:
+    """The parent's weights, averages, moments and step, under this run's settings."""
+    parent, record = module.parent_state, module.parent_record
+    if parent is None or record is None:
+        return None
+    advice = "use init_state=weights"
+    if "optimizer_states" not in parent:
+        raise UserError(f"{record['source']} holds weights, but no optimiser; {advice}.")
+    if parent["run"]["settings"]["task"] != module.settings["task"] or any(
+        record[key] for key in ("dropped", "added", "changes")
+    ):
+        raise UserError(
+            f"init_state=all needs the parent's task and exactly its tensors, and has {module.start}; {advice}."
+        )
+    if parent["run"]["settings"]["optim"].get("name") != module.settings["optim"].get("name"):
+        raise UserError(f"init_state=all needs the parent's kind of optimiser; {advice}.")
+    progress = Progress(**parent["progress"])
+    if progress.step >= module.total_steps:
+        raise UserError(
+            f"The parent is at step {progress.step:,}, and this schedule ends at {module.total_steps:,}; "
+            f"raise trainer.max_epochs or trainer.max_steps, or {advice}."
+        )
+    # Its cost counts; its validations do not compete for this run's `best.ckpt`.
+    progress.total_steps, progress.history, progress.validation_due = module.total_steps, [], False
+    fresh = module.optimiser_options.build(module.network, module.network.no_weight_decay(), module.launch.batch.size)
+    return {
+        WEIGHTS_KEYS["ema"]: parent["state_dict"],
+        **parent,
+        "optimizer_states": [fresh.state_dict() | {"state": parent["optimizer_states"][0]["state"]}],
+        "progress": asdict(progress),
+    }
+
+
+def warn_of_other_bits(saved: Progress, now: Progress) -> None:
+    for before, after in ((saved.division, now.division), (saved.hardware, now.hardware)):
+        if before and before != after:
+            log.warning(
+                "The run goes on with %s, in place of %s. The global batch and the schedule stay, "
+                "but the bits will differ from an unbroken run's.",
+                after,
+                before,
+            )
+            break
+    if saved.code and saved.code[-1] != now.code[-1]:
+        log.warning("The code has changed since this run last saved; `report` will say so.")
+
+
+class _Metrics(Callback):
+    def __init__(self, module: TaskModule) -> None:
+        self._module = module
+        self.found: dict[str, float] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.found = self._module.validation_metrics()
+
+
+def catch_up_on_validation(
+    checkpoint: dict[str, Any], module: TaskModule, folder: RunFolder, destination: RunLog
+) -> None:
+    """Does the validation that a signal cut short, and what follows it. Lightning's loop cannot start there."""
+    progress, metrics = Progress(**checkpoint["progress"]), _Metrics(module)
+    log.info("Validating step %s, which the last start did not finish.", f"{progress.step:,}")
+    module.network.load_state_dict(checkpoint["state_dict"])
+    arguments: dict[str, Any] = module.launch.trainer_arguments() | {
+        "inference_mode": False,
+        "enable_progress_bar": False,
+    }
+    Trainer(**arguments, logger=False, callbacks=[metrics], plugins=cluster_plugins()).validate(module, verbose=False)
+    epoch = progress.step / module.order.steps_per_epoch
+    progress.add_validation(epoch, metrics.found)
+    destination.log_metrics(metrics.found | {"epoch": epoch}, progress.step)
+    checkpoint["progress"] = asdict(progress)
+
+    def save() -> None:
+        if is_best(progress, module):
+            write_checkpoint(folder.best_checkpoint, checkpoint | {"chosen_by": module.monitored})
+        for file in filter(None, (snapshot_due(progress.step, module, folder), folder.last_checkpoint)):
+            write_checkpoint(file, checkpoint)
+
+    Ranks.current(module.launch.devices.device).on_first(save)

@@ -1,0 +1,130 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from robust_attention.cli.slurm import scheduler
+from robust_attention.training.classification import Classification
+from tests.commands import CHECKOUT, TINY, mistake, read, run
+
+SHORT = *TINY, "trainer.max_steps=1", "suites.clean.samples=8"
+SLURM = "-m", *SHORT, "hydra/launcher=slurm", "hydra.launcher.wait=false"
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    """A scheduler with GPUs that takes any job and starts none. Gives the scripts that it got."""
+    programs = {
+        "squeue": "cat queue 2>/dev/null; true",
+        "sinfo": "echo gpu:4",
+        "srun": "",
+        "sbatch": """case "$*" in *--nodes=9*) echo "too many nodes" >&2; exit 1;; --test-only*) exit 0;; esac
+            n=$(($(cat queue 2>/dev/null | wc -l) + 1)); cp "$1" script$n
+            echo "$n PENDING $(sed -n 's/#SBATCH --job-name=//p' "$1")" >> queue; echo "Submitted batch job $n" """,
+    }
+    Path("bin").mkdir()
+    for name, text in programs.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}")
+    return lambda: [file.read_text() for file in sorted(Path().glob("script*"))]
+
+
+def test_an_option_applies_to_the_variants_that_have_it_and_equal_jobs_run_once():
+    printed = run("train", "-m", *SHORT, "attention=symmetric,rpc", "attention.iterations=1,2")
+    assert (printed.count("Run folder"), printed.count("not trained again")) == (3, 0)
+    with pytest.raises(SystemExit):
+        run("train", "-m", *SHORT, "attention=symmetric,rpc", "attention.iteration=1")
+
+
+def test_a_sweep_goes_on_past_an_unexpected_error(monkeypatch, capsys):
+    loss = Classification.loss
+    monkeypatch.setattr(Classification, "loss", lambda self, batch: loss(self, batch) if self.launch.seed else 1 / 0)
+    with pytest.raises(SystemExit):
+        run("train", "-m", *SHORT, "seed=0,1")
+    assert "1 of 2 jobs failed" in capsys.readouterr().err
+    assert run("status").endswith("1 done, 1 failed\n")
+
+
+def test_nodes_and_gpus_are_set_once_and_the_site_gives_the_rest(submitted, monkeypatch):
+    Path("site.sh").write_bytes(b"\xef\xbb\xbfSITE_PARTITION=big\r\nSITE_MINUTES=90 # short\r\nSITE_ACCOUNT='a; b'\r\n")
+    monkeypatch.setenv("ROBUST_ATTENTION_SITE", "site.sh")
+    hardware = "trainer.accelerator=auto", "trainer.devices=4", "trainer.num_nodes=2"
+    run("train", *SLURM, *hardware, "hydra.launcher.timeout_min=60", "hydra.launcher.additional_parameters.exclude=n7")
+    (script,) = submitted()
+    flags = (
+        "nodes=2",
+        "ntasks-per-node=4",
+        "gpus-per-node=4",
+        "partition=big",
+        "time=60",
+        "account='a; b'",
+        "exclude=n7",
+    )
+    assert all(f"#SBATCH --{flag}\n" in script for flag in flags)
+    assert "SITE_PARTITION" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("attention.iterations=4,0", "Nothing was submitted. attention.iterations=0"),
+        ("trainer.devices=1,3", "cannot be divided among 3 devices"),
+        ("trainer.num_nodes=9 batch_size=72", "too many nodes"),
+        ("seed=0,1 run_dir=one", "would share one"),
+        ("hydra.launcher.gpus_per_node=2", "as trainer.num_nodes and trainer.devices"),
+        ("hydra.launcher.partitions=a", "no option 'partitions'"),
+        ("hydra.launcher.timeout_min=2", "told to stop as it starts"),
+    ],
+)
+def test_one_bad_job_keeps_all_out_of_the_queue(submitted, words, message):
+    assert message in mistake("train", *SLURM, *words.split())
+    assert not submitted()
+
+
+def test_a_wider_sweep_submits_only_what_is_missing(submitted):
+    run("train", *SHORT)
+    run("train", *SLURM, "seed=0,1", "hydra.launcher.dry_run=true")
+    assert not submitted()
+    states = [line.split()[1] for line in run("train", *SLURM, "seed=0,1").splitlines() if line.startswith("seed=")]
+    assert (states, len(submitted())) == (["done", "submitted"], 1)
+    run("train", *SLURM, "seed=0,1,2")
+    assert run("status").endswith("1 done, 2 queued\n")
+    run("train", *SLURM, "suite=fgsm,noise")  # Trained, but not scored on these; and one folder, so one job.
+    assert len(scheduler.queue()) == 3
+    run("eval", "-m", "checkpoint=runs", "suite=clean,fgsm,noise", "hydra/launcher=slurm", "hydra.launcher.wait=false")
+    assert len(scheduler.queue()) == 5
+    Path("queue").unlink()
+    assert run("status").count("was cancelled or killed") == 5
+
+
+def test_without_a_scheduler_the_launcher_says_so(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("ROBUST_ATTENTION_SITE")
+    assert "There is no squeue here" in mistake("train", *SLURM)
+    assert "add hydra/launcher=slurm" in mistake("train", "hydra.launcher.wait=false")
+
+
+@pytest.mark.slow
+def test_a_snapshot_runs_its_own_code_and_plug_ins_and_the_report_tells_it_apart():
+    Path("gated.py").write_text((CHECKOUT / "examples/gated.py").read_text())
+    words = *SHORT, "plugins=gated.py", "attention=gated"
+    script = (
+        "from robust_attention.cli import main; import sys; main('snapshot', sys.argv[1:]); main('train', sys.argv[2:])"
+    )
+    done = subprocess.run([sys.executable, "-c", script, "train", *words], capture_output=True, text=True, check=True)
+    snapshot = Path(done.stdout.splitlines()[0])
+    Path("gated.py").write_text("raise ValueError")
+    with (snapshot / "robust_attention/errors.py").open("a") as source:
+        source.write("# edited\n")
+    command = [sys.executable, "-m", "robust_attention", "train", *words, "seed=1"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(snapshot)}, capture_output=True, check=True)
+    (results,) = Path("runs").glob("digits/*/seed1/results.json")
+    assert (
+        read(results)["training"]["environment"]["commit"]
+        == json.loads((snapshot / "snapshot.json").read_text())["commit"]
+    )
+    assert "its seeds ran different code" in run("report", "runs")
