@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs a command beside a real one-node SLURM, in a network namespace with nothing but loopback.
+# Runs a command beside a real one-node SLURM, in namespaces of its own: the daemons have no network but
+# loopback, cannot signal the machine's other processes, and end with this script.
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
 set -euo pipefail
 
@@ -18,7 +19,12 @@ if [ "$(id -u)" != 0 ]; then
   exit 1
 fi
 if [ -z "${ROBUST_ATTENTION_TEST_CLUSTER:-}" ]; then
-  ROBUST_ATTENTION_TEST_CLUSTER=1 exec unshare --net "${BASH_SOURCE[0]}" "$@"
+  ROBUST_ATTENTION_TEST_CLUSTER=1 exec unshare --net --pid --fork --mount-proc --kill-child "${BASH_SOURCE[0]}" "$@"
+fi
+
+if [ $$ != 1 ]; then
+  echo "error: this is not the script's own namespace; unset ROBUST_ATTENTION_TEST_CLUSTER." >&2
+  exit 1
 fi
 
 ip link set lo up

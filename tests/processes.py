@@ -41,7 +41,10 @@ def _arm(blow):
         if blow.signal is None:
             raise ZeroDivisionError("planted")
         # From outside, as a scheduler's comes: a worker obeys its own parent's SIGTERM.
-        subprocess.run(["bash", "-c", f"kill -{int(blow.signal)} -- -{os.getpgid(0)}"], start_new_session=True, check=True)
+        assert os.getpgid(0) == os.getpid(), "The group must hold only this rank and its workers."
+        subprocess.run(
+            ["bash", "-c", f"kill -{int(blow.signal)} -- -{os.getpid()}"], start_new_session=True, check=True
+        )
 
     def before(method):
         original, struck = getattr(Classification, method), []
