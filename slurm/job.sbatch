@@ -28,7 +28,7 @@ fi
 export PYTHONPATH=$ROBUST_ATTENTION_CODE${PYTHONPATH:+:$PYTHONPATH}
 
 # A rank makes this file when it is warned. A container has no scontrol, so the requeue happens here.
-export ROBUST_ATTENTION_REQUEUE_MARK=$state.requeue
+export ROBUST_ATTENTION_REQUEUE_MARK=$state.requeue ROBUST_ATTENTION_MAX_REQUEUES=100
 rm -f "$ROBUST_ATTENTION_REQUEUE_MARK"
 trap terminated=1 TERM # The shell waits while the ranks save.
 
@@ -36,7 +36,8 @@ srun --unbuffered --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$
   "${python[@]}" -m robust_attention "$@" "${counts[@]}"
 status=$?
 
-if [ "$status" != 0 ] && [ -e "$ROBUST_ATTENTION_REQUEUE_MARK" ] && [ "${SLURM_RESTART_COUNT:-0}" -lt 100 ]; then
+if [ "$status" != 0 ] && [ -e "$ROBUST_ATTENTION_REQUEUE_MARK" ] &&
+  [ "${SLURM_RESTART_COUNT:-0}" -lt "$ROBUST_ATTENTION_MAX_REQUEUES" ]; then
   scontrol requeue "$SLURM_JOB_ID"
 elif [ -z "${terminated:-}" ]; then # After a preemption, SLURM requeues it.
   rm -f "$state.code" "$ROBUST_ATTENTION_REQUEUE_MARK"

@@ -18,6 +18,10 @@ if [ -n "${ROBUST_ATTENTION_SITE:-}" ] || [ -f "$site" ]; then
   eval "$settings" >&2
   set +a -u
 fi
+if [ -n "${SITE_MINUTES:-}" ] && ! [[ $SITE_MINUTES =~ ^[1-9][0-9]*$ && $SITE_MINUTES -gt 3 ]]; then
+  echo "error: SITE_MINUTES is $SITE_MINUTES; give 4 or more, since a job is told to stop up to 3 minutes early." >&2
+  exit 1
+fi
 
 flags=(--nodes="$nodes" --ntasks-per-node="$devices" --gpus-per-node="$devices")
 for word in "$@"; do

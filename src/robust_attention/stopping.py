@@ -17,6 +17,7 @@ WARNINGS = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if has
 SIGNALS = (signal.SIGINT, signal.SIGTERM, *WARNINGS)
 # Names a file. The batch script requeues the job if that exists, for a container has no scontrol.
 REQUEUE_MARK = "ROBUST_ATTENTION_REQUEUE_MARK"
+MAX_REQUEUES = "ROBUST_ATTENTION_MAX_REQUEUES"
 
 
 class Stopped(BaseException):
@@ -67,6 +68,18 @@ def handling_signals() -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
+@contextmanager
+def ending_at_once() -> Iterator[None]:
+    """For a wait inside a library, where Python's handlers do not run, while there is nothing to save."""
+    in_charge = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM) if in_charge}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 def defer(deferred: bool) -> None:
     """While it is set, a signal is only noted; whoever sets it must look at `received`."""
     _state.deferred = deferred
@@ -76,6 +89,8 @@ def requeue_if_warned(stop: Stopped) -> bool:
     """Whether the job comes back by itself."""
     job = os.environ.get("SLURM_JOB_ID")
     if stop.number not in WARNINGS or job is None:
+        return False
+    if MAX_REQUEUES in os.environ and int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= int(os.environ[MAX_REQUEUES]):
         return False
     if REQUEUE_MARK not in os.environ and all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID")):
         try:

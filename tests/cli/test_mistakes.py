@@ -10,14 +10,14 @@ from tests.layouts import split_folders
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("attention=rcp", "choose from rpc, softmax, symmetric"),
+        ("attention=rcp", "rpc, scaled, softmax, symmetric"),
         ("attention=softmax attention.iterations=2", "attention=softmax has no option 'iterations'"),
         ("attention.lambda=2", "its options are layers, share_qk, iterations, lam"),
         ("attention.layers=[12]", "choose from 0 to 11"),
         ("attention.layers=0,1", "write a list as [a,b]"),
         ("attention.iterations=0", "iterations is 0"),
         ("attention.backend=cuda", "choose from auto, reference, triton"),
-        ("batch_size=100 trainer.devices=3 trainer.accelerator=cpu", "use 99 or 102"),
+        ("batch_size=100 trainer.accumulate_grad_batches=3", "use 99 or 102"),
         ("model.heads=5", "no multiple of model.heads=5"),
         ("model=deit_huge", "choose from deit_base"),
         ("lr=0.1", "try optim.lr"),

@@ -31,7 +31,7 @@ def test_a_branch_with_the_whole_state_goes_on_as_its_parent_did():
     assert "exactly its tensors" in mistake("train", *WHOLE_RECIPE, *branch, "attention=scaled")
 
     refusal = mistake("train", *WHOLE_RECIPE, "optim.lr=1e-4", "attention.lam=2", run_dir="parent")
-    assert all(text in refusal for text in ("optim.lr was", "attention.lam was", "init_from=parent init_state=all"))
+    assert all(text in refusal for text in ("optim.lr was", "attention.lam was", "add init_from=parent, and"))
 
 
 def test_a_snapshot_is_a_row_of_its_own():

@@ -45,7 +45,7 @@ def supervise(command: str, config: dict[str, Any], per_node: int, nodes: int) -
             "torchrun, or run this on each node with MASTER_ADDR and NODE_RANK set."
         )
     job = yaml.safe_dump({"command": command, "config": with_imported_plugins(config)}).encode() + b"\0"
-    first = int(os.environ["NODE_RANK"]) * per_node if nodes > 1 else 0
+    first = _own_node(nodes) * per_node if nodes > 1 else 0
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -63,6 +63,14 @@ def supervise(command: str, config: dict[str, Any], per_node: int, nodes: int) -
                 rank.kill()
                 rank.communicate()
     _raise_for(codes, first)
+
+
+def _own_node(nodes: int) -> int:
+    node = os.environ["NODE_RANK"]
+    if not node.isdecimal() or int(node) >= nodes:
+        raise UserError(f"NODE_RANK is '{node}'; with trainer.num_nodes={nodes}, give 0 to {nodes - 1}.")
+    print(f"Node {node} of {nodes} waits for the others, at {os.environ['MASTER_ADDR']}.", flush=True)
+    return int(node)
 
 
 def _start(placement: Placement, folder: str) -> subprocess.Popen[bytes]:
@@ -97,6 +105,8 @@ def _raise_for(codes: list[int | None], first: int) -> None:
         if code is not None and code < 0 and not stopping.received():
             hint = "; if memory ran out, lower max_device_batch or data.workers" * (code == -signal.SIGKILL)
             raise UserError(f"Rank {rank} was killed by {signal.Signals(-code).name}{hint}. Run it again to go on.")
+    if 1 in codes and first:
+        raise UserError("The job failed. If the cause is not above, it is in the first node's output.")
     if 1 in codes:
         raise ReportedElsewhere("It failed, as said above.")
     stopped = [code - 128 for code in codes if code is not None and code - 128 in stopping.SIGNALS]

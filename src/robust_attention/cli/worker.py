@@ -14,18 +14,19 @@ from robust_attention.cli.console import describe, mistakes_as_messages
 from robust_attention.cli.jobs import run_job
 from robust_attention.cli.slurm.tickets import write_outcome
 from robust_attention.errors import ReportedElsewhere, UserError, explain
+from robust_attention.runs import RunFolder
 from robust_attention.stopping import Stopped
 
 
 def run_queued(command: str, configs: list[dict[str, Any]], folder: str) -> None:
     """Jobs that share a run folder come as one, and run in turn."""
-    with mistakes_as_messages(), _leaving_outcome(Path(folder)):
+    with mistakes_as_messages(), _leaving_outcome(command, Path(folder)):
         for config in configs:
             run_job(command, config)
 
 
 @contextmanager
-def _leaving_outcome(folder: Path) -> Iterator[None]:
+def _leaving_outcome(command: str, folder: Path) -> Iterator[None]:
     job = os.environ["SLURM_JOB_ID"]
     try:
         yield
@@ -40,7 +41,8 @@ def _leaving_outcome(folder: Path) -> Iterator[None]:
         )
         raise
     if os.environ.get("SLURM_PROCID", "0") == "0":
-        write_outcome(folder, job, "done", "")
+        cut_short = command == "train" and (RunFolder(folder.parent).status() or {}).get("state") != "finished"
+        write_outcome(folder, job, *(("stopped", "by trainer.max_time") if cut_short else ("done", "")))
 
 
 def _end_with_supervisor() -> None:

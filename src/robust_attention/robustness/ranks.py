@@ -64,9 +64,9 @@ class Ranks:
         gathered: list[Any] = [None] * self.count
         with _talking() as group:
             distributed.all_gather_object(gathered, (result, problem), group)
-        for _, problem in gathered:
+        for rank, (_, problem) in enumerate(gathered):
             if problem:
-                raise (ReportedElsewhere if self.index else UserError)(problem)
+                raise (ReportedElsewhere if self.index else UserError)(f"On rank {rank}: " * bool(rank) + problem)
         return [result for result, _ in gathered]
 
     def together(self, work: Callable[[], T]) -> T:

@@ -28,7 +28,10 @@ def claim(
     try:
         lock.acquire()
     except Timeout as error:
-        raise UserError(f"Another job is training in {folder.path}; wait for it, or give another run_dir.") from error
+        raise UserError(
+            f"Another job is training in {folder.path}; wait for it, or give another run_dir. "
+            f"If none is, the file system has no flock, and a killed job has left {folder.lock_file}; delete that."
+        ) from error
     try:
         require_own_folder(folder, seed, settings, parent)
         for leftover in folder.last_checkpoint.parent.glob(".*.partial"):  # of a job that was killed as it saved
@@ -53,7 +56,9 @@ def require_own_folder(folder: RunFolder, seed: int, settings: dict[str, Any], p
         owner = status or (read_checkpoint(saved[0])["run"] if saved else folder.results())
 
     if owner is not None:
-        branch = f"; to go on from it with these settings, add {shlex.quote(f'init_from={folder.path}')} init_state=all"
+        branch = f"; to go on from it with these settings, add {shlex.quote(f'init_from={folder.path}')}"
+        finished = status and status["state"] == "finished"
+        branch += ", and init_state=all only to lengthen its schedule" if finished else " init_state=all"
         folder.require_same_run(owner, {"seed": seed, "settings": settings}, shown=20, advice=branch * bool(saved))
         if parent and (first := owner.get("parent") or parent)["weights"] != parent["weights"]:
             raise UserError(

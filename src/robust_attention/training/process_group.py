@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from torch import Tensor, distributed
 
+from robust_attention import stopping
 from robust_attention.placement import MEETING_FILE, Placement
 
 
@@ -31,9 +32,10 @@ def _join(placement: Placement, trainer: Mapping[str, Any]) -> None:
     os.environ.update(placement.variables() | placement.meeting_point())
     on_gpus = trainer.get("accelerator") != "cpu" and torch.cuda.is_available()
     meeting = f"file://{os.environ[MEETING_FILE]}" if MEETING_FILE in os.environ else "env://"
-    distributed.init_process_group(
-        "nccl" if on_gpus else "gloo", meeting, rank=placement.rank, world_size=placement.ranks
-    )
+    with stopping.ending_at_once():
+        distributed.init_process_group(
+            "nccl" if on_gpus else "gloo", meeting, rank=placement.rank, world_size=placement.ranks
+        )
 
 
 def cluster_plugins() -> list[Any]:

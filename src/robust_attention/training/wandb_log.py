@@ -28,7 +28,7 @@ class WandbLog(CsvLog):
         self._run: Any = None
         self._broken = False
         self._state: dict[str, Any] = {}
-        self._sent_before = -1
+        self._sent_before = -1, True
 
     def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
         self._send(lambda run: run.config.update(params, allow_val_change=True))
@@ -38,9 +38,11 @@ class WandbLog(CsvLog):
 
         def send(run: Any) -> None:
             # Steps that a killed job had sent cannot be taken back, so they are not sent again.
-            if (step or 0) > self._sent_before:
+            # A step's validation comes after its loss, and may be left to the next start.
+            validated = "val/loss" in metrics
+            if (step or 0, validated) > self._sent_before:
                 run.log({**metrics, _STEP: step})
-                write_json(self._state_file, self._state | {"step": step})
+                write_json(self._state_file, self._state | {"step": step, "validated": validated})
 
         self._send(send)
 
@@ -77,12 +79,12 @@ class WandbLog(CsvLog):
         if not self._state_file.is_file():
             write_json(self._state_file, {"id": uuid.uuid4().hex[:12], "step": -1, **self._place})
         self._state = read_json(self._state_file)
-        self._sent_before = self._state["step"]
+        self._sent_before = self._state["step"], self._state.get("validated", True)
         patience = {f"{stage}_timeout": _PATIENCE_SECONDS for stage in ("init", "login", "finish")}
         known: dict[str, Any] = {key: value for key, value in patience.items() if key in wandb.Settings.model_fields}
         arguments: dict[str, Any] = {
             "name": "/".join(self.folder.resolve().parts[-2:]),
-            "dir": self.folder,
+            "dir": self.folder.resolve(),  # W&B's service may have started in another folder.
             "settings": wandb.Settings(quiet=True, **known),
             # Where the run began, it goes on.
             **{key: self._state.get(key) for key in ("id", *self._place)},

@@ -23,7 +23,7 @@ from robust_attention.errors import UserError, explain, first_line
 from robust_attention.hashing import digest
 from robust_attention.plugins import named_plugins, with_imported_plugins
 from robust_attention.runs import RunFolder
-from robust_attention.stopping import REQUEUE_MARK
+from robust_attention.stopping import MAX_REQUEUES, REQUEUE_MARK
 from robust_attention.tables import aligned
 
 log = logging.getLogger(__name__)
@@ -143,8 +143,8 @@ def _submit_one(command: str, job: _Job, snapshot: Path) -> str:
         stderr_to_stdout=True,
         additional_parameters=job.flags,
         srun_args=["--kill-on-bad-exit=1", *[f"--cpus-per-task={options.cpus_per_task}"] * bool(options.cpus_per_task)],
-        setup=list(_before_job(job.folder, snapshot)),
-        teardown=list(_after_job(options.max_requeues)),
+        setup=list(_before_job(job.folder, snapshot, options.max_requeues)),
+        teardown=list(_after_job()),
     )
     try:
         with _outside_any_job():
@@ -166,17 +166,18 @@ def _outside_any_job() -> Iterator[None]:
         yield
 
 
-def _before_job(folder: Path, snapshot: Path) -> Iterator[str]:
+def _before_job(folder: Path, snapshot: Path, max_requeues: int) -> Iterator[str]:
     yield f'export PYTHONPATH={shlex.quote(str(snapshot))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
     yield f'export {REQUEUE_MARK}={shlex.quote(str(folder))}/"$SLURM_JOB_ID.requeue"'
+    yield f"export {MAX_REQUEUES}={max_requeues}"
     yield f'rm -f "${REQUEUE_MARK}"'
     yield "trap : TERM  # The shell waits while the ranks save."
 
 
-def _after_job(max_requeues: int) -> Iterator[str]:
+def _after_job() -> Iterator[str]:
     yield "status=$?"
     yield f'if [ "$status" != 0 ] && [ -e "${REQUEUE_MARK}" ] &&'
-    yield f'  [ "${{SLURM_RESTART_COUNT:-0}}" -lt {max_requeues} ]; then'
+    yield f'  [ "${{SLURM_RESTART_COUNT:-0}}" -lt "${MAX_REQUEUES}" ]; then'
     yield '  scontrol requeue "$SLURM_JOB_ID"'
     yield "fi"
     yield 'exit "$status"'
