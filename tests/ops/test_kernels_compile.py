@@ -20,6 +20,7 @@ SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
         ("rpc", "bfloat16", "64 128"),
         ("rpc", "float16", "48"),
         ("rpc", "float32", "16"),
+        ("resident", "bfloat16", "64"),
         ("fourier", "bfloat16", "64"),
         ("fourier", "float32", "18"),
     ],
@@ -37,5 +38,7 @@ def test_every_launch_compiles_and_fits_shared_memory(operator, capability, dtyp
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     launches = json.loads(done.stdout)
-    assert len(launches) == {"rpc": 14, "fourier": 6}[operator] * len(widths.split())
-    assert all(launch["cubin"] > 0 and launch["shared"] <= SHARED_MEMORY[capability] for launch in launches), launches
+    assert len(launches) == {"rpc": 14, "resident": 2, "fourier": 6}[operator] * len(widths.split())
+    assert all(
+        launch["registers"] > 0 and launch["shared_bytes"] <= SHARED_MEMORY[capability] for launch in launches
+    ), launches

@@ -8,6 +8,7 @@ import torch
 from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTShape
 from robust_attention.ops import rpc_attention_with_shrinkage, rpc_fused
+from robust_attention.ops.schedules import Schedule, Tiles, forced
 from tests.ops.accuracy import assert_accurate, draw, kernel, reference, with_gradients
 
 pytest.importorskip("triton")
@@ -39,6 +40,15 @@ def test_accuracy_with_shrinkage_acting(dtype, std, threshold, lam):
 )
 def test_accuracy_on_awkward_sizes(shape, dtype, options):
     assert_accurate(draw(shape, 0.6, SEEDS, dtype, DEVICE), **options)
+
+
+@pytest.mark.parametrize("options", [{"iterations": 3}, {"iterations": 1}, {"iterations": 2, "causal": True}], ids=str)
+def test_the_resident_schedule_gives_the_stepped_ones_bits(options):
+    inputs, results = draw((2, 2, 35, 16), device=DEVICE), []
+    for resident in (False, True):
+        with forced(Schedule(Tiles(32, 32), Tiles(32, 16), resident)):
+            results.append([*with_gradients(kernel, *inputs, lam=0.3, **options), kernel(*inputs[:2], **options)])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_a_deit_head():

@@ -9,13 +9,21 @@ from torch.nn.functional import pad
 from robust_attention.ops import fourier_kernels
 from robust_attention.ops.fourier_kernels import FEATURES_AT_ONCE
 from robust_attention.ops.launching import Masks, launch, product_precision
+from robust_attention.ops.schedules import Tiles, fourier_schedule
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, eps: float, masks: Masks, out: Tensor, normalisers: Tensor) -> None:
     if q.numel():
         tensors = _by_feature(q), _by_feature(k), v.contiguous(), out, normalisers
         log_eps = math.log2(eps) if eps else None
-        launch(fourier_kernels.forward, v, *tensors, *masks.arguments(), LOG_EPS=log_eps, **_settings(v, masks))
+        launch(
+            fourier_kernels.forward,
+            v,
+            *tensors,
+            *masks.arguments(),
+            LOG_EPS=log_eps,
+            **_settings(v, masks, fourier_schedule().forward),
+        )
 
 
 def backward(
@@ -36,7 +44,13 @@ def backward(
         shared = _by_feature(q), _by_feature(k), v.contiguous(), grad_out.to(v.dtype).contiguous(), normalisers, delta
         for gradients in ((grad_q, None), (grad_k, grad_v)):
             arguments = *shared, *gradients, *masks.arguments()
-            launch(fourier_kernels.backward, v, *arguments, OWNS_KEYS=gradients[1] is not None, **_settings(v, masks))
+            launch(
+                fourier_kernels.backward,
+                v,
+                *arguments,
+                OWNS_KEYS=gradients[1] is not None,
+                **_settings(v, masks, fourier_schedule().backward),
+            )
 
 
 def _by_feature(x: Tensor) -> Tensor:
@@ -44,6 +58,5 @@ def _by_feature(x: Tensor) -> Tensor:
     return pad(x.mT, (0, 0, 0, -x.shape[3] % FEATURES_AT_ONCE.value)).contiguous()
 
 
-def _settings(like: Tensor, masks: Masks) -> dict[str, Any]:
-    """The sines bound the speed, not the products, so small tiles serve."""
-    return {**masks.settings(), "PRECISION": product_precision(like), "ROWS": 32, "COLUMNS": 32, "num_stages": 1}
+def _settings(like: Tensor, masks: Masks, tiles: Tiles) -> dict[str, Any]:
+    return {**masks.settings(), "PRECISION": product_precision(like), **tiles.settings()}

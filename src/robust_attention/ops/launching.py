@@ -24,10 +24,10 @@ class Masks(NamedTuple):
         return {"CAUSAL": self.causal, "DROPOUT": self.dropout if last else 0.0}
 
 
-def launch(kernel: Any, like: Tensor, *arguments: Any, ROWS: int = 32, **settings: Any) -> None:
-    """One program for each tile of each head's rows."""
+def launch(kernel: Any, like: Tensor, *arguments: Any, ROWS: int = 32, resident: bool = False, **settings: Any) -> None:
+    """One program for each tile of each head's rows or, if `resident`, for each head."""
     batch, heads, tokens, width = like.shape
-    grid = (batch * heads * triton.cdiv(tokens, ROWS),)
+    grid = (batch * heads * (1 if resident else triton.cdiv(tokens, ROWS)),)
     padded = max(16, triton.next_power_of_2(width))
     with torch.cuda.device_of(like):
         kernel[grid](*arguments, heads, tokens, WIDTH=width, PADDED=padded, ROWS=ROWS, **settings)

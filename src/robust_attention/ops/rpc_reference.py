@@ -5,6 +5,7 @@ form, in which the dual variable is divided by μ, so that μ matters only throu
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ def shrinkage_threshold(
     return tau.expand(batch, heads, tokens)
 
 
-def pursue(
+def sweeps(
     k: Tensor,
     v: Tensor,
     tau: Tensor,
@@ -50,11 +51,10 @@ def pursue(
     causal: bool = False,
     key_padding_mask: Tensor | None = None,
     dropout: float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    """The last low-rank part, and how many entries of each row were shrunk over all iterations."""
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each iteration's low-rank part L and sparse part S."""
     k, tau = k.to(tau.dtype), tau[..., None]
     low_rank = dual = torch.zeros_like(k)
-    shrunk = torch.zeros_like(k[..., 0])
     for iteration in range(1, iterations + 1):
         residual = k - low_rank + dual
         sparse = residual - residual.clamp(-tau, tau)
@@ -68,5 +68,23 @@ def pursue(
             dropout=dropout if iteration == iterations else 0.0,
         )
         dual = dual + k - low_rank - sparse
-        shrunk = shrunk + (sparse != 0).sum(-1)
-    return low_rank, shrunk
+        yield low_rank, sparse
+
+
+def pursue(
+    k: Tensor,
+    v: Tensor,
+    tau: Tensor,
+    iterations: int,
+    *,
+    causal: bool = False,
+    key_padding_mask: Tensor | None = None,
+    dropout: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The last low-rank part, and how many entries of each row were shrunk over all iterations."""
+    out, shrunk = v, torch.zeros_like(tau)
+    for low_rank, sparse in sweeps(
+        k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout
+    ):
+        out, shrunk = low_rank, shrunk + (sparse != 0).sum(-1)
+    return out, shrunk

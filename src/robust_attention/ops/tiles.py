@@ -7,10 +7,12 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def own_rows(tokens: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's head, counted over B·H, and its row numbers. A head's tiles are neighbours."""
+def own_rows(tokens: tl.tensor, ROWS: tl.constexpr, stand_in: tl.tensor = None) -> tuple[tl.tensor, tl.tensor]:
+    """The head, counted over B·H, and the row numbers of this program, or another. A head's tiles are neighbours."""
     tiles = tl.cdiv(tokens, ROWS)
     program = tl.program_id(0)
+    if stand_in is not None:
+        program = stand_in + 0 * program
     return (program // tiles).to(tl.int64), (program % tiles) * ROWS + tl.arange(0, ROWS)
 
 
@@ -31,6 +33,20 @@ def tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The offsets of some rows, and which of them exist."""
     return offsets(rows, row_stride, PADDED), (rows[:, None] < tokens) & (tl.arange(0, PADDED)[None, :] < WIDTH)
+
+
+@triton.jit
+def load_rows(
+    Head: tl.tensor, rows: tl.tensor, row_stride: tl.tensor, tokens: tl.tensor,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Without MASKED, all of those rows must exist."""
+    places, present = tile(rows, row_stride, tokens, WIDTH, PADDED)
+    if MASKED or WIDTH != PADDED:  # noqa: SIM108
+        loaded = tl.load(Head + places, present, 0.0)
+    else:
+        loaded = tl.load(Head + places)
+    return loaded
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Times rivals side by side, after checking that they agree."""

@@ -1,0 +1,86 @@
+"""Compiles the kernels for a GPU that need not be there, and reads what they would take of it."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from robust_attention.errors import UserError
+from robust_attention.ops import fourier_launch, launching, rpc_launch
+
+_POINTERS = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int8: "*i8",
+    torch.int64: "*i64",
+}
+
+
+class Resources(NamedTuple):
+    kernel: str
+    registers: int  # of each thread, which has at most 255
+    spilled_bytes: int
+    shared_bytes: int
+
+
+class _Compiler:
+    """Stands in for a kernel, so that the real launcher supplies its arguments."""
+
+    def __init__(self, kernel: Any, capability: int, found: list[Resources]) -> None:
+        self._kernel, self._target, self._found = kernel, GPUTarget("cuda", capability, 32), found
+
+    def __getitem__(self, grid: object) -> Callable[..., None]:
+        return self._compile
+
+    def _compile(self, *arguments: Any, **settings: Any) -> None:
+        options = {key: settings.pop(key) for key in ("num_warps", "num_stages") if key in settings}
+        values = dict(zip(self._kernel.arg_names, arguments, strict=False))
+        # As a launch does: None and 1 become constants, and multiples of 16 are marked.
+        constants = settings | {name: x for name, x in values.items() if x is None or (type(x) is int and x == 1)}
+        signature, aligned = {}, {}
+        for index, name in enumerate(self._kernel.arg_names):
+            if name in constants:
+                signature[name] = "constexpr"
+                continue
+            value = values[name]
+            signature[name] = _POINTERS[value.dtype] if torch.is_tensor(value) else "i32"
+            if torch.is_tensor(value) or value % 16 == 0:
+                aligned[index,] = [["tt.divisibility", 16]]
+        source = ASTSource(self._kernel, signature, constants, aligned)
+        compiled = triton.compile(source, target=self._target, options=options)
+        usage = _usage(compiled.asm["cubin"])
+        self._found.append(Resources(self._kernel.__name__, usage["REG"], usage["STACK"], compiled.metadata.shared))
+
+
+def _usage(cubin: bytes) -> dict[str, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", printed)}
+
+
+@contextmanager
+def compiling_for(capability: int) -> Iterator[list[Resources]]:
+    """Every launch is then compiled and listed, and none is run."""
+    if triton.knobs.runtime.interpret:
+        raise UserError("Triton's interpreter compiles nothing; unset TRITON_INTERPRET.")
+    found: list[Resources] = []
+
+    def launch(kernel: Any, *arguments: Any, **settings: Any) -> None:
+        launching.launch(_Compiler(kernel, capability, found), *arguments, **settings)
+
+    with ExitStack() as stack:
+        for launcher in (rpc_launch, fourier_launch):
+            stack.enter_context(mock.patch.object(launcher, "launch", launch))
+        yield found
