@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from PIL import Image
@@ -46,6 +47,13 @@ class Augmentation:
 
     def transform(self, size: int, mean: Sequence[float], std: Sequence[float]) -> Callable[[Image.Image], Tensor]:
         """From an image to a normalised tensor. Erasing comes last, and fills in unit noise."""
+        return self._timm_transform(size, mean, std=tuple(std), re_prob=self.erasing, re_mode="pixel")
+
+    def transform_to_bytes(self, size: int, mean: Sequence[float]) -> Callable[[Image.Image], Tensor]:
+        """`transform` up to the normalisation: uint8 is a quarter of the size on its way to the device."""
+        return self._timm_transform(size, mean, normalize=False)
+
+    def _timm_transform(self, size: int, mean: Sequence[float], **ending: Any) -> Callable[[Image.Image], Tensor]:
         return transforms_imagenet_train(
             size,
             scale=(self.crop_scale[0], self.crop_scale[1]),
@@ -55,9 +63,7 @@ class Augmentation:
             auto_augment=self.rand_augment,
             interpolation="bicubic",
             mean=tuple(mean),
-            std=tuple(std),
-            re_prob=self.erasing,
-            re_mode="pixel",
+            **ending,
         )
 
     def mix(self, images: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:

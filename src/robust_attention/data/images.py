@@ -2,8 +2,10 @@
 
 import hashlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol, Self
 
 import numpy as np
@@ -47,14 +49,30 @@ class LabelledImages:
     def read(self, index: int) -> bytes:
         return self.source.read(int(self.positions[index]))
 
-    def decode(self, index: int, content: bytes | None = None) -> Image.Image:
-        """RGB, whatever the file's mode, and by content, whatever its suffix."""
-        try:
+    def header(self, index: int, content: bytes) -> Image.Image:
+        """Knows its size, mode and format, and has decoded nothing."""
+        with self._naming_faults(index):
+            return Image.open(io.BytesIO(content))
+
+    def decode(self, index: int, content: bytes | None = None, reduction: int = 1) -> Image.Image:
+        """RGB, whatever the file's mode, and by content, whatever its suffix.
+
+        A JPEG's sides are divided by `reduction`, which is 1, 2, 4 or 8.
+        """
+        with self._naming_faults(index):
             image: Image.Image = Image.open(io.BytesIO(self.read(index) if content is None else content))
+            if 1 < reduction <= min(image.size):
+                image.draft(None, (image.width // reduction, image.height // reduction))
             if image.mode.startswith("I;16"):
                 # Pillow would clip 16-bit grey to white.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("RGB")
+            image.load()
+            return image if image.mode == "RGB" else image.convert("RGB")
+
+    @contextmanager
+    def _naming_faults(self, index: int) -> Iterator[None]:
+        try:
+            yield
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             cause = "no known image format" if isinstance(error, UnidentifiedImageError) else first_line(error)
             name = self.source.name(int(self.positions[index]))
@@ -80,6 +98,10 @@ class LabelledImages:
         return digest([self.classes, content.hexdigest()])
 
     def stamp(self) -> str:
-        """Changes when any image or label does, or their order."""
+        """Changes when any image or label does, or their order. Taken once, for it may ask about every file."""
+        return self._stamp
+
+    @cached_property
+    def _stamp(self) -> str:
         arrays = hashlib.sha256(np.stack([self.positions, self.labels]).astype("<i8").tobytes())
         return digest([self.classes, arrays.hexdigest(), self.source.stamp(self.positions)])

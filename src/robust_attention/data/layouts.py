@@ -10,6 +10,7 @@ from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, find_shards
 from robust_attention.data.hub_images import DatasetReader
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.listing import subfolders
+from robust_attention.data.prepared import MANIFEST, PreparedReader
 from robust_attention.errors import UserError
 
 
@@ -43,6 +44,8 @@ def open_layout(root: str, train_split: str, val_names: Sequence[str]) -> SplitR
     folder = Path(root).expanduser()
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}; set data.root to the data, or to hf:<name> for the Hub.")
+    if (folder / MANIFEST).is_file():
+        return PreparedReader(folder)
     folder = kaggle.splits_folder(folder)
     splits = [folder / name for name in (train_split, *val_names) if (folder / name).is_dir()]
     # Class folders come first: the archives that they were unpacked from often lie beside them.

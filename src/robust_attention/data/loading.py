@@ -1,7 +1,8 @@
 """Data loaders, and how many workers they get."""
 
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,22 @@ def count_workers(workers: int | str, device: torch.device, processes: int) -> i
     return min(_MOST_WORKERS, share // 4 if device.type == "cpu" else max(share - 1, 1))
 
 
+class TimedLoader(DataLoader[Any]):
+    """Counts the seconds for which its reader has waited."""
+
+    waited = 0.0
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._timed(super().__iter__())
+
+    def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        asked = time.monotonic()
+        for batch in batches:
+            self.waited += time.monotonic() - asked
+            yield batch
+            asked = time.monotonic()
+
+
 def make_loader(
     dataset: Dataset[Any],
     order: Iterable[Any],
@@ -32,12 +49,14 @@ def make_loader(
     device: torch.device,
     *,
     reused: bool = False,
-) -> DataLoader[Any]:
-    return DataLoader(
+    collate: Callable[[Any], Any] | None = None,
+) -> TimedLoader:
+    return TimedLoader(
         dataset,
         batch_size,
         sampler=order,
         num_workers=workers,
+        collate_fn=collate,
         pin_memory=device.type == "cuda",
         worker_init_fn=leave_signals_to_parent,
         persistent_workers=reused and workers > 0,

@@ -10,6 +10,7 @@ from robust_attention.data.digits import DigitsReader
 from robust_attention.data.hub import VALIDATION_NAMES
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.layouts import SplitReader, open_layout
+from robust_attention.data.prepared import PreparedReader
 from robust_attention.data.subsets import choose_classes, split_off
 from robust_attention.errors import UserError, some_of
 from robust_attention.options import require_choice, require_integer, require_number
@@ -56,6 +57,11 @@ class ImageData:
         if self.holdout:
             return split_off(self._reader.read([self.train_split]), self.holdout, "holdout")[0]
         return self._reader.read(self._val_names)
+
+    @property
+    def shorter_side(self) -> int | None:
+        """What `prepare` shrank the training images to."""
+        return self._reader.shorter_side if isinstance(self._reader, PreparedReader) else None
 
     @property
     def _val_names(self) -> Sequence[str]:

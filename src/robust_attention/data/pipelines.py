@@ -1,0 +1,159 @@
+"""From training files to a batch of augmented bytes on the device. The pipelines differ in who does what.
+
+timm      workers decode, crop and apply RandAugment, with Pillow
+hybrid    workers decode and crop; the device applies RandAugment
+gpu       workers only read; the device decodes and crops too
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision.transforms.v2.functional import InterpolationMode, crop, pil_to_tensor, resize
+
+from robust_attention.data.augmentation import Augmentation
+from robust_attention.data.batch_operations import Programme
+from robust_attention.data.draws import Box, Dice, Operation, fill_colour
+from robust_attention.data.images import LabelledImages
+from robust_attention.data.seeding import seed_cpu
+from robust_attention.errors import UserError, first_line
+from robust_attention.options import require_choice
+
+PIPELINES = ("timm", "hybrid", "gpu")
+
+_JPEG_END = b"\xff\xd9"
+_JPEG_REDUCTIONS = (8, 4, 2, 1)
+
+
+class _Encoded(NamedTuple):
+    index: int  # type: ignore[assignment]
+    content: bytes
+    box: Box
+
+
+class _Sample(NamedTuple):
+    image: Tensor | _Encoded
+    operations: list[Operation]
+    erased: Box
+    label: int
+
+
+class AugmentedBatch(NamedTuple):
+    pixels: Tensor  # uint8 [B, 3, S, S]
+    labels: Tensor
+    erased: Tensor  # [B, 4]: the boxes that are still to be filled with noise
+
+
+@dataclass(frozen=True)
+class LoadedBatch:
+    """What a worker hands over, in a few tensors, for each one costs a file of shared memory."""
+
+    pixels: Tensor  # of the rows that are not `encoded`
+    labels: Tensor
+    erased: Tensor
+    programme: Programme
+    encoded: dict[int, tuple[int, Box]] = field(default_factory=dict)  # a row's image and crop
+    lengths: dict[int, int] = field(default_factory=dict)  # of each image's part of `files`
+    files: Tensor | None = None
+
+    def pin_memory(self) -> Self:
+        groups, rows, arguments = self.programme
+        pinned = {name: getattr(self, name).pin_memory() for name in ("pixels", "labels", "erased")}
+        return replace(self, **pinned, programme=Programme(groups, rows.pin_memory(), arguments.pin_memory()))
+
+
+class Pipeline(Dataset[_Sample]):
+    """Indexed by `RankSampler`'s (index, seed). One seed draws the same augmentation in every pipeline."""
+
+    def __init__(
+        self, name: str, images: LabelledImages, augmentation: Augmentation, size: int, mean: Sequence[float]
+    ) -> None:
+        self.name, self._images, self._size = require_choice("data.pipeline", name, PIPELINES), images, size
+        self._dice, self._with_pillow = Dice(augmentation, size), augmentation.transform_to_bytes(size, mean)
+        self._fill = torch.tensor(fill_colour(mean), dtype=torch.uint8).view(3, 1, 1)
+
+    def __getitems__(self, draws: Sequence[tuple[int, int]]) -> list[_Sample]:
+        # The repeats of an image that reach this batch are neighbours, and share one read and one decode.
+        read = lru_cache(1)(self._images.read)
+
+        @lru_cache(1)
+        def decode(index: int, reduction: int = 1) -> Image.Image:
+            return self._images.decode(index, read(index), reduction)
+
+        samples = []
+        for index, seed in draws:
+            seed_cpu(seed)
+            image: Tensor | _Encoded
+            if self.name == "timm":
+                image, operations = self._with_pillow(decode(index)), []
+            else:
+                header = self._images.header(index, read(index))
+                box, operations = self._dice.crop(header), self._dice.operations()
+                if self.name == "gpu" and _is_plain_jpeg(header, read(index)):
+                    image = _Encoded(index, read(index), box)
+                else:
+                    reduction = self._reduction(box) if header.format == "JPEG" else 1
+                    top, left, height, width = (round(side / reduction) for side in box)
+                    whole = decode(index, reduction)
+                    corners = left, top, min(left + width, whole.width), min(top + height, whole.height)
+                    image = self._resized(pil_to_tensor(whole.crop(corners)))
+            samples.append(_Sample(image, operations, self._dice.erased(), int(self._images.labels[index])))
+        return samples
+
+    def collate(self, samples: Sequence[_Sample]) -> LoadedBatch:
+        ready = [sample.image for sample in samples if isinstance(sample.image, Tensor)]
+        encoded = {row: sample.image for row, sample in enumerate(samples) if isinstance(sample.image, _Encoded)}
+        contents = {image.index: image.content for image in encoded.values()}
+        return LoadedBatch(
+            torch.utils.data.default_collate(ready) if ready else torch.empty(0, dtype=torch.uint8),
+            torch.tensor([sample.label for sample in samples]),
+            torch.tensor([sample.erased for sample in samples]),
+            Programme.of([sample.operations for sample in samples]),
+            {row: (image.index, image.box) for row, image in encoded.items()},
+            {index: len(content) for index, content in contents.items()},
+            torch.frombuffer(bytearray().join(contents.values()), dtype=torch.uint8) if contents else None,
+        )
+
+    def finish(self, batch: LoadedBatch, device: torch.device) -> AugmentedBatch:
+        """The device's part. It draws nothing."""
+        pixels, labels, erased = (x.to(device, non_blocking=True) for x in (batch.pixels, batch.labels, batch.erased))
+        if batch.encoded:
+            decoded, ready = self._decode(batch, device), iter(pixels)
+            crops = {row: self._resized(crop(decoded[index], *box)) for row, (index, box) in batch.encoded.items()}
+            pixels = torch.stack([crops[row] if row in crops else next(ready) for row in range(len(labels))])
+        fill = self._fill.to(device, non_blocking=True)
+        return AugmentedBatch(batch.programme.run(pixels.contiguous(), fill), labels, erased)
+
+    def _reduction(self, box: Box) -> int:
+        """A JPEG decodes sooner at a half, a quarter or an eighth of its size, which serves a large crop."""
+        return next((factor for factor in _JPEG_REDUCTIONS if min(box[2:]) >= factor * self._size), 1)
+
+    def _resized(self, pixels: Tensor) -> Tensor:
+        return resize(pixels, [self._size, self._size], InterpolationMode.BICUBIC, antialias=True)
+
+    def _decode(self, batch: LoadedBatch, device: torch.device) -> dict[int, Tensor]:
+        from torchvision.io import ImageReadMode, decode_jpeg  # Deprecated there; the other pipelines must outlive it.
+
+        assert batch.files is not None
+        files = list(batch.files.split(list(batch.lengths.values())))
+        try:
+            decoded = decode_jpeg(files, ImageReadMode.RGB, device if device.type == "cuda" else "cpu")
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            for index in batch.lengths:
+                self._images.decode(index)  # Pillow names the file, if one is at fault.
+            raise UserError(
+                f"torchvision cannot decode a batch that Pillow can ({first_line(error)}); use data.pipeline=hybrid."
+            ) from error
+        return {index: image.to(device) for index, image in zip(batch.lengths, decoded, strict=True)}
+
+
+def _is_plain_jpeg(header: Image.Image, content: bytes) -> bool:
+    """The rest is left to Pillow: ImageNet has CMYK and PNG files, and a GPU may not notice a file cut short."""
+    return header.format == "JPEG" and header.mode in ("RGB", "L") and content.endswith(_JPEG_END)

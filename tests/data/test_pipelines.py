@@ -1,0 +1,125 @@
+"""The device's augmentation against timm's, operation by operation and as a whole."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from timm.data import auto_augment
+from timm.data.random_erasing import RandomErasing
+from torchvision.transforms.functional import pil_to_tensor
+
+from robust_attention.data.augmentation import Augmentation
+from robust_attention.data.batch_operations import Programme, erase
+from robust_attention.data.draws import Dice, Operation
+from robust_attention.data.folders import read_class_folders
+from robust_attention.data.pipelines import PIPELINES, Pipeline
+from robust_attention.data.seeding import seed_cpu
+from robust_attention.errors import UserError
+from tests.commands import TINY, mistake, read, run
+from tests.layouts import class_folders, picture
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+MEAN, FILL = (0.485, 0.456, 0.406), (124, 116, 104)
+# The levels, and the mean difference that is allowed, of 255. Pillow's bicubic kernel is not quite PyTorch's.
+OPERATIONS = {
+    "auto_contrast": ([None, None], 0.05),
+    "equalize": ([None, None], 0),
+    "invert": ([None], 0),
+    "posterize": ([0, 1, 4, 8], 0),
+    "solarize": ([0, 26, 256], 0),
+    "solarize_add": ([0, 99], 0),
+    **dict.fromkeys(("brightness", "color", "contrast", "sharpness"), ([0.1, 1.0, 1.81], 0.05)),
+    "rotate": ([-27.0, 13.0], 0.75),
+    **dict.fromkeys(("shear_x", "shear_y", "translate_x_rel", "translate_y_rel"), ([-0.27, 0.13], 0.3)),
+}
+
+
+def grainy(seed):
+    grain = np.random.RandomState(seed).randint(0, 40, (48, 48, 3))
+    return Image.fromarray((0.8 * np.asarray(picture(seed, (48, 48))) + grain).astype(np.uint8))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_each_image_takes_timms_operation_at_its_own_level(name):
+    levels, allowed = OPERATIONS[name]
+    arguments = [() if level is None else (level,) for level in levels]
+    images = [grainy(seed) for seed in range(len(levels) + 1)]
+    pixels = torch.stack([pil_to_tensor(image) for image in images]).to(DEVICE)
+    programme = Programme.of([*([Operation(name, *own)] for own in arguments), []])
+    found = programme.run(pixels, torch.tensor(FILL, dtype=torch.uint8, device=DEVICE).view(3, 1, 1)).cpu()
+    for image, own, result in zip(images, arguments, found, strict=False):
+        expected = getattr(auto_augment, name)(image, *own, fillcolor=FILL, resample=Image.Resampling.BICUBIC)
+        assert (result.float() - pil_to_tensor(expected)).abs().mean() <= allowed
+    assert torch.equal(found[-1], pil_to_tensor(images[-1]))
+
+
+@pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "rand-m5"])
+def test_those_are_all_of_timms_operations(policy):
+    assert {one.aug_fn.__name__ for one in auto_augment.rand_augment_transform(policy, {}).ops} == set(OPERATIONS)
+
+
+def test_erasing_takes_timms_boxes_and_fills_them_with_unit_noise():
+    dice, noise = Dice(Augmentation(erasing=0.7), 32), []
+    for seed in range(40):
+        random.seed(seed)
+        expected = RandomErasing(0.7, mode="pixel", device="cpu")(torch.zeros(3, 32, 32))
+        random.seed(seed)
+        (found,) = erase(torch.zeros(1, 3, 32, 32), torch.tensor([dice.erased()]))
+        assert torch.equal(found != 0, expected != 0)
+        noise.append(found[found != 0])
+    assert torch.cat(noise).std().item() == pytest.approx(1, abs=0.05)
+
+
+def batch_of(name, images, augmentation, draws):
+    pipeline = Pipeline(name, images, augmentation, 32, MEAN)
+    return [x.cpu() for x in pipeline.finish(pipeline.collate(pipeline.__getitems__(draws)), DEVICE)]
+
+
+@pytest.fixture
+def odd_files():
+    """Among plain JPEGs: grey, CMYK, a PNG by another name, and one large enough to be decoded at half its size."""
+    root = class_folders(Path("images"), ["a", "b"], size=(70, 50))
+    picture(1).convert("L").save(root / "a/grey.jpg")
+    picture(2).convert("CMYK").save(root / "a/cmyk.jpg")
+    picture(3).convert("RGBA").save(root / "b/png.jpg", "PNG")
+    picture(4, (400, 300)).save(root / "b/large.jpg")
+    return root
+
+
+@pytest.mark.parametrize("name", ["hybrid", "gpu"])
+@pytest.mark.parametrize("augmentation", [Augmentation(), Augmentation(rand_augment=None, color_jitter=0.4)])
+def test_one_seed_gives_timms_image_in_every_pipeline(odd_files, name, augmentation):
+    images, draws = read_class_folders(odd_files), [(seed // 12, seed) for seed in range(96)]
+    found, expected = (batch_of(one, images, augmentation, draws) for one in (name, "timm"))
+    differences = (found[0].float() - expected[0]).abs().mean((1, 2, 3))
+    assert differences.median() < 1
+    assert differences.max() < 12  # Other draws would give some 70.
+    assert all(map(torch.equal, found[1:], expected[1:]))
+
+
+def test_the_timm_pipeline_is_timms_transform_to_the_bit(odd_files):
+    images, augmentation = read_class_folders(odd_files), Augmentation()
+    pixels, _, boxes = batch_of("timm", images, augmentation, [(seed % 8, seed) for seed in range(24)])
+    kept = erase(torch.zeros(pixels.shape), boxes) == 0
+    for seed, found in enumerate(pixels / 255 - torch.tensor(MEAN).view(3, 1, 1)):
+        seed_cpu(seed)
+        expected = augmentation.transform(32, MEAN, (1, 1, 1))(images.decode(seed % 8))
+        assert torch.equal(found == expected, kept[seed])
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_file_that_is_cut_short_is_named(odd_files, name):
+    file = odd_files / "b/large.jpg"
+    file.write_bytes(file.read_bytes()[:2000])
+    with pytest.raises(UserError, match=r"large\.jpg cannot be read"):
+        batch_of(name, read_class_folders(odd_files), Augmentation(), [(index, 0) for index in range(8)])
+
+
+def test_a_run_records_its_pipeline():
+    run("train", "-m", *TINY, "trainer.max_steps=2", "augment=deit", "data.pipeline=timm,hybrid,gpu")
+    results = [read(file) for file in Path("runs").rglob("results.json")]
+    assert sorted(one["training"]["pipeline"] for one in results) == sorted(PIPELINES)
+    assert "choose from timm, hybrid, gpu" in mistake("train", "data.pipeline=dali")

@@ -1,0 +1,73 @@
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from robust_attention.data import packing
+from robust_attention.data.splits import ImageData
+from tests.commands import TINY, mistake, read, run, stored
+from tests.layouts import split_folders
+
+SHORT = *TINY, "task=imagenet", "model=vit_digits", "batch_size=6", "trainer.max_steps=2"
+
+
+@pytest.fixture(autouse=True)
+def _original(_in_own_folder):
+    split_folders(Path("data"))
+
+
+def splits(root):
+    return ImageData(root=root).for_training()
+
+
+def contents(images):
+    return images.classes, images.labels.tolist(), [images.read(index) for index in range(len(images))]
+
+
+def test_packed_data_is_the_same_data_in_plain_tar_files():
+    run("prepare", "data", "packed", shard_images=7)
+    assert list(map(contents, splits("packed"))) == list(map(contents, splits("data")))
+    with tarfile.open("packed/train-00002.tar") as archive:
+        assert archive.getnames()[:2] == ["000000014.jpg", "000000014.cls"]
+        assert archive.extractfile("000000014.cls").read() == b"2"
+    run("train", *SHORT, "data.root=data", run_dir="run")
+    assert "is not trained again" in run("train", *SHORT, "data.root=packed", run_dir="run")
+
+
+def test_shrinking_spares_the_validation_images_and_is_recorded():
+    run("prepare", "data", "small", shorter_side=18)
+    train, validation = splits("small")
+    assert (train.decode(0).size, contents(validation)) == ((20, 18), contents(splits("data")[1]))
+    run("train", *SHORT, "data.root=small", "data.workers=1", run_dir="run")
+    assert read("run/results.json")["settings"]["data"]["shorter_side"] == 18
+    assert stored("run")["global_step"] == 2
+    assert "shrunk already" in mistake("prepare", "small", "smaller")
+
+
+def test_it_goes_on_where_it_was_stopped(monkeypatch):
+    content = packing._content
+
+    def interrupted(images, side, index):
+        if index == 9:
+            raise KeyboardInterrupt
+        return content(images, side, index)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(packing, "_content", interrupted)
+        run("prepare", "data", "packed", shard_images=7)
+    assert "only partly prepared" in mistake("train", *SHORT, "data.root=packed")
+    assert "begun with shard_images=7" in mistake("prepare", "data", "packed")
+    assert "of which 1 were there" in run("prepare", "data", "packed", shard_images=7)
+    run("prepare", "data", "unbroken", shard_images=7)
+    assert all(file.read_bytes() == Path("packed", file.name).read_bytes() for file in Path("unbroken").glob("*.tar"))
+
+
+def test_bad_input_is_named_and_nothing_is_overwritten():
+    assert "holds other files" in mistake("prepare", "data", "data")
+    run("prepare", "data", "packed")
+    shard = Path("packed/train-00000.tar")
+    shard.write_bytes(shard.read_bytes()[:3000])
+    assert "cut short" in mistake("train", *SHORT, "data.root=packed")
+    Path("data/train/bee/1.JPEG").write_text("no image")
+    assert "other images" in mistake("prepare", "data", "packed")
+    assert "bee/1.JPEG cannot be read" in mistake("prepare", "data", "other")
