@@ -8,8 +8,10 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from robust_attention.errors import UserError
+from robust_attention.errors import UserError, some_of
+from robust_attention.files import read_json
 from robust_attention.options import require_known
+from robust_attention.settings import differences, folder_name
 
 
 def parse_words(
@@ -37,6 +39,18 @@ def parse_words(
     if not open_ended:
         require_known(command, given, [*required, *optional])
     return {**optional, **given, **dict(zip(unsaid, bare, strict=True))}
+
+
+def result_folder(run_dir: object, kind: str, name: str, settings: Mapping[str, Any]) -> Path:
+    """Where `<kind>.json` goes. One that was made with other settings is never replaced."""
+    if run_dir is None:
+        return Path("runs", kind, folder_name([name], settings))
+    file = Path(str(run_dir)).expanduser() / f"{kind}.json"
+    if file.is_file() and (changes := differences(read_json(file).get("settings", {}), settings)):
+        raise UserError(f"{file} holds another result: {some_of(changes)}. Give another run_dir, or delete that file.")
+    if file.parent.exists() and not file.parent.is_dir():
+        raise UserError(f"run_dir={run_dir} is a file; give a folder.")
+    return file.parent
 
 
 def _typed(text: str) -> Any:

@@ -18,7 +18,7 @@ TIMM_PREFIX = "timm/"
 
 
 def load_timm_model(path: str) -> ImageClassifier:
-    network = _download(path)
+    network = download_timm_network(path)
     if not (classes := _classes(network)):
         raise UserError(f"{path} has no ImageNet head; choose weights whose name ends in in1k.")
     return ImageClassifier(network, classes, _preprocessing(network, path)).eval()
@@ -26,7 +26,7 @@ def load_timm_model(path: str) -> ImageClassifier:
 
 def load_timm_vit(path: str) -> ImageClassifier:
     """A plain timm ViT as one of ours. Without an ImageNet head, it has no classes."""
-    network = _download(path).eval()
+    network = download_timm_network(path).eval()
     view, classes = _preprocessing(network, path), _classes(network)
     advice = "start from a plain one, such as timm/deit_tiny_patch16_224"
     if not isinstance(network, TimmViT):
@@ -54,7 +54,7 @@ def load_timm_vit(path: str) -> ImageClassifier:
     return ImageClassifier(own, classes, view).eval()
 
 
-def _download(path: str) -> nn.Module:
+def download_timm_network(path: str) -> nn.Module:
     name = path.removeprefix(TIMM_PREFIX)
     known = timm.list_pretrained()
     if name not in known and name not in {tagged.partition(".")[0] for tagged in known}:

@@ -148,7 +148,7 @@ def row_cost(row: Row) -> dict[str, float | str | None]:
     """Means over seeds. Throughput leaves validation out; hours include it."""
     runs = row.one_run_per_seed()
     trainings = [run.results["training"] for run in runs if "training" in run.results]
-    peaks = [one["peak_memory_mib"] for one in trainings]
+    peaks = [one["peak_memory_mib"] for one in trainings if one["peak_memory_mib"]]
     rates = [one["samples"] / (one["seconds"] - one["validation_seconds"]) for one in trainings]
     return {
         **runs[0].results["cost"],

@@ -1,27 +1,21 @@
 """A report as one HTML page that needs no other file, and no script."""
 
-import base64
-import io
 from collections.abc import Iterable, Mapping
-from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jinja2
 import matplotlib as mpl
 import numpy as np
 from matplotlib.colors import to_hex
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from robust_attention.robustness.report import curves
 from robust_attention.robustness.report.comparison import Row
 from robust_attention.robustness.report.document import Report
+from robust_attention.robustness.report.html import data_url, plot_style, render, small_axes
 from robust_attention.robustness.report.intervals import mean_of
 
 _MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚", "X": "✖"}
 _MOST_MARKERS = 12
-# Users' text is never mathematics; a fixed salt makes equal reports equal files.
-_PLOT_SETTINGS: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "report", "svg.fonttype": "none"}
 
 
 class Style(NamedTuple):
@@ -55,25 +49,17 @@ def as_html(report: Report) -> str:
                 "class_maps": list(curves.class_maps(comparison)),
             }
         )
-    templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = templates.from_string((files(__package__) / "page.html.jinja").read_text(encoding="utf-8"))
-    return page.render(sections=sections, notes=report.notes(), shade=_shade)
-
-
-def _shade(percent: float) -> str:
-    background = to_hex(mpl.colormaps["viridis"](percent / 100))
-    return f"background:{background};color:{'#000' if percent > 55 else '#fff'}"
+    return render(__package__, sections=sections, notes=report.notes())
 
 
 def _draw_all(plots: Iterable[curves.Curves], styles: Mapping[Row, Style]) -> dict[str, str]:
-    with mpl.rc_context(_PLOT_SETTINGS):
+    with plot_style():
         return {plot.title: _draw(plot, styles) for plot in plots}
 
 
 def _draw(plot: curves.Curves, styles: Mapping[Row, Style]) -> str:
     """The mean over seeds in its 95% band, as a data URL."""
-    figure = Figure(figsize=(3.6, 2.6), layout="constrained")
-    axes = figure.subplots()
+    axes = small_axes()
     for row, points in plot.points.items():
         x = sorted(points)
         estimates = [mean_of(points[at]) for at in x]
@@ -87,8 +73,4 @@ def _draw(plot: curves.Curves, styles: Mapping[Row, Style]) -> str:
         axes.set_ylim(max(low, -1), min(high, 101))
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
+    return data_url(axes.figure)

@@ -1,0 +1,79 @@
+"""Every score of one layer's heads on one sample, for the learned values and for their controls."""
+
+import torch
+from torch import Tensor
+
+from robust_attention.analysis.kernel_pca import KernelPca, Values, log10_spectrum, standardised
+from robust_attention.analysis.projection import projection_terms
+from robust_attention.analysis.similarity import Profile, similarities
+from robust_attention.errors import UserError
+
+Scores = dict[str, Tensor]
+
+CONTROLS = ("learned", "gaussian", "shuffled", "planted")
+
+
+def require_enough_tokens(k: Tensor, advice: str) -> None:
+    tokens, width = k.shape[-2:]
+    if tokens <= width:
+        raise UserError(
+            f"Heads {width} wide need more than {width} tokens for as many axes, and get {tokens}; {advice}."
+        )
+
+
+def head_scores(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    output: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    controls: tuple[str, ...] = CONTROLS,
+    seed: int = 0,
+) -> dict[str, Scores]:
+    """For each control and score, one number for each head; NaN where that failed numerically.
+
+    Args:
+        q, k, v: one sample's, [H, N, D].
+        output: what the layer returned, if that is not softmax attention over all tokens.
+        key_padding_mask: [N], true at padding.
+    """
+    if q.ndim != 3 or not q.shape == k.shape == v.shape:
+        raise UserError(f"q, k and v are {[list(x.shape) for x in (q, k, v)]}; give one sample's, each as [H, N, D].")
+    real = slice(None) if key_padding_mask is None else ~key_padding_mask.cpu()
+    q, k, v = (x.detach().cpu().double()[:, real] for x in (q, k, v))
+    output = None if output is None else output.detach().cpu().double()[:, real]
+    require_enough_tokens(k, "give a longer sample")
+
+    generator, pca = torch.Generator().manual_seed(seed), KernelPca(k)
+    noise = torch.randn(v.shape, generator=generator, dtype=v.dtype) * v.std((1, 2), keepdim=True)
+    signs = 2 * torch.randint(2, v[:, :1].shape, generator=generator) - 1
+    candidates = {
+        "learned": Values.plain(v),
+        "gaussian": Values.plain(noise),
+        "shuffled": Values.plain(v[:, torch.randperm(v.shape[1], generator=generator)]),
+        "planted": pca.values._replace(matrix=pca.values.matrix * signs),
+    }
+    expected, found = Profile(pca.values), {}
+    for name in controls:
+        values, planted = candidates[name], name == "planted"
+        alike = similarities(Profile(values), expected)
+        loss = projection_terms(
+            q, k, pca.orthonormal_values if planted else values, output if name == "learned" else None
+        )
+        scores = alike | pca.eigenvector_scores(values) | loss
+        found[name] = {
+            score: x.where(x.isfinite() & (pca.resolved | (score not in alike and not planted)), torch.nan)
+            for score, x in scores.items()
+        }
+    return found
+
+
+def gram_spectra(k: Tensor) -> Scores:
+    """log10 of the top D eigenvalues, [H, D], from one sample's keys without padding."""
+    k = k.detach().cpu().double()
+    return {
+        gram + suffix: log10_spectrum(keys, gram == "normalised")
+        for suffix, keys in (("", k), ("_standardised", standardised(k)))
+        for gram in ("raw", "normalised")
+    }

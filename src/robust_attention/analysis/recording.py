@@ -1,0 +1,110 @@
+"""Sees what a model's attention layers are given, without changing the model.
+
+Our variants are hooked. Any other model is seen through its calls of `scaled_dot_product_attention`.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from robust_attention.attention import Attended, Context, Variant
+from robust_attention.errors import UserError
+
+_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+SUPPORTED = "give a run of ours, a plain ViT of timm, or an encoder such as hf/google-bert/bert-base-uncased"
+
+
+@dataclass
+class Layer:
+    """Tensors are [B, H, N, D]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    result: Attended
+    product: dict[str, Any] | None  # the arguments of its last call of the library's attention
+    variant: Variant | None = None
+    context: Context = Context()  # noqa: RUF009
+    name: str = ""  # of its block
+    tokens: Tensor | None = None  # that block's output, [B, N, C]
+
+    def weights(self) -> Tensor:
+        """[B, H, N, N]. A variant that never calls the library is taken to be linear in its values."""
+        identity = torch.eye(self.k.shape[2]).to(self.v).expand(*self.k.shape[:2], -1, -1)
+        if self.product is not None or self.variant is None:
+            return scaled_dot_product_attention(**{**(self.product or {}), "value": identity})
+        width = self.v.shape[3]
+        probes = nn.functional.pad(identity, (0, -identity.shape[3] % width)).split(width, 3)
+        parts = [_attended(self.variant(self.q, self.k, probe, self.context)).output for probe in probes]
+        return torch.cat(parts, 3)[..., : identity.shape[3]]
+
+
+def _attended(result: Tensor | Attended) -> Attended:
+    return Attended(result) if isinstance(result, Tensor) else result
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, has_variants: bool) -> None:
+        super().__init__()
+        self.layers: list[Layer] = []
+        self._has_variants = has_variants
+        self._product: dict[str, Any] | None = None
+        self._starts: list[int] = []
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = function(*arguments, **options or {})
+        if function is scaled_dot_product_attention:
+            self._product = dict(zip(_ARGUMENTS, arguments, strict=False)) | (options or {})
+            if not self._has_variants:
+                self.layers.append(_plain_layer(self._product, result))
+        return result
+
+    def after_variant(self, variant: Variant, inputs: Any, result: Tensor | Attended) -> None:
+        q, k, v, context = inputs
+        self.layers.append(Layer(q, k, v, _attended(result), self._product, variant, context))
+        self._product = None
+
+    def before_block(self, *_: Any) -> None:
+        self._starts.append(len(self.layers))
+
+    def after_block(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        """A layer's block is the outermost member of a list of modules that holds no other layer."""
+        while isinstance(output, tuple | list):
+            output = output[0]
+        if len(self.layers) - self._starts.pop() == 1 and isinstance(output, Tensor) and output.ndim == 3:
+            self.layers[-1].name, self.layers[-1].tokens = name, output
+
+
+def _plain_layer(product: dict[str, Any], output: Tensor) -> Layer:
+    q, k, v, mask = product["query"], product["key"], product["value"], product.get("attn_mask")
+    if q.ndim != 4 or not q.shape == k.shape == v.shape or len(q) > 1:
+        raise UserError(f"This model has attention that is not plain self-attention over all tokens; {SUPPORTED}.")
+    if mask is not None and not (mask if mask.dtype == torch.bool else mask == 0).all():
+        raise UserError(f"This model adds a bias or a window to its scores, so its kernel is another; {SUPPORTED}.")
+    # The formulas divide by √D.
+    factor = math.sqrt((product.get("scale") or q.shape[3] ** -0.5) * math.sqrt(q.shape[3]))
+    return Layer(factor * q, factor * k, v, Attended(output), product)
+
+
+@contextmanager
+def recording(network: nn.Module) -> Iterator[list[Layer]]:
+    """The list fills as the network runs. A model that is not ours must be given one sample, with no padding."""
+    variants = [module for module in network.modules() if isinstance(module, Variant)]
+    recorder = _Recorder(bool(variants))
+    with ExitStack() as stack:
+        for variant in variants:
+            stack.enter_context(variant.register_forward_hook(recorder.after_variant))
+        for name, module in network.named_modules():
+            for place, block in module.named_children() if isinstance(module, nn.ModuleList | nn.Sequential) else ():
+                stack.enter_context(block.register_forward_pre_hook(recorder.before_block))
+                stack.enter_context(block.register_forward_hook(partial(recorder.after_block, f"{name}.{place}")))
+        stack.enter_context(recorder)
+        yield recorder.layers
