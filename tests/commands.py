@@ -1,6 +1,7 @@
 """Runs the commands as a user would, in this process or in another."""
 
 import contextlib
+import csv
 import io
 import json
 import subprocess
@@ -71,6 +72,10 @@ def run_process(command, *words, **keys):
 
 def read(file):
     return json.loads(Path(file).read_text())
+
+
+def curves(folder):
+    return list(csv.DictReader(Path(folder, "logs/version_0/metrics.csv").read_text().splitlines()))
 
 
 def suites(folder):

@@ -95,6 +95,16 @@ def test_srun_gives_the_device_count_and_a_wrong_one_is_one_line():
     assert "that srun started is 2" in printed
 
 
+def test_ranks_that_were_given_different_runs_do_not_train():
+    def node(rank):
+        return Placement(rank, 0, 1, 2, "").variables() | {"MASTER_ADDR": "127.0.0.1", "OWN_SEED": str(rank)}
+
+    codes, printed = launch("train", *TINY, "seed='${oc.decode:${oc.env:OWN_SEED}}'", ranks=2, variables=node)
+    assert (codes, printed.count("\n")) == ([1, 1], 1), printed
+    assert "On rank 1: The run is not rank 0's: seed" in printed
+    assert not Path("runs").exists()
+
+
 def test_two_nodes_of_one_rank_are_two_ranks():
     printed = succeed(
         "train",

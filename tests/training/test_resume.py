@@ -1,4 +1,3 @@
-import csv
 import errno
 import os
 import signal
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 from robust_attention.training import resuming
-from tests.commands import TINY, WHOLE_RECIPE, mistake, read, stored, suites
+from tests.commands import TINY, WHOLE_RECIPE, curves, mistake, read, stored, suites
 from tests.processes import Blow, launch, succeed
 
 pytestmark = pytest.mark.slow
@@ -37,7 +36,7 @@ def assert_same_run(found, expected):
             torch.testing.assert_close(one[key], other[key], atol=0, rtol=0)
         assert one["progress"]["history"] == other["progress"]["history"]
     logs = [
-        list(csv.DictReader(Path(folder, "logs/version_0/metrics.csv").read_text().splitlines()))
+        [{key: value for key, value in row.items() if not key.startswith("speed/")} for row in curves(folder)]
         for folder in (found, expected)
     ]
     assert logs[0] == logs[1]
@@ -90,10 +89,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(unbroken,
 def test_other_devices_keep_the_batch_and_the_schedule_and_say_so(unbroken):
     launch("train", *RECIPE, blow=Blow("batch", 3, signal.SIGTERM), run_dir="run")
     assert "the bits will differ" in succeed("train", *RECIPE, ranks=2, run_dir="run")
-    rates = [
-        [row["lr"] for row in csv.DictReader(Path(one, "logs/version_0/metrics.csv").read_text().splitlines())]
-        for one in ("run", unbroken(1))
-    ]
+    rates = [[row["lr"] for row in curves(one)] for one in ("run", unbroken(1))]
     assert rates[0] == rates[1]
     assert stored("run")["progress"]["samples"] == 9 * 12
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import yaml
 from filelock import FileLock
-from lightning.pytorch.callbacks import timer
 
+from robust_attention.training import interruptions
 from robust_attention.training.classification import Classification
 from tests.commands import TINY, WHOLE_RECIPE, mistake, read, run, stored
 from tests.layouts import split_folders
@@ -104,11 +104,12 @@ def test_a_signal_ends_the_run_with_a_word_and_a_failing_status(monkeypatch, cap
 
 def test_a_time_limit_counts_for_each_start(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(timer, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(interruptions, "time", SimpleNamespace(monotonic=lambda: now[0]))
     loss = Classification.loss
     monkeypatch.setattr(Classification, "loss", lambda *arguments: now.append(now.pop() + 1) or loss(*arguments))
     for step in (4, 8):
         assert f"Stopped at step {step} " in run("train", *TINY, "trainer.max_time=00:00:00:04", run_dir="run")
+    assert stored("run")["progress"]["history"] == []
 
 
 def test_running_out_of_memory_names_the_setting(monkeypatch):

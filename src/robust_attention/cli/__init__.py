@@ -12,10 +12,14 @@ _COMMANDS = {
     "train": ("train", "train a model, and score it"),
     "eval": ("evaluate", "score checkpoints on robustness suites"),
     "report": ("report", "compare runs in tables and plots"),
+    "analyze": ("analyze", "test whether a model's attention is kernel PCA"),
+    "pca": ("pca", "train rank-one attention that does PCA, beside its theory"),
     "status": ("status", "list runs and SLURM jobs as done, running or failed"),
     "check": ("check", "look for hidden faults in an attention variant"),
     "export": ("export", "write a model as safetensors, with a config and a model card"),
     "import": ("importing", "read a checkpoint of the RPC authors' code"),
+    "prepare": ("prepare", "pack labelled images into a few large files"),
+    "bench": ("bench", "time the operators, the step and the input pipeline beside their rivals"),
     "snapshot": ("snapshot", "check a job, and copy the code that it is to run from"),
 }
 

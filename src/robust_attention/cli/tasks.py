@@ -56,7 +56,8 @@ def _without(options: Config, *keys: str) -> Config:
 def _classification_recipe(config: Config) -> ClassificationRecipe:
     return ClassificationRecipe(
         shape=from_options(ViTShape, "model", config["model"]),
-        data=from_options(ImageData, "data", _without(config["data"], "workers", "crop_fraction")),
+        data=from_options(ImageData, "data", _without(config["data"], "workers", "crop_fraction", "pipeline")),
+        pipeline=config["data"].get("pipeline", "timm"),
         crop_fraction=config["data"]["crop_fraction"],
         augmentation=from_options(Augmentation, "augment", config.get("augment")),
         **_shared(config),

@@ -52,7 +52,14 @@ def train(config: Config) -> None:
     if not progress.finished:
         log.info("Stopped at step %s of %s. The same command goes on from there.", progress.step, progress.total_steps)
         return
-    log.info("Trained in %.0f s. To evaluate it:\n  %s", progress.seconds, _eval_command(job.folder, config["plugins"]))
+    training = progress.seconds - progress.validation_seconds
+    log.info(
+        "Trained in %.0f s, at %s samples/s with %.0f%% of the time waiting for data. To evaluate it:\n  %s",
+        progress.seconds,
+        f"{progress.samples / training:,.0f}",
+        100 * progress.waiting_seconds / training,
+        _eval_command(job.folder, config["plugins"]),
+    )
 
 
 def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
@@ -65,7 +72,12 @@ def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
     logger = from_options(LoggerOptions, "logger", config["logger"])
     shared = ("seed", "batch_size", "max_device_batch", "checkpoint_minutes", "keep_every", "activation_checkpointing")
     launch = Launch(
-        config["trainer"], workers=config["data"]["workers"], devices=devices, **{key: config[key] for key in shared}
+        config["trainer"],
+        workers=config["data"]["workers"],
+        devices=devices,
+        compile=config.get("compile", "auto"),
+        diagnostics=config.get("diagnostics", False),
+        **{key: config[key] for key in shared},
     )
     plan = recipe.shape.plan(recipe.attention)
     for variant in plan.variants(recipe.shape.site) if launch.devices.device.type != "meta" else ():

@@ -8,7 +8,16 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import cross_entropy, linear, pad
+
+_PADDING = -1
+
+
+def tail_rows(edges: Sequence[int], targets: Tensor, padded: bool = False) -> list[Tensor]:
+    """For each tail, the places of its targets. `padded` leaves few lengths, as each needs its own CUDA graph."""
+    found = [((targets >= start) & (targets < end)).nonzero()[:, 0] for start, end in pairwise(edges[1:])]
+    unit = max(len(targets) // 128, 2)
+    return [pad(rows, (0, unit - len(rows) % unit), value=_PADDING) for rows in found] if padded else found
 
 
 class AdaptiveSoftmax(nn.Module):
@@ -26,16 +35,22 @@ class AdaptiveSoftmax(nn.Module):
         (weight, bias), *tails = zip(embedding.split(sizes), self.bias.split(sizes), strict=True)
         return [(torch.cat([weight, self.cluster_weight]), torch.cat([bias, self.cluster_bias])), *tails]
 
-    def losses(self, hidden: Tensor, embedding: Tensor, targets: Tensor) -> Tensor:
-        """−log p of each target, from hidden [T, C] and targets [T]. A tail is computed only for its own rows."""
+    def losses(
+        self, hidden: Tensor, embedding: Tensor, targets: Tensor, rows: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        """−log p of each target, from hidden [T, C] and targets [T]. A tail is computed only for its own rows.
+
+        Given those `rows`, from `tail_rows`, nothing here waits for the device.
+        """
+        rows = tail_rows(self.edges, targets) if rows is None else rows
         head, *tails = self._layers(embedding)
         head_targets, total = targets, torch.zeros_like(targets, dtype=torch.float32)
         for cluster, (tail, (start, end)) in enumerate(zip(tails, pairwise(self.edges[1:]), strict=True)):
-            inside = (targets >= start) & (targets < end)
-            rows = inside.nonzero()[:, 0]
-            head_targets = head_targets.masked_fill(inside, self.edges[1] + cluster)
-            within = cross_entropy(linear(hidden[rows], *tail).float(), targets[rows] - start, reduction="none")
-            total = total.index_add(0, rows, within)
+            own = rows[cluster].clamp_min(0)
+            wanted = (targets[own] - start).masked_fill(rows[cluster] < 0, _PADDING)
+            logits = linear(hidden[own], *tail).float()
+            total = total.index_add(0, own, cross_entropy(logits, wanted, ignore_index=_PADDING, reduction="none"))
+            head_targets = head_targets.masked_fill((targets >= start) & (targets < end), self.edges[1] + cluster)
         return total + cross_entropy(linear(hidden, *head).float(), head_targets, reduction="none")
 
     def forward(self, hidden: Tensor, embedding: Tensor) -> Tensor:

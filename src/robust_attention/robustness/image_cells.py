@@ -1,7 +1,6 @@
 """Cells of labelled images: each is scored once, at any batch size, on any number of ranks."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
@@ -140,10 +139,12 @@ class ImageCell(Cell):
         device = scorer.ranks.device
         masked = MaskedClassifier(model, images.classes, scorer.dtype)
         samples = _Samples(images, self.crop or model_crop(model), self.distort)
-        # Lists, because small arrays kept between large batches fragment the heap until it holds them all.
-        columns: dict[str, list[float]] = defaultdict(list)
+        # Filled in on the device, so that no batch waits for it; and made at once, because small arrays kept between
+        # large batches fragment the heap until it holds them all.
+        columns: dict[str, Tensor] = {}
+        done = 0
         for pixels, labels, index, mark in scorer.own_batches(samples, indices, title):
-            inputs, labels = pixels.to(device, non_blocking=True).float() / 255, labels.to(device)
+            inputs, labels = pixels.to(device, non_blocking=True).float() / 255, labels.to(device, non_blocking=True)
             found = {"index": index, "mark": mark}
             if self.attack is not None:
                 inputs, flat = self.attack(masked, inputs, labels, index.tolist())
@@ -151,8 +152,11 @@ class ImageCell(Cell):
             with torch.no_grad():
                 found |= _judge(masked(inputs), labels)
             for name, values in found.items():
-                columns[name] += values.tolist()
-        return {name: np.array(values) for name, values in columns.items()}
+                if name not in columns:
+                    columns[name] = values.new_empty(len(indices))
+                columns[name][done : done + len(labels)] = values
+            done += len(labels)
+        return {name: values[:done].cpu().numpy() for name, values in columns.items()}
 
 
 def _judge(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:

@@ -22,8 +22,7 @@ from robust_attention.training.monitor import Diverged, Monitor, Progress
 
 
 def write_checkpoint(file: Path, checkpoint: dict[str, Any]) -> None:
-    # The step says all that Lightning's counters do, and `loop_state` rebuilds them from it. With its timer
-    # restored, a run that `trainer.max_time` stopped would stop again at once.
+    # The step says all that Lightning's counters do, and `loop_state` rebuilds them from it.
     content: dict[str, Any] = {key: value for key, value in checkpoint.items() if key != "loops"} | {"callbacks": {}}
     # In memory first, for torch.save turns a full disk into an error that does not say so.
     torch.save(content, buffer := io.BytesIO())

@@ -10,8 +10,10 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
-from robust_attention.data.augmentation import Augmentation, AugmentedImages
+from robust_attention.data.augmentation import Augmentation
+from robust_attention.data.batch_operations import erase
 from robust_attention.data.crops import CroppedImages, evaluation_crop
+from robust_attention.data.pipelines import PIPELINES, AugmentedBatch, LoadedBatch, Pipeline
 from robust_attention.data.sampler import EpochOrder
 from robust_attention.data.seeding import seed_cpu
 from robust_attention.data.splits import ImageData
@@ -20,7 +22,7 @@ from robust_attention.models import ImageClassifier, Preprocessing, VisionTransf
 from robust_attention.models.blocks import Extras
 from robust_attention.models.parents import Parent, normalisation
 from robust_attention.models.vit import ViTShape
-from robust_attention.options import require_number
+from robust_attention.options import require_choice, require_number
 from robust_attention.training.launch import Launch
 from robust_attention.training.module import TaskModule
 from robust_attention.training.optimiser import EmaOptions, RateOptions
@@ -38,8 +40,10 @@ class ClassificationRecipe:
     augmentation: Augmentation
     optimiser: RateOptions
     ema: EmaOptions
+    pipeline: str = "timm"
 
     def __post_init__(self) -> None:
+        require_choice("data.pipeline", self.pipeline, PIPELINES)
         require_number("data.crop_fraction", self.crop_fraction, "(0, 1]")
         self.shape.plan(self.attention).variants(self.shape.site)
 
@@ -55,11 +59,11 @@ class Classification(TaskModule):
         seed_cpu(derive_seed("weights", launch.seed))
         network = VisionTransformer(recipe.shape, len(train.classes), recipe.attention)
         view = Preprocessing(recipe.shape.image_size, recipe.crop_fraction, **normalisation(parent))
-        augment = recipe.augmentation.transform(view.image_size, view.mean, view.std)
+        pipeline = Pipeline(recipe.pipeline, train, recipe.augmentation, view.image_size, view.mean)
         crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
         super().__init__(
             ImageClassifier(network, train.classes, view),
-            AugmentedImages(train, augment),
+            pipeline,
             order,
             CroppedImages(validation, crop),
             len(validation),
@@ -68,9 +72,13 @@ class Classification(TaskModule):
             launch,
             parent,
         )
-        self.recipe = recipe
+        self.recipe, self.pipeline, self.pipeline_name = recipe, pipeline, pipeline.name
+        self.collate = pipeline.collate
         self.summary = (
             f"{len(train):,} training and {len(validation):,} validation images of {len(train.classes):,} classes"
+            + (f", the former shrunk to {side} px" if (side := recipe.data.shorter_side) else "")
+            + f"; the {pipeline.name} pipeline"
+            + (", here on the CPU" if pipeline.name != "timm" and launch.devices.device.type == "cpu" else "")
         )
         self.settings |= {
             "task": recipe.task,
@@ -80,6 +88,8 @@ class Classification(TaskModule):
                 "fraction": recipe.data.fraction,
                 "holdout": recipe.data.holdout,
                 "crop_fraction": recipe.crop_fraction,
+                "pipeline": None if pipeline.name == "timm" else pipeline.name,
+                "shorter_side": recipe.data.shorter_side,
             },
             "augment": asdict(recipe.augmentation),
         }
@@ -91,10 +101,31 @@ class Classification(TaskModule):
             compute_groups=False,
         )
 
-    def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
-        images, targets = self.recipe.augmentation.mix(*batch, len(self.model.classes))
-        logits, extras = self.network.forward_with_extras(images)
+    @staticmethod
+    def objective(network: VisionTransformer, images: Tensor, targets: Tensor) -> tuple[Tensor, Extras]:
+        logits, extras = network.forward_with_extras(images)
         return cross_entropy(logits.float(), targets), extras
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if isinstance(batch, LoadedBatch):
+            return self.pipeline.finish(batch, device)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def loss(self, batch: AugmentedBatch | tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
+        """Of a pipeline's batch, or of normalised images and their labels."""
+        images, labels = batch[:2]
+        if isinstance(batch, AugmentedBatch):
+            images = self.model.normalise(images / 255)
+            if self.recipe.augmentation.erasing:
+                images = erase(images, batch.erased)
+        return self.objective(self.network, *self.recipe.augmentation.mix(images, labels, len(self.model.classes)))
+
+    def data_advice(self) -> str:
+        faster = {"timm": "hybrid", "hybrid": "gpu"} if self.device.type == "cuda" else {}
+        ways = [f"try data.pipeline={faster[self.pipeline.name]}"] if self.pipeline.name in faster else []
+        if self.recipe.data.source == "files" and self.recipe.data.shorter_side is None:
+            ways.append("pack and shrink the images with `robust-attention prepare`")
+        return "; or ".join([super().data_advice(), *ways])
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         pixels, labels = batch

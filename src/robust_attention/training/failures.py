@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch._dynamo.exc import TorchDynamoException
 
 from robust_attention import stopping
 from robust_attention.errors import ReportedElsewhere, UserError, explain, first_line
@@ -14,6 +15,11 @@ def for_the_user(error: BaseException) -> BaseException:
         return UserError(
             "The device ran out of memory; lower max_device_batch, which keeps the global batch, "
             "or set activation_checkpointing=true."
+        )
+    if isinstance(error, TorchDynamoException):
+        return UserError(
+            f"The step does not compile ({first_line(error)}); install a C++ compiler if there is none, "
+            "or set compile=false."
         )
     if isinstance(error, MisconfigurationException):
         return UserError(f"Lightning refuses the trainer.* options: {first_line(error)}.")

@@ -12,17 +12,17 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 
 from robust_attention import stopping
 from robust_attention.code_version import code_version
-from robust_attention.errors import ReportedElsewhere, explain
+from robust_attention.errors import ReportedElsewhere, UserError, explain, some_of
 from robust_attention.files import write_text
 from robust_attention.models.blocks import describe_attention
 from robust_attention.models.checkpoints import read_checkpoint
 from robust_attention.provenance import environment, hardware_name
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.runs import RunFolder, write_versioned
-from robust_attention.settings import canonical
+from robust_attention.settings import canonical, differences
 from robust_attention.training.checkpointing import AtomicCheckpointIO, Checkpoints
 from robust_attention.training.failures import among_ranks, for_the_user
-from robust_attention.training.interruptions import Interruptions, StoppedTogether
+from robust_attention.training.interruptions import Interruptions, OutOfTime, StoppedTogether
 from robust_attention.training.loggers import LoggerOptions
 from robust_attention.training.module import TaskModule
 from robust_attention.training.monitor import Diverged, Monitor, Progress
@@ -48,6 +48,7 @@ def fit(
     run, launch = _Start(module, folder, config), module.launch
     try:
         with ExitStack() as stack:
+            run.require_same_on_all_ranks()
             run.ranks.together(lambda: run.leads and stack.enter_context(claim(folder, **run.identity)))
             destination = stack.enter_context(logger.open(folder.path, launch.devices.rank))
             run.train(destination)
@@ -66,8 +67,25 @@ class _Start:
     def __init__(self, module: TaskModule, folder: RunFolder, config: dict[str, Any]) -> None:
         self.module, self.folder, self.config, launch = module, folder, config, module.launch
         self.ranks, self.leads = Ranks.current(launch.devices.device), launch.devices.rank == 0
-        self.identity = {"seed": launch.seed, "settings": canonical(module.settings), "parent": module.parent_record}
+        self.identity: dict[str, Any] = {
+            "seed": launch.seed,
+            "settings": canonical(module.settings),
+            "parent": module.parent_record,
+        }
         self.monitor, self.saved = Monitor(module), Progress(total_steps=module.total_steps)
+
+    def require_same_on_all_ranks(self) -> None:
+        """Nodes that are started by hand may each have been given another command, or see other data."""
+        first = self.ranks.on_first(lambda: self.identity)
+
+        def compare() -> None:
+            runs = ({"seed": run["seed"], **run["settings"]} for run in (first, self.identity))
+            if changes := differences(*runs):
+                raise UserError(
+                    f"The run is not rank 0's: {some_of(changes)}. Give all nodes one command and data set."
+                )
+
+        self.ranks.together(compare)
 
     def train(self, destination: RunLog) -> None:
         checkpoint = self.ranks.together(self._read_start)
@@ -124,7 +142,8 @@ class _Start:
             **arguments, logger=destination, callbacks=callbacks, plugins=plugins, default_root_dir=self.folder.path
         )
         # Lightning wants a file that exists. The plug-in above gives it the checkpoint instead.
-        trainer.fit(module, ckpt_path=None if checkpoint is None else self.folder.status_file)
+        with suppress(OutOfTime):
+            trainer.fit(module, ckpt_path=None if checkpoint is None else self.folder.status_file)
 
     def _record_end(self, cause: BaseException) -> BaseException:
         error = for_the_user(cause)
@@ -162,6 +181,7 @@ def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
         f"Run folder: {folder.path}",
         f"Model: {parameters:,} parameters, {devices.precision} on {hardware_name(devices.device)}",
         *backends,
+        f"Step: {launch.compilation}",
         *([f"Start: {module.start}"] if module.start and not folder.last_checkpoint.is_file() else []),
         f"Data: {module.summary}",
         f"Effective batch: {launch.batch}",

@@ -1,5 +1,6 @@
-"""Saves between two steps, when a signal has come or the last save is old. All ranks decide together."""
+"""Saves between two steps, at a signal, at the time limit, or when the last save is old. All ranks decide together."""
 
+import time
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -15,6 +16,10 @@ class StoppedTogether(stopping.Stopped):
     """Every rank raises it at the same point."""
 
 
+class OutOfTime(BaseException):
+    """Lightning's own timer would validate first, which an unbroken run does not do there."""
+
+
 class Interruptions(Callback):
     """Must come before the monitor."""
 
@@ -27,18 +32,23 @@ class Interruptions(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stopping.defer(True)
+        self._deadline = time.monotonic() + self._module.launch.max_seconds
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Here, and not at a batch's end, any validation of the last step is over."""
         if batch_idx % trainer.accumulate_grad_batches:
             return
-        signal, overdue = Ranks.current(pl_module.device).largest(stopping.received(), self._checkpoints.overdue())
+        signal, overdue, late = Ranks.current(pl_module.device).largest(
+            stopping.received(), self._checkpoints.overdue(), time.monotonic() >= self._deadline
+        )
         # Saving logs a row, so a timed save waits for a step that has one anyway.
         timed = overdue and trainer.global_step % self._module.launch.log_every_n_steps == 0
-        if (signal or timed) and trainer.global_step != self._checkpoints.saved_step:
+        if (signal or timed or late) and trainer.global_step != self._checkpoints.saved_step:
             self._checkpoints.save_last(trainer)
         if signal:
             raise StoppedTogether(signal)
+        if late:
+            raise OutOfTime
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A signal cuts validation short, so the next start does it first."""

@@ -1,12 +1,12 @@
 """Word-level language modelling."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 from torchmetrics import MeanMetric
 
 from robust_attention.data.corpus import Corpus
@@ -16,6 +16,7 @@ from robust_attention.data.tokens import TokenStream, encode, encode_for_trainin
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.models import LanguageModel
+from robust_attention.models.adaptive_softmax import tail_rows
 from robust_attention.models.blocks import Extras
 from robust_attention.models.decoder import Decoder, DecoderShape
 from robust_attention.models.parents import Parent
@@ -52,6 +53,12 @@ class _Segments(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, draw: tuple[int, int]) -> tuple[Tensor, Tensor]:
         return self._windows[draw[0]]
+
+
+def _with_tail_rows(edges: Sequence[int], padded: bool, samples: Any) -> list[Tensor]:
+    """Finding each tail's rows on the device would make every step wait for it."""
+    tokens, targets = default_collate(samples)
+    return [tokens, targets, *tail_rows(edges, targets.flatten(), padded)]
 
 
 class LanguageModelling(TaskModule):
@@ -91,11 +98,20 @@ class LanguageModelling(TaskModule):
             "task": recipe.task,
             "data": {"fingerprint": train.fingerprint, "vocabulary": vocabulary.fingerprint},
         }
+        self.collate = partial(_with_tail_rows, model.network.head.edges, launch.compilation.enabled)
         self._validation_loss = MeanMetric(nan_strategy="disable")
 
-    def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
-        losses, extras = self.model.network.losses(*batch)
-        return losses.mean(), extras
+    @staticmethod
+    def objective(network: Decoder, tokens: Tensor, targets: Tensor, *tail_rows: Tensor) -> tuple[Tensor, Extras]:
+        """Every target counts."""
+        hidden, extras = network.features(tokens)
+        rows = tail_rows or None
+        return network.head.losses(
+            hidden.flatten(0, 1), network.embedding.weight, targets.flatten(), rows
+        ).mean(), extras
+
+    def loss(self, batch: Sequence[Tensor]) -> tuple[Tensor, Extras]:
+        return self.objective(self.model.network, *batch)
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         self._validation_loss.update(self.model.network.losses(*batch)[0])

@@ -1,16 +1,19 @@
 """The options of a training run that every task shares, checked before any data is read."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.strategies import DDPStrategy
 
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
 from robust_attention.options import require_flag, require_integer, require_known, require_number
 from robust_attention.training.batches import BatchPlan
+from robust_attention.training.compiling import choose_compilation
 from robust_attention.training.devices import Devices, find_devices
 
 _NOT_OFFERED = {
@@ -42,11 +45,14 @@ class Launch:
         keep_every: int | None = None,
         activation_checkpointing: bool = False,
         devices: Devices | None = None,
+        compile: bool | str = "auto",
+        diagnostics: bool = False,
     ) -> None:
         self.seed = require_integer("seed", seed, minimum=0)
         self.checkpoint_minutes = require_number("checkpoint_minutes", checkpoint_minutes, "[0, inf]")
         self.keep_every = None if keep_every is None else require_integer("keep_every", keep_every)
         self.activation_checkpointing = require_flag("activation_checkpointing", activation_checkpointing)
+        self.diagnostics = require_flag("diagnostics", diagnostics)
         self._options = options = _checked(trainer)
         accumulation = options.pop("accumulate_grad_batches", None)
         self.step_limit = options.pop("limit_train_batches", None)
@@ -56,8 +62,17 @@ class Launch:
             options | ({"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": "auto"} if devices else {})
         )
         self.devices = devices or here
+        remaining = Timer(options.pop("max_time", None)).time_remaining()
+        self.max_seconds = math.inf if remaining is None else remaining
+        self.compilation = choose_compilation(compile, self.devices.device)
         self.batch = BatchPlan.fit(batch_size, self.devices.ranks, max_device_batch, accumulation)
         self.workers = count_workers(workers, self.devices.device, self.devices.per_node)
+
+    @property
+    def fuses_optimiser(self) -> bool:
+        """A fused optimiser undoes float16's loss scaling itself, which is too late for clipping."""
+        devices = self.devices
+        return self.compilation.enabled and devices.device.type in ("cpu", "cuda") and devices.precision != "16-mixed"
 
     def total_steps(self, steps_per_epoch: int) -> int:
         interval = self._options.get("val_check_interval")

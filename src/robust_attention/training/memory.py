@@ -12,7 +12,7 @@ _MIB = 2**20
 _COUNTED_STEPS = 2
 
 
-class _TensorCounter(TorchDispatchMode):
+class TensorCounter(TorchDispatchMode):
     """A CPU has no allocator to ask, and a process's size depends on what ran in it before."""
 
     def __init__(self) -> None:
@@ -40,14 +40,14 @@ class _TensorCounter(TorchDispatchMode):
 
 
 class PeakMemory:
-    """From CUDA's allocator, or else counted over the first steps."""
+    """From CUDA's allocator, or else counted over the first steps. A compiled step hides its tensors, and gives 0."""
 
-    def __init__(self, model: nn.Module, device: torch.device, first_step: int) -> None:
-        self._device, self._last_step = device, first_step + _COUNTED_STEPS
-        self._counter, self._counting = _TensorCounter(), False
+    def __init__(self, model: nn.Module, device: torch.device, first_step: int, compiled: bool = False) -> None:
+        self._device, self._last_step = device, 0 if compiled else first_step + _COUNTED_STEPS
+        self._counter, self._counting = TensorCounter(), False
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        for weight in model.parameters():
+        for weight in () if compiled else model.parameters():
             self._counter.count(weight)
 
     def start_batch(self, step: int) -> None:

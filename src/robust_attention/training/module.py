@@ -1,19 +1,21 @@
 """What the Lightning module of every task does alike: seeding, the schedule, EMA and checkpoint content."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from itertools import takewhile
 from typing import Any, ClassVar
 
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities import GradClipAlgorithmType
 from timm.utils import ModelEmaV3
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from robust_attention import stopping
-from robust_attention.data.loading import make_loader
+from robust_attention.data.loading import TimedLoader, make_loader
 from robust_attention.data.sampler import EpochOrder, RankSampler
 from robust_attention.data.seeding import seed_cpu
 from robust_attention.errors import UserError
@@ -23,6 +25,8 @@ from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
 from robust_attention.models.kinds import Model, Network
 from robust_attention.models.parents import Parent
 from robust_attention.models.transfer import transfer_model
+from robust_attention.training.compiling import compiled
+from robust_attention.training.diagnostics import Diagnostics
 from robust_attention.training.launch import Launch
 from robust_attention.training.optimiser import EmaOptions, RateOptions
 from robust_attention.training.process_group import mean_in_rank_order
@@ -47,6 +51,9 @@ class TaskModule(LightningModule):
     monitored: ClassVar[str]  # the validation metric that chooses `best.ckpt`
     lower_is_better: ClassVar[bool] = False
     validation_batch: ClassVar[int | None] = None  # None: as in training
+    objective: Callable[..., tuple[Tensor, Extras]]  # a static method: the loss of a network on some tensors
+    collate: Callable[[Any], Any] | None = None  # makes a training batch, in a worker
+    pipeline_name: str | None = None  # for a task that has several
     summary: str  # a line on the data
     start: str | None = None  # a line on the first weights
 
@@ -75,6 +82,8 @@ class TaskModule(LightningModule):
             transfer = transfer_model(parent.model, model)
             self.start = f"{parent.record['source']} ({parent.settings.get('attention', 'softmax')}); {transfer}"
             self.parent_record = parent.record | asdict(transfer)
+        self.diagnostics = Diagnostics() if launch.diagnostics else None
+        self._train_loader: TimedLoader | None = None
         self.parent_state = parent.state if parent else None
         set_activation_checkpointing(model, launch.activation_checkpointing)
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
@@ -98,33 +107,77 @@ class TaskModule(LightningModule):
     def loss(self, batch: Any) -> tuple[Tensor, Extras]:
         raise NotImplementedError
 
+    def data_advice(self) -> str:
+        """What to change when the run waits for data."""
+        workers = self.launch.workers
+        return f"it has {workers} loader worker(s) for each device, so give it more cores, or raise data.workers"
+
+    def take_waited_seconds(self) -> float:
+        """For data, since this was last asked."""
+        if self._train_loader is None:
+            return 0.0
+        waited, self._train_loader.waited = self._train_loader.waited, 0.0
+        return waited
+
     def validation_metrics(self) -> dict[str, float]:
         """The metrics of the batches that `validation_step` saw, over all ranks; then it starts afresh."""
         raise NotImplementedError
+
+    def validation_figures(self) -> dict[str, float]:
+        return self.validation_metrics() | (self.diagnostics.found if self.diagnostics else {})
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [self.diagnostics] if self.diagnostics else []
 
     def train_dataloader(self) -> DataLoader[Any]:
         trainer, accumulation = self.trainer, self.launch.batch.accumulation
         sampler = RankSampler(
             self.order, lambda: trainer.global_step, trainer.global_rank, trainer.world_size, accumulation
         )
-        return self._loader(self.train_samples, sampler)
+        self._train_loader = self._loader(self.train_samples, sampler, collate=self.collate)
+        return self._train_loader
 
     def val_dataloader(self) -> DataLoader[Any]:
         # Not DistributedSampler, which repeats samples to even out the ranks.
         own = range(self.global_rank, self.validation_count, self.trainer.world_size)
         return self._loader(self.validation_samples, _UntilSignalled(own), self.validation_batch)
 
-    def _loader(self, samples: Dataset[Any], order: Any, batch: int | None = None) -> DataLoader[Any]:
-        launch = self.launch
-        return make_loader(samples, order, batch or launch.batch.per_device, launch.workers, self.device, reused=True)
+    def _loader(self, samples: Dataset[Any], order: Any, batch: int | None = None, collate: Any = None) -> TimedLoader:
+        batch = batch or self.launch.batch.per_device
+        return make_loader(samples, order, batch, self.launch.workers, self.device, reused=True, collate=collate)
+
+    def build_optimiser(self) -> torch.optim.Optimizer:
+        network, launch = self.network, self.launch
+        return self.optimiser_options.build(
+            network, network.no_weight_decay(), launch.batch.size, fused=launch.fuses_optimiser
+        )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        options = self.optimiser_options
-        optimiser = options.build(self.network, self.network.no_weight_decay(), self.launch.batch.size)
-        self._schedule = options.schedule(optimiser, self.order.steps_per_epoch, self.total_steps)
+        optimiser = self.build_optimiser()
+        self._schedule = self.optimiser_options.schedule(optimiser, self.order.steps_per_epoch, self.total_steps)
         return optimiser
 
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Lightning refuses to clip for a fused optimiser under autocast, even in bfloat16, where nothing is scaled."""
+        algorithm = GradClipAlgorithmType(gradient_clip_algorithm or "norm")
+        Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0, algorithm)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
+        if self.launch.compilation.mode != "graphs" or self.launch.batch.accumulation == 1:
+            optimizer.zero_grad()
+            return
+        # A first gradient would be a CUDA graph's own output, which the next micro-batch overwrites.
+        for weight in self.network.parameters():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        optimizer.zero_grad(set_to_none=False)
+
     def on_train_start(self) -> None:
+        if self.launch.compilation.enabled:
+            torch.compiler.reset()  # Or a sweep's ninth model would find the compiler's cache full, and run eagerly.
+            self.objective = compiled(type(self).objective, self.launch.compilation)
         wrapped = self.trainer.strategy.model
         # A sum of two is the same in any order.
         if self.device.type == "cpu" and self.trainer.world_size > 2 and isinstance(wrapped, DistributedDataParallel):

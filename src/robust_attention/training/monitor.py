@@ -12,8 +12,12 @@ from torch import Tensor
 from robust_attention.code_version import code_version
 from robust_attention.errors import UserError
 from robust_attention.provenance import hardware_name
+from robust_attention.robustness.ranks import Ranks
 from robust_attention.training.memory import PeakMemory
 from robust_attention.training.module import TaskModule
+from robust_attention.training.throughput import Throughput
+
+_OF_THIS_START = ("hardware", "division", "step_kind", "pipeline")
 
 
 class Diverged(UserError):
@@ -41,6 +45,9 @@ class Progress:
     batches: int = 0
     validation_due: bool = False  # a signal cut this step's validation short
     division: str = ""  # how the last start shared out the batch
+    step_kind: str = ""  # whether the last start was compiled
+    pipeline: str | None = None
+    waiting_seconds: float = 0.0  # for data
     code: list[str] = field(default_factory=list)  # the hash of the source, each time that it changed
 
     @property
@@ -65,15 +72,20 @@ class Monitor(Callback):
             total_steps=module.total_steps,
             hardware=f"{devices.ranks} × {hardware_name(devices.device)}",
             division=f"a batch of {module.launch.batch}",
+            step_kind=f"{'a compiled' if module.launch.compilation.enabled else 'an eager'} step",
+            pipeline=module.pipeline_name,
             code=[code_version().source],
         )
         self._pending: dict[str, Tensor] = {}
         self._pending_batches = 0
         self._memory = PeakMemory(module, module.device, 0)
+        self._throughput = Throughput(module.data_advice)
         self._clock = self._validation_start = time.monotonic()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._memory = PeakMemory(pl_module, pl_module.device, trainer.global_step)
+        compiled = self._module.launch.compilation.enabled
+        self._memory = PeakMemory(pl_module, pl_module.device, trainer.global_step, compiled)
+        self._throughput.restart()
         self._clock = time.monotonic()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -114,19 +126,28 @@ class Monitor(Callback):
         progress.batches += batches
         self._count_cost(trainer)
         means = {name: value / batches for name, value in sums.items()}
-        self._log(trainer, means | {"lr": trainer.optimizers[0].param_groups[0]["lr"]})
+        self._log(trainer, means | {"lr": trainer.optimizers[0].param_groups[0]["lr"]} | self._speed(batches))
         trainer.progress_bar_metrics["loss"] = means["train/loss"]
+
+    def _speed(self, batches: int) -> dict[str, float]:
+        """The rank that waited longest has held the others up."""
+        module = self._module
+        (microseconds,) = Ranks.current(module.device).largest(round(1e6 * module.take_waited_seconds()))
+        self.progress.waiting_seconds += microseconds / 1e6
+        samples = batches * module.launch.batch.size // module.launch.batch.accumulation
+        return self._throughput.read(samples, microseconds / 1e6)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.flush(trainer)
         self._validation_start = time.monotonic()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics, progress = self._module.validation_metrics(), self.progress
+        metrics, progress = self._module.validation_figures(), self.progress
         if trainer.sanity_checking:
             return
         progress.validation_seconds += time.monotonic() - self._validation_start
         self._count_cost(trainer)
+        self._throughput.restart()
         progress.add_validation(self._epoch(trainer), metrics)
         self._log(trainer, metrics)
         trainer.progress_bar_metrics[self._module.monitored] = metrics[self._module.monitored]
@@ -152,4 +173,4 @@ class Monitor(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved, now = Progress(**checkpoint["progress"]), self.progress
         code = saved.code + now.code * (saved.code[-1:] != now.code)
-        self.progress = replace(saved, hardware=now.hardware, division=now.division, code=code)
+        self.progress = replace(saved, code=code, **{name: getattr(now, name) for name in _OF_THIS_START})

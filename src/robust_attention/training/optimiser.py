@@ -44,10 +44,13 @@ class RateOptions:
     def count_warmup_steps(self, steps_per_epoch: int) -> int:
         return self.warmup_steps or round(self.warmup_epochs * steps_per_epoch)
 
-    def build(self, network: nn.Module, no_decay: Collection[str], batch_size: int) -> torch.optim.Optimizer:
+    def build(
+        self, network: nn.Module, no_decay: Collection[str], batch_size: int, *, fused: bool = False
+    ) -> torch.optim.Optimizer:
         """Biases, norms and `no_decay` get no weight decay."""
         groups = param_groups_weight_decay(network, self.weight_decay, no_weight_decay_list=no_decay)
-        return self._optimiser(groups, self.peak_rate(batch_size))
+        fused = fused and all(weight.is_floating_point() for weight in network.parameters())
+        return self._optimiser(groups, self.peak_rate(batch_size), fused or None)
 
     def schedule(self, optimiser: torch.optim.Optimizer, steps_per_epoch: int, steps: int) -> Scheduler:
         """The rate is a function of the step, so the schedule has no state to save."""
@@ -61,7 +64,7 @@ class RateOptions:
             t_in_epochs=False,
         )
 
-    def _optimiser(self, groups: list[dict[str, Any]], rate: float) -> torch.optim.Optimizer:
+    def _optimiser(self, groups: list[dict[str, Any]], rate: float, fused: bool | None) -> torch.optim.Optimizer:
         raise NotImplementedError
 
     def _decay(self, optimiser: torch.optim.Optimizer, **course: Any) -> Scheduler:
@@ -81,8 +84,8 @@ class OptimiserOptions(RateOptions):
         if len([require_number("Each of optim.betas", beta, "[0, 1)") for beta in as_list(self.betas)]) != 2:
             raise UserError(f"optim.betas is {self.betas}; give two numbers, such as [0.9,0.999].")
 
-    def _optimiser(self, groups: list[dict[str, Any]], rate: float) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(groups, rate, (self.betas[0], self.betas[1]), self.eps)
+    def _optimiser(self, groups: list[dict[str, Any]], rate: float, fused: bool | None) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(groups, rate, (self.betas[0], self.betas[1]), self.eps, fused=fused)
 
     def _decay(self, optimiser: torch.optim.Optimizer, **course: Any) -> Scheduler:
         return CosineLRScheduler(optimiser, **course)
@@ -103,8 +106,8 @@ class SgdOptions(RateOptions):
         require_number("optim.momentum", self.momentum, "[0, 1)")
         require_number("optim.power", self.power, "(0, inf)")
 
-    def _optimiser(self, groups: list[dict[str, Any]], rate: float) -> torch.optim.Optimizer:
-        return torch.optim.SGD(groups, rate, self.momentum, nesterov=self.momentum > 0)
+    def _optimiser(self, groups: list[dict[str, Any]], rate: float, fused: bool | None) -> torch.optim.Optimizer:
+        return torch.optim.SGD(groups, rate, self.momentum, nesterov=self.momentum > 0, fused=fused)
 
     def _decay(self, optimiser: torch.optim.Optimizer, **course: Any) -> Scheduler:
         return PolyLRScheduler(optimiser, power=self.power, **course)

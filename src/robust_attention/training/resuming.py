@@ -43,7 +43,7 @@ def branch_state(module: TaskModule) -> dict[str, Any] | None:
         )
     # Its cost counts; its validations do not compete for this run's `best.ckpt`.
     progress.total_steps, progress.history, progress.validation_due = module.total_steps, [], False
-    fresh = module.optimiser_options.build(module.network, module.network.no_weight_decay(), module.launch.batch.size)
+    fresh = module.build_optimiser()
     return {
         WEIGHTS_KEYS["ema"]: parent["state_dict"],
         **parent,
@@ -53,7 +53,7 @@ def branch_state(module: TaskModule) -> dict[str, Any] | None:
 
 
 def warn_of_other_bits(saved: Progress, now: Progress) -> None:
-    for before, after in ((saved.division, now.division), (saved.hardware, now.hardware)):
+    for before, after in ((getattr(saved, name), getattr(now, name)) for name in ("division", "hardware", "step_kind")):
         if before and before != after:
             log.warning(
                 "The run goes on with %s, in place of %s. The global batch and the schedule stay, "
@@ -75,7 +75,7 @@ class _Metrics(Callback):
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.found = self._module.validation_metrics()
+        self.found = self._module.validation_figures()
 
 
 def catch_up_on_validation(

@@ -71,11 +71,14 @@ class Segmentation(TaskModule):
         }
         self._start_validation()
 
-    def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
+    @staticmethod
+    def objective(network: Segmenter, images: Tensor, targets: Tensor) -> tuple[Tensor, Extras]:
         """Over all pixels, as in mmsegmentation: ignored ones add 0, and it does not matter how a batch is divided."""
-        images, targets = batch
-        logits, extras = self.model.network.forward_with_extras(images)
+        logits, extras = network.forward_with_extras(images)
         return cross_entropy(logits.float(), targets, reduction="none").mean(), extras
+
+    def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
+        return self.objective(self.model.network, *batch)
 
     def validation_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> None:
         pixels, targets, *_ = batch

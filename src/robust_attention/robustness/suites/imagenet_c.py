@@ -28,7 +28,7 @@ _GROUP_FOLDERS = ("noise", "blur", "weather", "digital", "extra")
 
 
 @dataclass(frozen=True)
-class _AsPublished:
+class AsPublished:
     """The files are cropped already, and resizing would smooth their corruption away."""
 
     size: int
@@ -73,7 +73,7 @@ class ImageNetC(PublishedSuite, GridSuite):
             raise UserError(
                 f"{self.folder()} has none of the chosen corruptions; it should hold <corruption>/<severity>/<class>/."
             )
-        crop, cells, incomplete, most = _AsPublished(subject.image_size), [], defaultdict(list), 0
+        crop, cells, incomplete, most = AsPublished(subject.image_size), [], defaultdict(list), 0
         for (name, level), folder in folders.items():
             selection, missing = self.select(subject, folder)
             probe = selection.images.decode(0)

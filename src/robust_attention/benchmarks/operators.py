@@ -1,0 +1,130 @@
+"""The attention operators beside their rivals, at the three tasks' shapes and over token counts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from robust_attention.benchmarks.published import ITERATIONS, library, pursuit, written_out
+from robust_attention.benchmarks.setting import Setting
+from robust_attention.benchmarks.timing import CannotRun, Comparison, Rival, agreed, compare, repeated
+from robust_attention.ops import fourier_attention, rpc_attention
+from robust_attention.ops.backends import choose_backend
+
+Operator = Callable[[Tensor, Tensor], Tensor]
+
+ONE_CALL, PUBLISHED, COMPILED = "one call of the library's attention", "the loop as published", "compiled"
+KERNEL, REFERENCE = "backend=triton", "backend=reference"
+
+# At 1 the softmax saturates, and any result would agree.
+_KEY_STD = 0.58
+_FOURIER_R = 0.5
+# A CPU that runs out of memory raises no error that could be caught.
+_MOST_CPU_BYTES = 4 * 2**30
+
+
+class Case(NamedTuple):
+    batch: int
+    heads: int
+    tokens: int
+    width: int
+    causal: bool = False
+
+    def __str__(self) -> str:
+        return "×".join(map(str, self[:4])) + ", causal" * self.causal
+
+
+def task_cases(setting: Setting) -> dict[str, Case]:
+    tasks = {task: getattr(setting.size, task) for task in ("images", "scenes", "text")}
+    sites = {task: (batch, shape.site(0)) for task, (shape, batch) in tasks.items()}
+    return {task: Case(batch, at.heads, at.tokens, at.head_dim, at.causal) for task, (batch, at) in sites.items()}
+
+
+class Trial:
+    """One case's inputs, and what a wider type makes of them."""
+
+    def __init__(self, case: Case, reference: Operator, setting: Setting) -> None:
+        self.case, self._setting = case, setting
+        generator = torch.Generator().manual_seed(0)
+        drawn = (std * torch.randn(case[:4], generator=generator) for std in (_KEY_STD, 1, 1))
+        self._inputs = [x.to(setting.device, setting.dtype) for x in drawn]
+        wide = torch.float64 if setting.dtype == torch.float32 else torch.float32
+        self._expected = _both_ways(reference, *(x.to(wide) for x in self._inputs))
+
+    def rival(self, name: str, operator: Operator, backward: bool) -> Rival:
+        setting, inputs = self._setting, self._inputs
+        if (
+            name.startswith(KERNEL)
+            and (chosen := choose_backend("auto", setting.device, setting.dtype)).name != "triton"
+        ):
+            raise CannotRun(chosen.reason)
+        if name.endswith(COMPILED):
+            if setting.compile is False:
+                raise CannotRun("compile=false")
+            operator = torch.compile(operator, dynamic=False)
+        kept = 4 * (ITERATIONS + 2) * self.case.batch * self.case.heads * self.case.tokens**2
+        if name == PUBLISHED and not setting.on_gpu and kept > _MOST_CPU_BYTES:
+            raise CannotRun(f"it would take about {kept / 2**30:.0f} GiB")
+
+        def work() -> list[Tensor]:
+            return _both_ways(operator, *inputs) if backward else [operator(*inputs[:2])]
+
+        found, tolerance = work(), 0.01 if setting.dtype == torch.float32 else 0.15
+        error = None if name == ONE_CALL else agreed(name, found, self._expected[: len(found)], tolerance)
+        return repeated(work, setting, error, graphed=True)
+
+    def comparison(self, key: str, title: str, operators: Mapping[str, Operator], backward: bool = True) -> Comparison:
+        rivals = {name: partial(self.rival, name, operator, backward) for name, operator in operators.items()}
+        passes = "forward and backward" if backward else "forward"
+        return Comparison(key, f"{title} at {self.case}: {passes}", None, compare(rivals, self._setting))
+
+
+def _both_ways(operator: Operator, k: Tensor, v: Tensor, upstream: Tensor) -> list[Tensor]:
+    inputs = k.detach().requires_grad_(), v.detach().requires_grad_()
+    out = operator(*inputs)
+    return [out.detach(), *torch.autograd.grad(out, inputs, upstream.to(out.dtype))]
+
+
+def rpc_rivals(causal: bool) -> dict[str, Operator]:
+    return {
+        ONE_CALL: lambda k, v: library(k, v, causal),
+        PUBLISHED: lambda k, v: pursuit(k, v, causal, written_out),
+        "the loop over the library's attention": lambda k, v: pursuit(k, v, causal, library),
+        f"that loop, {COMPILED}": lambda k, v: pursuit(k, v, causal, library),
+        REFERENCE: lambda k, v: rpc_attention(k, v, causal=causal, backend="reference"),
+        KERNEL: lambda k, v: rpc_attention(k, v, causal=causal, backend="triton"),
+    }
+
+
+def fourier_rivals(causal: bool) -> dict[str, Operator]:
+    def on(backend: str) -> Operator:
+        return lambda k, v: fourier_attention(k.flip(2), k, v, _FOURIER_R, causal=causal, backend=backend)
+
+    return {REFERENCE: on("reference"), f"the reference, {COMPILED}": on("reference"), KERNEL: on("triton")}
+
+
+def rpc(setting: Setting) -> Iterator[Comparison]:
+    for task, case in task_cases(setting).items():
+        yield from rpc_at(case, f"operator/{task}", setting)
+
+
+def rpc_at(case: Case, key: str, setting: Setting) -> Iterator[Comparison]:
+    operators = rpc_rivals(case.causal)
+    trial = Trial(case, operators[REFERENCE], setting)
+    yield trial.comparison(f"{key}/forward", "RPC", operators, backward=False)
+    yield trial.comparison(f"{key}/both", "RPC", operators)
+
+
+def scaling(setting: Setting) -> Iterator[Comparison]:
+    operators, like = rpc_rivals(causal=False), task_cases(setting)["scenes"]
+    for tokens in setting.size.token_counts:
+        trial = Trial(like._replace(tokens=tokens), operators[REFERENCE], setting)
+        yield trial.comparison(f"scaling/{tokens}", "RPC", operators)
+
+
+def fourier(setting: Setting) -> Iterator[Comparison]:
+    for task, case in task_cases(setting).items():
+        operators = fourier_rivals(case.causal)
+        yield Trial(case, operators[REFERENCE], setting).comparison(f"fourier/{task}", "Fourier", operators)

@@ -1,0 +1,80 @@
+"""Where a benchmark runs, and at what size."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robust_attention.models.decoder import DecoderShape
+from robust_attention.models.segmenter import SegmenterShape
+from robust_attention.models.vit import ViTShape
+from robust_attention.training.launch import Launch
+
+
+@dataclass(frozen=True)
+class Size:
+    """Each task has a model and a batch size. The operators' shapes follow from those."""
+
+    images: tuple[ViTShape, int]
+    scenes: tuple[SegmenterShape, int]
+    text: tuple[DecoderShape, int]
+    words: int
+    token_counts: tuple[int, ...]
+    steps: int  # that a loop over data is timed for
+    rounds: int
+    round_seconds: float
+
+
+_TINY: dict[str, Any] = {"width": 16, "depth": 2, "heads": 1}
+_TOKEN_COUNTS = tuple(2**power for power in range(7, 15))
+_WIKITEXT_WORDS = 267_735
+
+SIZES = {
+    "full": Size(
+        (ViTShape(), 256), (SegmenterShape(), 8), (DecoderShape(), 96), _WIKITEXT_WORDS, _TOKEN_COUNTS, 60, 7, 0.5
+    ),
+    "small": Size(
+        (ViTShape(), 8), (SegmenterShape(), 1), (DecoderShape(), 2), _WIKITEXT_WORDS, _TOKEN_COUNTS[:6], 8, 5, 0.3
+    ),
+    "smoke": Size(
+        (ViTShape(image_size=32, **_TINY), 4),
+        (SegmenterShape(image_size=32, **_TINY), 1),
+        (DecoderShape(context=8, cutoffs=[10, 20], **_TINY), 2),
+        *(30, (8, 16), 2, 1, 0.0),
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    size: Size
+    launch: Launch  # the device, precision, compilation and workers of a run here
+    compile: bool | str
+    scratch: Path
+    images: Path | None = None  # a folder of the user's, in place of made-up JPEGs
+
+    @property
+    def device(self) -> torch.device:
+        return self.launch.devices.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.launch.devices.dtype
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def warm_steps(self) -> int:
+        """Enough to compile, and to use up the batches that the workers have made meanwhile."""
+        return 2 * self.launch.workers + 3
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)

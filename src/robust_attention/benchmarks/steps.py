@@ -1,0 +1,115 @@
+"""The training step, with its data already on the device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from robust_attention.attention import variant_names
+from robust_attention.benchmarks.published import timm_twin
+from robust_attention.benchmarks.setting import Setting
+from robust_attention.benchmarks.timing import Comparison, Rival, agreed, compare, repeated
+from robust_attention.models import Segmenter, VisionTransformer
+from robust_attention.models.adaptive_softmax import tail_rows
+from robust_attention.models.decoder import Decoder
+from robust_attention.training.classification import Classification
+from robust_attention.training.compiling import compiled
+from robust_attention.training.language import LanguageModelling
+from robust_attention.training.optimiser import OptimiserOptions, SgdOptions
+from robust_attention.training.segmentation import Segmentation
+
+Step = Callable[..., None]
+
+PUBLISHED_STYLE, TIMM = "RPC in the published style", "timm's softmax ViT"
+CLASSES = 1000
+
+_SCENE_CLASSES = 150
+_TITLES = {"images": "The ViT's", "scenes": "Segmenter's", "text": "The language model's"}
+_OBJECTIVES: dict[str, Any] = {"images": Classification, "scenes": Segmentation, "text": LanguageModelling}
+
+
+def network_for(task: str, variant: str, setting: Setting) -> Any:
+    torch.manual_seed(0)
+    size, attention = setting.size, {"name": variant}
+    if task == "text":
+        return Decoder(size.text[0], size.words, attention).to(setting.device)
+    if task == "scenes":
+        return Segmenter(size.scenes[0], _SCENE_CLASSES, attention).to(setting.device)
+    return VisionTransformer(size.images[0], CLASSES, attention).to(setting.device)
+
+
+def batch_for(task: str, network: Any, setting: Setting) -> Sequence[Tensor]:
+    torch.manual_seed(0)
+    shape, count = getattr(setting.size, task)
+    if task == "text":  # Zipf's law gives the softmax's clusters their real shares.
+        ids = (setting.size.words ** torch.rand(count, shape.context + 1)).long() - 1
+        targets = ids[:, 1:].contiguous()
+        batch = [ids[:, :-1], targets, *tail_rows(network.head.edges, targets.flatten())]
+    else:
+        side = shape.image_size
+        masks = task == "scenes"
+        labels = torch.randint(_SCENE_CLASSES, (count, side, side)) if masks else torch.randn(count, CLASSES).softmax(1)
+        batch = [torch.randn(count, 3, side, side), labels]
+    return [x.to(setting.device) for x in batch]
+
+
+def _step(network: nn.Module, objective: Any, optimiser: Any, setting: Setting, waits: bool = False) -> Step:
+    def step(*batch: Tensor) -> None:
+        with setting.autocast():
+            loss, _ = objective(network, *batch)
+        if waits:
+            loss.item()
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        if waits:
+            setting.wait()
+
+    return step
+
+
+def own_step(task: str, network: Any, setting: Setting) -> Step:
+    """What a run does, without Lightning."""
+    launch, options = setting.launch, SgdOptions() if task == "scenes" else OptimiserOptions()
+    optimiser = options.build(network, network.no_weight_decay(), launch.batch.size, fused=launch.fuses_optimiser)
+    return _step(network, compiled(_OBJECTIVES[task].objective, launch.compilation), optimiser, setting)
+
+
+def _timm_objective(network: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, None]:
+    return cross_entropy(network(images).float(), targets), None
+
+
+def rival_step(name: str, setting: Setting) -> tuple[Step, float]:
+    """And how far that rival's logits are from those of our model with the same weights."""
+    published, launch = name == PUBLISHED_STYLE, setting.launch
+    ours = network_for("images", "rpc" if published else "softmax", setting).eval()
+    twin, images = timm_twin(ours).eval(), batch_for("images", ours, setting)[0][:4]
+    with torch.no_grad():
+        error = agreed(name, [twin(images)], [ours(images)], 0.01)
+    fused = launch.fuses_optimiser and not published
+    optimiser = OptimiserOptions().build(twin, ours.no_weight_decay(), launch.batch.size, fused=fused)
+    objective = _timm_objective if published else compiled(_timm_objective, launch.compilation)
+    return _step(twin.train(), objective, optimiser, setting, waits=published), error
+
+
+def _own(task: str, variant: str, setting: Setting) -> Rival:
+    network = network_for(task, variant, setting)
+    return repeated(partial(own_step(task, network, setting), *batch_for(task, network, setting)), setting)
+
+
+def _other(name: str, setting: Setting) -> Rival:
+    step, error = rival_step(name, setting)
+    return repeated(partial(step, *batch_for("images", None, setting)), setting, error)
+
+
+def steps(setting: Setting) -> Iterator[Comparison]:
+    for task, title in _TITLES.items():
+        rivals = {name: partial(_other, name, setting) for name in (PUBLISHED_STYLE, TIMM) if task == "images"}
+        rivals |= {variant: partial(_own, task, variant, setting) for variant in variant_names()}
+        count = getattr(setting.size, task)[1]
+        with torch._dynamo.config.patch(recompile_limit=4 * len(rivals)):  # The variants share one function.
+            rows = compare(rivals, setting)
+        yield Comparison(f"step/{task}", f"{title} step at batch {count}", count, rows)

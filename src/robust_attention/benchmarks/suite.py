@@ -1,0 +1,101 @@
+"""Runs some parts of the benchmark, and stores what they measure as they go."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robust_attention.benchmarks import commands, feeding, operators, scoring, showing, steps, targets, tuning
+from robust_attention.benchmarks.setting import SIZES, Setting
+from robust_attention.errors import UserError
+from robust_attention.files import atomic_write
+from robust_attention.options import require_choice
+from robust_attention.placement import usable_cores
+from robust_attention.provenance import environment, now
+from robust_attention.runs import write_versioned
+from robust_attention.training.launch import Launch
+
+log = logging.getLogger(__name__)
+
+_TIMED = {
+    "operator": operators.rpc,
+    "scaling": operators.scaling,
+    "fourier": operators.fourier,
+    "step": steps.steps,
+    "pipeline": feeding.pipelines,
+    "train": commands.training,
+    "eval": scoring.scoring,
+    "startup": commands.startup,
+    "schedules": tuning.schedules,
+}
+USUAL_PARTS = tuple(part for part in _TIMED if part != "schedules")
+PARTS = (*_TIMED, "registers")
+
+
+@contextmanager
+def setting_here(
+    size: str = "auto", compile: bool | str = "auto", workers: int | str = "auto", images: Path | None = None
+) -> Iterator[tuple[str, Setting]]:
+    """And the name of its size."""
+    on_gpu = torch.cuda.is_available()
+    if require_choice("size", size, ["auto", *SIZES]) == "auto":
+        size = "full" if on_gpu else "small"
+    trainer, batch = {"max_steps": 1, "devices": 1, "accelerator": "cuda" if on_gpu else "cpu"}, SIZES[size].images[1]
+    launch = Launch(trainer, seed=0, batch_size=batch, workers=workers, compile=compile)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield size, Setting(SIZES[size], launch, compile, Path(scratch), images)
+
+
+def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str, Any]:
+    """`options` are those of `setting_here`."""
+    for part in parts:
+        require_choice("A part", part, PARTS)
+    if "registers" in parts and _triton_version() is None:
+        raise UserError("Counting registers needs Triton; install it, or leave that part out.")
+    with setting_here(**options) as (size, setting):
+        launch, results = setting.launch, environment(setting.device)
+        results["versions"] |= {"triton": _triton_version(), "cuda": torch.version.cuda}
+        results |= {
+            "started": now(),
+            "device": setting.device.type,
+            "cores": usable_cores(),
+            "size": size,
+            "precision": launch.devices.precision,
+            "step": str(launch.compilation),
+            "images": str(setting.images or "made up"),
+            "comparisons": [],
+            "resources": [],
+            "ratios": [],
+        }
+        log.info("%s, %s; size=%s. Steps are %s.", *(results[key] for key in ("hardware", "precision", "size", "step")))
+        for part in parts:
+            if part == "registers":
+                results["resources"] = list(tuning.resources(setting))
+                log.info("\n%s", showing.resource_table(results["resources"]))
+                write_versioned(out, results)
+            for comparison in _TIMED[part](setting) if part in _TIMED else ():
+                results["comparisons"].append(comparison.as_data())
+                results["ratios"] = list(targets.ratios(results))
+                log.info("\n%s", showing.comparison_table(results["comparisons"][-1]))
+                write_versioned(out, results)
+    return results
+
+
+def draw(results: dict[str, Any], file: Path, keys: list[str] | None = None) -> bool:
+    """Whether there was anything to draw."""
+    if content := showing.picture(results, keys):
+        with atomic_write(file) as stream:
+            stream.write(content)
+    return content is not None
+
+
+def _triton_version() -> str | None:
+    try:
+        return version("triton")
+    except PackageNotFoundError:
+        return None

@@ -1,0 +1,66 @@
+"""The project's speed targets, as ratios within one comparison."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from robust_attention.benchmarks.commands import BARE_LOOP, ON_DEVICE, TIMM_FASTEST
+from robust_attention.benchmarks.operators import COMPILED, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
+from robust_attention.benchmarks.published import ITERATIONS
+from robust_attention.benchmarks.scoring import EVAL, PLAIN_LOOP
+from robust_attention.benchmarks.steps import PUBLISHED_STYLE, TIMM
+
+
+class _Target(NamedTuple):
+    comparison: str
+    ours: str  # the best of the rows whose names start so
+    rival: str
+    least: float  # of the rival's figure over ours
+    device: str = "cuda"
+    figure: str = "median"
+
+
+_LOOP, _JPEGS = f"that loop, {COMPILED}", "train.py: JPEGs"
+_TARGETS = (
+    _Target("step/images", "rpc", PUBLISHED_STYLE, 6),
+    _Target("step/images", "rpc", TIMM, 1),
+    _Target("step/images", "rpc", "symmetric", 1 / 1.05),
+    _Target("train", "train.py: prepared, pipeline=hybrid", BARE_LOOP, 1 / 1.05),
+    _Target("train", _JPEGS, PUBLISHED_STYLE, 5),
+    _Target("train", _JPEGS, TIMM_FASTEST, 1),
+    _Target("train", "train.py: prepared", ON_DEVICE, 0.7),
+    _Target("eval", EVAL, PLAIN_LOOP, 2),
+    *(
+        target
+        for task, lead, share in (("images", 1.5, 0.9), ("scenes", 1.25, 1), ("text", 1.25, 1))
+        for target in (
+            _Target(f"operator/{task}/both", KERNEL, _LOOP, lead),
+            _Target(f"operator/{task}/both", KERNEL, _LOOP, 1, figure="peak_mib"),
+            _Target(f"operator/{task}/both", KERNEL, ONE_CALL, 1 / (share * ITERATIONS)),
+        )
+    ),
+    _Target("operator/images/both", KERNEL, PUBLISHED, 14),
+    _Target("operator/images/both", KERNEL, PUBLISHED, 4, figure="peak_mib"),
+    _Target("operator/scenes/both", KERNEL, PUBLISHED, 13),
+    _Target("operator/scenes/both", REFERENCE, PUBLISHED, 1, "cpu"),
+    _Target("operator/scenes/both", REFERENCE, PUBLISHED, 2, "cpu", "peak_mib"),
+)
+
+
+def ratios(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Those whose two sides were measured. `met` is None on another device or size than the target's."""
+    comparisons = {one["key"]: [row for row in one["rows"] if row["seconds"]] for one in results["comparisons"]}
+    for target in _TARGETS:
+        rows = comparisons.get(target.comparison, [])
+        ours = [row for row in rows if row["name"].startswith(target.ours)]
+        for rival in (row for row in rows if ours and row["name"] == target.rival):
+            best = min(ours, key=lambda row: row[target.figure])
+            ratio = rival[target.figure] / best[target.figure]
+            counts = (results["device"], results["size"]) == (
+                target.device,
+                "small" if target.device == "cpu" else "full",
+            )
+            yield target._asdict() | {
+                "ours": best["name"],
+                "ratio": ratio,
+                "met": ratio >= target.least if counts else None,
+            }

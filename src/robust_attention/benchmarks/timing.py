@@ -1,0 +1,138 @@
+"""Times rivals in turns, so that a machine's changing speed falls on all alike."""
+
+import gc
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_attention.benchmarks.setting import Setting
+from robust_attention.errors import UserError
+
+Work = Callable[[], object]
+
+
+class Rival(NamedTuple):
+    clock: Callable[[], float]  # the seconds of one call or one batch
+    work: Work | None = None  # whose peak memory counts
+    error: float | None = None  # relative; None if it computes something else than the others
+
+
+class CannotRun(Exception):
+    """The rival stays in the table, with this reason."""
+
+
+@dataclass
+class Row:
+    name: str
+    seconds: list[float] = field(default_factory=list)  # one for each round
+    peak_mib: float | None = None
+    error: float | None = None
+    not_run: str | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        spread = np.percentile(self.seconds, [50, 20, 80]).tolist() if self.seconds else [None] * 3
+        return vars(self) | dict(zip(("median", "p20", "p80"), spread, strict=True))
+
+
+class Comparison(NamedTuple):
+    key: str  # the part first, as in "operator/images/both"
+    title: str
+    samples: int | None  # in one call, if a rate means something
+    rows: list[Row]
+
+    def as_data(self) -> dict[str, Any]:
+        return self._asdict() | {"rows": [row.as_data() for row in self.rows]}
+
+
+def compare(rivals: Mapping[str, Callable[[], Rival]], setting: Setting, *, whole_loops: bool = False) -> list[Row]:
+    """Every rival is built, which checks its results, before any is timed."""
+    torch.compiler.reset()  # A full cache would leave a "compiled" rival eager.
+    rows = {name: Row(name) for name in rivals}
+    ready: dict[str, Rival] = {}
+    rounds = min(setting.size.rounds, 3) if whole_loops else setting.size.rounds
+    for turn in range(-1, rounds):
+        for name, row in ((name, row) for name, row in rows.items() if row.not_run is None):
+            try:
+                if turn >= 0:
+                    row.seconds.append(ready[name].clock())
+                    continue
+                rival = ready[name] = rivals[name]()
+                row.error, row.peak_mib = rival.error, rival.work and _peak_mib(rival.work, setting)
+            except (CannotRun, torch.OutOfMemoryError) as cause:
+                row.seconds, row.not_run = [], str(cause) if isinstance(cause, CannotRun) else "out of memory"
+                ready.pop(name, None)
+    return list(rows.values())
+
+
+def agreed(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:
+    """The largest relative error among some results."""
+    pairs = ((one.detach().double(), other.detach().double()) for one, other in zip(found, expected, strict=True))
+    error = torch.stack([(one - other).norm() / other.norm() for one, other in pairs]).max().item()
+    if not error <= tolerance:
+        raise UserError(
+            f"'{name}' is {error:.2%} off its reference, so its time would mean nothing; "
+            "please report this, with your hardware and versions."
+        )
+    return error
+
+
+def repeated(work: Work, setting: Setting, error: float | None = None, *, graphed: bool = False) -> Rival:
+    """`graphed` takes the launches out of a GPU's time."""
+
+    def clock() -> float:
+        if graphed and setting.on_gpu:
+            from triton.testing import do_bench_cudagraph
+
+            return do_bench_cudagraph(work, rep=20, return_mode="median") / 1000
+        setting.wait()
+        calls, start = 0, time.perf_counter()
+        while not calls or time.perf_counter() - start < setting.size.round_seconds:
+            work()
+            calls += 1
+        setting.wait()
+        return (time.perf_counter() - start) / calls
+
+    for _ in range(3 if setting.on_gpu else 1):  # A CUDA graph is recorded at the second call.
+        work()
+    return Rival(clock, work, error)
+
+
+def looped(
+    batches: Callable[[], Iterable[Any]], step: Callable[[Any], object], setting: Setting, error: float | None = None
+) -> Rival:
+    """Each round starts the loop afresh, and leaves its start out."""
+
+    def clock() -> float:
+        marks, steps = [], setting.size.steps
+        for done, batch in enumerate(islice(batches(), setting.warm_steps + steps), 1 - setting.warm_steps):
+            step(batch)
+            if done in (0, steps):
+                setting.wait()
+                marks.append(time.perf_counter())
+        return (marks[1] - marks[0]) / steps
+
+    return Rival(clock, error=error)
+
+
+def _peak_mib(work: Work, setting: Setting) -> float:
+    """Beyond what is held between calls."""
+    gc.collect()
+    if setting.on_gpu:
+        torch.cuda.reset_peak_memory_stats(setting.device)
+        before = torch.cuda.memory_allocated(setting.device)
+        work()
+        return (torch.cuda.max_memory_allocated(setting.device) - before) / 2**20
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces every start and stop.
+    # The profiler hears of every allocation, those inside compiled code and library kernels too.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return max(accumulate(size for _, size in events), default=0) / 2**20

@@ -1,0 +1,80 @@
+"""The `bench` command."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from robust_attention.cli.words import parse_words
+from robust_attention.errors import UserError
+
+_USAGE = """usage: robust-attention bench [PART ...] [key=value ...]
+
+Times rivals in turns on one device, after checking that they agree. Writes the figures as JSON, and a plot beside it.
+
+  operator     RPC beside the published loop, that loop compiled, and one library call, at the tasks' shapes
+  scaling      the same, from 128 to 16,384 tokens
+  fourier      Fourier attention beside its compiled reference
+  step         the training step of every variant and task, beside the published style and timm
+  pipeline     the input pipelines alone
+  train        train.py from JPEGs and from prepared data, beside bare loops
+  eval         a cell of ImageNet-C, beside a plain loop
+  startup      --help, and an unknown key
+  schedules    the kernels with other tiles and schedules; only when named
+  registers    what the kernels take of sm_80 and sm_90; needs no GPU; only when named
+
+  size=auto       full on a GPU; small, with smaller batches and up to 4,096 tokens, on a CPU; or smoke
+  compile=auto    as in train; false also leaves the compiled operators out
+  workers=auto    as data.workers in train
+  images=null     a folder of your JPEGs, in place of made-up ones
+  out=runs/bench/<time>.json
+  show=null       a JSON file to print and draw again, in place of timing; PART may then be any comparison's key"""
+
+
+def main(words: Sequence[str]) -> None:
+    parts = list(dict.fromkeys(word for word in words if "=" not in word and not word.startswith("-")))
+    timing = {"size": "auto", "compile": "auto", "workers": "auto", "images": None}
+    given = parse_words([w for w in words if w not in parts], _USAGE, [], timing | {"out": None, "show": None})
+    paths = {key: Path(str(given[key])).expanduser() for key in ("images", "out", "show") if given[key] is not None}
+    if "show" in paths:
+        for key in (key for key in timing if given[key] != timing[key]):
+            raise UserError(f"show times nothing; leave {key} out.")
+        _show(paths["show"], paths.get("out", paths["show"]).with_suffix(".png"), parts)
+        return
+    out = paths.get("out") or Path("runs/bench", f"{time.strftime('%Y%m%d-%H%M%S')}.json")
+    if out.suffix != ".json" or out.exists():
+        raise UserError(f"out is {out}; give a new file that ends in .json.")
+    from robust_attention.benchmarks.suite import USUAL_PARTS, run_benchmarks
+    from robust_attention.cli.console import quieten_libraries
+
+    quieten_libraries()
+    options = {key: given[key] for key in timing} | {"images": paths.get("images")}
+    _conclude(run_benchmarks(parts or USUAL_PARTS, out, **options), out.with_suffix(".png"), None)
+    print(f"The figures are in {out}.")
+
+
+def _show(file: Path, plot: Path, keys: list[str]) -> None:
+    from robust_attention.benchmarks.showing import comparison_table, resource_table
+    from robust_attention.runs import read_versioned
+
+    results = read_versioned(file)
+    if not {"comparisons", "ratios"} <= results.keys():
+        raise UserError(f"{file} was not written by bench; give one that was.")
+    known = [comparison["key"] for comparison in results["comparisons"]]
+    for key in (key for key in keys if not any(one.startswith(key) for one in known)):
+        raise UserError(f"{file} has no '{key}'; its comparisons are {', '.join(known)}.")
+    for comparison in (one for one in results["comparisons"] if not keys or one["key"].startswith(tuple(keys))):
+        print(f"\n{comparison_table(comparison)}")
+    if results["resources"] and not keys:
+        print(f"\n{resource_table(results['resources'])}")
+    _conclude(results, plot, keys or None)
+
+
+def _conclude(results: dict[str, Any], plot: Path, keys: list[str] | None) -> None:
+    from robust_attention.benchmarks.showing import ratio_table
+    from robust_attention.benchmarks.suite import draw
+
+    if results["ratios"]:
+        print(f"\n{ratio_table(results['ratios'])}")
+    if draw(results, plot, keys):
+        print(f"\nThe plot is {plot}.")

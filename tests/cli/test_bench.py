@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from robust_attention.benchmarks import commands, operators, published
+from robust_attention.benchmarks.suite import setting_here
+from robust_attention.benchmarks.targets import ratios
+from robust_attention.benchmarks.timing import Rival, compare, repeated
+from robust_attention.cli import main
+from tests.commands import mistake, read, run
+
+QUICK = "size=smoke", "compile=false", "workers=0"
+
+
+@pytest.mark.slow
+def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
+    def in_this_process(command, *words, succeeds=True):
+        main(command, words)
+
+    monkeypatch.setattr(commands, "_run", in_this_process)
+    parts = "operator", "scaling", "fourier", "step", "pipeline", "train", "eval"
+    printed = run("bench", *parts, *QUICK, out="bench.json")
+    results = read("bench.json")
+    assert tuple(dict.fromkeys(one["key"].partition("/")[0] for one in results["comparisons"])) == parts
+    rows = [row for one in results["comparisons"] for row in one["rows"]]
+    assert all(row["not_run"] or row["p20"] <= row["median"] <= row["p80"] for row in rows)
+    assert {row["name"] for row in rows if row["not_run"]} <= {
+        operators.KERNEL,
+        "that loop, compiled",
+        "the reference, compiled",
+    }
+    assert len(results["ratios"]) >= 10
+    assert {one["met"] for one in results["ratios"]} == {None}
+    assert "Not measured (compile=false)" in printed
+
+    Path("bench.png").unlink()
+    assert "Segmenter's step" in run("bench", "step", show="bench.json")
+    assert Path("bench.png").read_bytes().startswith(b"\x89PNG")
+    assert "give a new file" in mistake("bench", out="bench.json")
+
+
+def test_a_rival_that_disagrees_is_not_timed(monkeypatch):
+    monkeypatch.setattr(published, "ITERATIONS", 1)
+    assert "'the loop as published' is" in mistake("bench", "operator", *QUICK)
+    assert "choose from operator" in mistake("bench", "kernel")
+
+
+def test_rivals_take_turns_and_one_without_memory_keeps_its_row():
+    order = []
+
+    def exhausted():
+        raise torch.OutOfMemoryError
+
+    with setting_here("small") as (_, setting):
+        rivals = {name: lambda name=name: Rival(lambda: order.append(name) or 1.0) for name in "ab"}
+        rows = compare(rivals | {"c": exhausted}, setting)
+    assert ("".join(order), rows[2].not_run) == ("ab" * 5, "out of memory")
+
+
+def test_peak_memory_is_the_most_held_at_once():
+    with setting_here("smoke") as (_, setting):
+
+        def work():
+            for _ in range(3):
+                torch.stack([torch.ones(2**18, device=setting.device)] * 2)
+
+        assert compare({"work": lambda: repeated(work, setting)}, setting)[0].peak_mib == pytest.approx(3, abs=0.01)
+
+
+def test_a_ratio_is_the_rivals_time_over_ours():
+    medians = {"rpc": 2.0, "symmetric": 1.0, "RPC in the published style": 14.0}
+    rows = [{"name": name, "seconds": [median], "median": median} for name, median in medians.items()]
+    found = ratios({"device": "cuda", "size": "full", "comparisons": [{"key": "step/images", "rows": rows}]})
+    assert [(one["ratio"], one["met"]) for one in found] == [(7, True), (0.5, False)]
