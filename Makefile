@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install quickstart test test-slurm lint format
+.PHONY: install quickstart test test-quick test-long test-slurm lint format hooks study
 
 install: .venv/installed
 
@@ -10,8 +10,17 @@ quickstart: .venv/installed
 	$(BIN)/python train.py task=digits attention=rpc
 
 # Two processes of one thread each finish sooner than one process of two.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not long'
+
+test-quick: .venv/installed-dev
+	$(PYTEST) -m 'not slow' tests/ops/test_rpc_reference.py tests/ops/test_elliptical_and_scaled.py tests/models \
+		tests/data tests/analysis/test_scores.py tests/training/test_recipe.py tests/cli/test_configs.py
+
+test-long: .venv/installed-dev
+	$(PYTEST) -m long
 
 # As root, with SLURM installed: see the script.
 test-slurm: .venv/installed-dev
@@ -27,6 +36,14 @@ lint: .venv/installed-dev
 format: .venv/installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+hooks: .venv/installed-dev
+	$(BIN)/pre-commit install
+
+# DATA is a folder with ten classes of Tiny ImageNet; see docs/study.md.
+study: .venv/installed
+	$(BIN)/python train.py sweep=study "data.root=$(or $(DATA),$(error Give the data's folder as DATA=...))"
+	$(BIN)/robust-attention report runs/study --out report/study
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

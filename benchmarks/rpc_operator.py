@@ -8,12 +8,14 @@ import argparse
 from robust_attention.benchmarks.operators import Case, rpc_at, task_cases
 from robust_attention.benchmarks.showing import comparison_table
 from robust_attention.benchmarks.suite import setting_here
+from robust_attention.cli.console import quieten_libraries
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", type=int, nargs=4, action="append", metavar=("B", "H", "N", "D"))
     shapes = parser.parse_args().shape or ()
+    quieten_libraries()
     with setting_here() as (_, setting):
         for case in [Case(*shape) for shape in shapes] or task_cases(setting).values():
             for comparison in rpc_at(case, "operator", setting):

@@ -30,6 +30,7 @@ def test_the_quickstart_learns_the_digits_and_its_last_line_repeats_the_score():
     assert suites("again")["clean"]["metrics"] == trained
 
 
+@pytest.mark.long
 def test_the_small_imagenet_recipe_learns_and_eval_repeats_its_score(sample_data):
     root = f"data.root={sample_data / 'tiny_imagenet_10'}"
     run("train", "task=imagenet", "attention=rpc", "experiment=imagenet_mini", root, run_dir="run")
@@ -53,6 +54,7 @@ def test_deit_tiny_steps_on_a_thousand_classes_in_every_layout(sample_data, tmp_
     assert read("run/results.json")["training"]["history"][0]["train/loss"] == pytest.approx(6.9, abs=0.5)
 
 
+@pytest.mark.long
 def test_the_small_language_recipe_beats_a_unigram_model(sample_data):
     words = f"data.root={sample_data / 'wikitext-2'}", "data.train_split=valid", "data.val_split=test"
     printed = run(

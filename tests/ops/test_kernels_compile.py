@@ -13,16 +13,20 @@ SHARED_MEMORY = {"80": 99 * 1024, "90": 227 * 1024}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["80", "90"])
 @pytest.mark.parametrize(
-    ("operator", "dtype", "widths"),
+    ("operator", "dtype", "widths", "capability"),
     [
-        ("rpc", "bfloat16", "64 128"),
-        ("rpc", "float16", "48"),
-        ("rpc", "float32", "16"),
-        ("resident", "bfloat16", "64"),
-        ("fourier", "bfloat16", "64"),
-        ("fourier", "float32", "18"),
+        pytest.param(*case, capability, marks=() if capability in everyday else pytest.mark.long)
+        for *case, everyday in [
+            ("rpc", "bfloat16", "64", ("80", "90")),
+            ("rpc", "bfloat16", "128", ()),
+            ("rpc", "float16", "48", ()),
+            ("rpc", "float32", "16", ()),
+            ("resident", "bfloat16", "64", ("90",)),
+            ("fourier", "bfloat16", "64", ("80", "90")),
+            ("fourier", "float32", "18", ()),
+        ]
+        for capability in ("80", "90")
     ],
 )
 def test_every_launch_compiles_and_fits_shared_memory(operator, capability, dtype, widths):

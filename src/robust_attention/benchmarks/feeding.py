@@ -64,12 +64,16 @@ def _pipeline(name: str, root: Path, setting: Setting) -> tuple[Pipeline, Any]:
     return Pipeline(name, images, _RECIPE, setting.size.images[0].image_size, _MEAN), images
 
 
+def _loader(pipeline: Pipeline, images: Any, setting: Setting) -> DataLoader[Any]:
+    draws = list(zip(torch.randperm(len(images)).tolist(), range(len(images)), strict=True))
+    batch, workers = setting.size.images[1], setting.launch.workers
+    return make_loader(pipeline, draws, batch, workers, setting.device, collate=pipeline.collate)
+
+
 def own_batches(name: str, root: Path, setting: Setting) -> Iterator[Sequence[Tensor]]:
     (pipeline, images), device = _pipeline(name, root, setting), setting.device
     mean, std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (_MEAN, _STD))
-    draws = list(zip(torch.randperm(len(images)).tolist(), range(len(images)), strict=True))
-    batch, workers = setting.size.images[1], setting.launch.workers
-    for loaded in make_loader(pipeline, draws, batch, workers, device, collate=pipeline.collate):
+    for loaded in _loader(pipeline, images, setting):
         pixels, labels, erased = pipeline.finish(loaded, device)
         yield _RECIPE.mix(erase((pixels / 255 - mean) / std, erased), labels, CLASSES)
 
@@ -100,4 +104,11 @@ def pipelines(setting: Setting) -> Iterator[Comparison]:
         **{title: partial(_own, *choice, setting) for title, choice in own_choices(setting).items()},
     }
     title = f"The input pipeline alone, with {setting.launch.workers} worker(s)"
-    yield Comparison("pipeline", title, setting.size.images[1], compare(rivals, setting))
+    yield Comparison("pipeline/whole", title, setting.size.images[1], compare(rivals, setting))
+
+    # What a fast enough device would be left waiting for.
+    shares = {
+        title: partial(looped, partial(_loader, *_pipeline(*choice, setting), setting), id, setting)
+        for title, choice in own_choices(setting).items()
+    }
+    yield Comparison("pipeline/workers", "The workers' part of it", setting.size.images[1], compare(shares, setting))

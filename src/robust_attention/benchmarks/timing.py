@@ -17,6 +17,9 @@ from robust_attention.errors import UserError
 
 Work = Callable[[], object]
 
+# Fourier attention on a CPU takes so long for one step that it gets fewer rounds.
+_ENOUGH_SECONDS = 15
+
 
 class Rival(NamedTuple):
     clock: Callable[[], float]  # the seconds of one call or one batch
@@ -60,11 +63,11 @@ def compare(rivals: Mapping[str, Callable[[], Rival]], setting: Setting, *, whol
     for turn in range(-1, rounds):
         for name, row in ((name, row) for name, row in rows.items() if row.not_run is None):
             try:
-                if turn >= 0:
+                if turn < 0:
+                    rival = ready[name] = rivals[name]()
+                    row.error, row.peak_mib = rival.error, rival.work and _peak_mib(rival.work, setting)
+                elif whole_loops or sum(row.seconds) < _ENOUGH_SECONDS:
                     row.seconds.append(ready[name].clock())
-                    continue
-                rival = ready[name] = rivals[name]()
-                row.error, row.peak_mib = rival.error, rival.work and _peak_mib(rival.work, setting)
             except (CannotRun, torch.OutOfMemoryError) as cause:
                 row.seconds, row.not_run = [], str(cause) if isinstance(cause, CannotRun) else "out of memory"
                 ready.pop(name, None)

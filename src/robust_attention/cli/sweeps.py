@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from robust_attention.cli.composing import Composed, compose
 from robust_attention.cli.console import Failures
 from robust_attention.cli.jobs import run_job
 from robust_attention.cli.slurm.site import site_environment
+from robust_attention.cli.sweep_files import grids
 from robust_attention.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -15,7 +17,8 @@ log = logging.getLogger(__name__)
 
 def run_command(command: str, words: Sequence[str]) -> None:
     with site_environment(wanted="hydra/launcher=slurm" in words):
-        composed = compose(command, words, lambda config: run_job(command, config))
+        composed = [job for grid in grids(words) for job in compose(command, grid, partial(run_job, command))]
+        composed = [job._replace(sweep=composed[0].sweep) for job in composed]
         if not composed:  # It was --help, or another of Hydra's launchers has run the jobs.
             return
         jobs = distinct_jobs(command, composed) if composed[0].sweep else composed

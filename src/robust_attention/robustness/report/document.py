@@ -1,5 +1,7 @@
 """A report's tables and notes as plain text, for each format to escape in its own way."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +28,8 @@ HEADLINE_METRICS = (
     "pixel_accuracy",
 )
 ABSENT = "–"
+
+_LAYER_STATISTIC = re.compile(r"train/(?:decoder/)?layer\d+/(.+)")
 
 
 class Text(NamedTuple):
@@ -74,6 +78,8 @@ class Report:
         if others:
             differences = [[Text(row.label), *map(difference_text, entries[row])] for row in others]
             yield Table(f"{task}: difference from {comparison.baseline.label} ± 95% interval", head, differences)
+        if (statistics := statistics_table(comparison)).rows:
+            yield statistics
         yield cost_table(comparison)
 
     def notes(self) -> dict[str, list[str]]:
@@ -142,6 +148,31 @@ def difference_text(entry: Entry | None) -> Text:
 
 def _spell(estimate: Estimate, sign: str) -> str:
     return f"{estimate.value:{sign}z.2f}" + ("" if estimate.margin is None else f" ± {estimate.margin:.2f}")
+
+
+def statistics_table(comparison: Comparison) -> Table:
+    """What the variants logged, such as RPC's shrinkage share, as a mean over their layers."""
+    found: dict[Row, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in comparison.rows:
+        for run in () if row.weights else row.one_run_per_seed():
+            layers = defaultdict(list)
+            for key, value in (run.results.get("training", {}).get("history") or [{}])[-1].items():
+                if logged := _LAYER_STATISTIC.fullmatch(key):
+                    layers[logged[1]].append(float(value))
+            for name, values in layers.items():
+                found[row][name].append(fmean(values))
+    names = sorted({name for own in found.values() for name in own})
+
+    def cell(values: list[float]) -> Text:
+        if not values or not all(map(math.isfinite, values)):
+            return Text(ABSENT if not values else "not finite")
+        mean, margin = mean_of(values)
+        return Text(f"{mean:.3g}" + ("" if margin is None else f" ± {margin:.2g}"))
+
+    rows = [[Text(row.label), *(cell(own[name]) for name in names)] for row, own in found.items()]
+    return Table(
+        f"{comparison.task}: the variants' statistics in the last stretch of training", ["model", *names], rows
+    )
 
 
 def row_cost(row: Row) -> dict[str, float | str | None]:

@@ -1,0 +1,8 @@
+# Segmenter with each variant: 18 runs of 64 epochs. Each starts from sweep=imagenet's run of its variant and seed.
+shared:
+  - task=ade20k
+  - init_from=runs/imagenet
+  - seed=0,1,2
+  - suite=corruptions
+jobs:
+  - attention=softmax,symmetric,rpc,elliptical,fourier,scaled

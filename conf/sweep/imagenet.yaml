@@ -1,0 +1,10 @@
+# DeiT-tiny with each variant, all under one recipe and one initialisation: 18 runs of 300 epochs.
+shared:
+  - task=imagenet
+  - model.init=torch
+  - seed=0,1,2
+  - suite=[imagenet_c,imagenet_a,imagenet_r,imagenet_o,patch_corruption,pgd,square]
+  - suites.pgd.eps=1/255
+  - suites.square.eps=1/255
+jobs:
+  - attention=softmax,symmetric,rpc,elliptical,fourier,scaled

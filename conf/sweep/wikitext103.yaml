@@ -1,0 +1,8 @@
+# The small language model with each variant: 18 runs of 500,000 steps.
+shared:
+  - task=wikitext103
+  - seed=0,1,2
+  - suite=word_swap
+jobs:
+  - attention=softmax,symmetric,rpc,elliptical,scaled
+  - attention=fourier attention.r=2
