@@ -12,7 +12,7 @@ from robust_attention.errors import UserError
 from robust_attention.robustness.records import Record
 from robust_attention.robustness.report.collect import collect
 from robust_attention.robustness.report.comparison import Comparison, Entry, Row, Score
-from robust_attention.robustness.report.intervals import Estimate
+from robust_attention.robustness.report.intervals import Estimate, mean_of
 from robust_attention.robustness.titles import LOWER_IS_BETTER, METRIC_NAMES
 from robust_attention.settings import flatten, spell
 
