@@ -1,7 +1,7 @@
 # Does RPC help, at a size that two cores can reach? Give data.root; see docs/study.md.
 shared:
   - experiment=imagenet_mini
-  # The slowest variant, Fourier attention, trains in under five minutes on one core.
+  # The slowest variant, Fourier attention, trains in about five minutes on one core.
   - model.width=48 model.depth=2 trainer.max_epochs=5
   - seed=0,1,2
   - runs_root=runs/study

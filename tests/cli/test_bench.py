@@ -43,6 +43,7 @@ def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
 def test_a_rival_that_disagrees_is_not_timed(monkeypatch):
     monkeypatch.setattr(published, "ITERATIONS", 1)
     assert "'the loop as published' is" in mistake("bench", "operator", *QUICK)
+    assert "no images in absent" in mistake("bench", "operator", images="absent")
     assert "choose from operator" in mistake("bench", "kernel")
 
 

@@ -118,6 +118,18 @@ def test_a_file_that_is_cut_short_is_named(odd_files, name):
         batch_of(name, read_class_folders(odd_files), Augmentation(), [(index, 0) for index in range(8)])
 
 
+def test_pillow_decodes_a_batch_that_torchvision_refuses(odd_files, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("refused")
+
+    images, draws, said = read_class_folders(odd_files), [(index, index) for index in range(8)], []
+    expected = batch_of("gpu", images, Augmentation(rand_augment=None), draws)[0].float()
+    monkeypatch.setattr("torchvision.io.decode_jpeg", refuse)
+    monkeypatch.setattr("robust_attention.data.pipelines.log.warning", lambda *words: said.append(words[1]))
+    assert (batch_of("gpu", images, Augmentation(rand_augment=None), draws)[0] - expected).abs().mean() < 2
+    assert said == ["refused"]
+
+
 def test_a_run_records_its_pipeline():
     run("train", "-m", *TINY, "trainer.max_steps=2", "augment=deit", "data.pipeline=timm,hybrid,gpu")
     results = [read(file) for file in Path("runs").rglob("results.json")]

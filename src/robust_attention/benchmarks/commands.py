@@ -1,25 +1,38 @@
-"""The commands as users run them, each in a process of its own."""
+"""The commands as users run them, beside bare loops."""
 
 import csv
+import io
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from itertools import repeat
 from pathlib import Path
 from statistics import fmean
+from typing import Any
+
+import torch
 
 from robust_attention.benchmarks import feeding, made_data, steps
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import Comparison, Rival, compare, looped
+from robust_attention.data.augmentation import Augmentation
+from robust_attention.data.splits import ImageData
 from robust_attention.errors import UserError
+from robust_attention.runs import RunFolder
 from robust_attention.settings import spell
+from robust_attention.training.classification import Classification, ClassificationRecipe
+from robust_attention.training.fit import fit
+from robust_attention.training.launch import Launch
+from robust_attention.training.loggers import LoggerOptions
+from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
 
 TIMM_FASTEST, ON_DEVICE = "timm's fastest settings, softmax", "bare loop: data on the device"
-BARE_LOOP = "bare loop: prepared, pipeline=hybrid"
+LIGHTNING = "train.py's loop: data on the device"
 
 
 def _run(*words: str, succeeds: bool = True) -> float:
@@ -32,9 +45,8 @@ def _run(*words: str, succeeds: bool = True) -> float:
 
 
 def _train(pipeline: str, root: Path, setting: Setting) -> float:
-    """From the run's own log. Its first stretch, which holds the start, is left out."""
     (shape, batch), launch = setting.size.images, setting.launch
-    stretch = max(setting.warm_steps, setting.size.steps)
+    stretch = setting.timed_steps
     with tempfile.TemporaryDirectory(dir=setting.scratch) as folder:
         options = {
             "task": "imagenet",
@@ -51,8 +63,40 @@ def _train(pipeline: str, root: Path, setting: Setting) -> float:
             "run_dir": folder,
         }
         _run("train", *(f"{key}={spell(value)}" for key, value in options.items()))
-        rows = csv.DictReader(Path(folder, "logs/version_0/metrics.csv").read_text().splitlines())
-        return fmean(batch / float(row["speed/samples_per_second"]) for row in list(rows)[1:])
+        return _logged_seconds(folder, batch)
+
+
+def _logged_seconds(folder: str, batch: int) -> float:
+    """Of a step, from a run's own log. Its first stretch, which holds the start, is left out."""
+    rows = csv.DictReader(Path(folder, "logs/version_0/metrics.csv").read_text().splitlines())
+    return fmean(batch / float(row["speed/samples_per_second"]) for row in list(rows)[1:])
+
+
+class _FedFromDevice(Classification):
+    def train_dataloader(self) -> Any:
+        batch, side = self.launch.batch.size, self.network.shape.image_size
+        images = torch.randn(batch, 3, side, side, device=self.device)
+        return [(images, torch.arange(batch, device=self.device) % 2)] * self.order.steps_per_epoch
+
+
+def _train_from_device(setting: Setting) -> float:
+    """Behind a pipeline, the wait for data would hide what Lightning and the callbacks cost."""
+    (shape, batch), stretch = setting.size.images, setting.timed_steps
+    recipe = ClassificationRecipe(
+        task="imagenet",
+        shape=shape,
+        attention={"name": "rpc"},
+        data=ImageData(root=str(made_data.photographs(setting))),
+        crop_fraction=1,
+        augmentation=Augmentation(mixup=0, cutmix=0),
+        optimiser=OptimiserOptions(),
+        ema=EmaOptions(),
+    )
+    trainer = {"accelerator": setting.device.type, "devices": 1, "max_steps": 2 * stretch, "log_every_n_steps": stretch}
+    launch = Launch(trainer, seed=0, batch_size=batch, workers=0, compile=setting.compile)
+    with tempfile.TemporaryDirectory(dir=setting.scratch) as folder, redirect_stdout(io.StringIO()):
+        fit(_FedFromDevice(recipe, launch), RunFolder(Path(folder)), LoggerOptions(name="csv"), {})
+        return _logged_seconds(folder, batch)
 
 
 def _loop(step: steps.Step, batches: feeding.Batches, setting: Setting, error: float | None = None) -> Rival:
@@ -71,7 +115,7 @@ def training(setting: Setting) -> Iterator[Comparison]:
         steps.PUBLISHED_STYLE: partial(other, steps.PUBLISHED_STYLE, partial(feeding.published_batches, setting)),
         TIMM_FASTEST: partial(other, steps.TIMM, partial(feeding.timm_batches, setting)),
         ON_DEVICE: partial(bare, partial(repeat, steps.batch_for("images", None, setting))),
-        BARE_LOOP: partial(bare, partial(feeding.own_batches, "hybrid", made_data.prepared(setting), setting)),
+        LIGHTNING: partial(Rival, partial(_train_from_device, setting)),
     }
     for title, choice in feeding.own_choices(setting).items():
         if setting.on_gpu or choice[0] != "gpu":  # On a CPU, that pipeline is the hybrid one with another decoder.

@@ -12,7 +12,6 @@ from robust_attention.benchmarks.setting import Setting
 from robust_attention.data.listing import list_images
 from robust_attention.data.packing import pack
 from robust_attention.data.splits import ImageData
-from robust_attention.errors import UserError
 from robust_attention.placement import usable_cores
 
 CLASSES = ("a", "b")
@@ -32,7 +31,7 @@ def _made_up(seed: int) -> Image.Image:
 
 def _count(setting: Setting) -> int:
     """Enough for a timed loop to stay within one epoch."""
-    return (2 * max(setting.warm_steps, setting.size.steps) + 1) * setting.size.images[1]
+    return (2 * setting.timed_steps + 1) * setting.size.images[1]
 
 
 def _link(files: list[Path], folder: Path, count: int) -> None:
@@ -45,8 +44,7 @@ def _link(files: list[Path], folder: Path, count: int) -> None:
 @cache
 def _originals(setting: Setting) -> list[Path]:
     if setting.images is not None:
-        if not setting.images.is_dir() or not len(names := list_images(setting.images)):
-            raise UserError(f"There are no images in {setting.images}; give a folder that has some, or leave it out.")
+        names = list_images(setting.images)
         return [setting.images / os.fsdecode(name) for name in names[:: max(1, len(names) // _count(setting))]]
     files = [setting.scratch / f"{seed}.jpg" for seed in range(_MADE_UP)]
     for seed, file in enumerate(files):

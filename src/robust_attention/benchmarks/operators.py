@@ -1,7 +1,7 @@
 """The attention operators beside their rivals, at the three tasks' shapes and over token counts."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -46,12 +46,15 @@ class Trial:
     """One case's inputs, and what a wider type makes of them."""
 
     def __init__(self, case: Case, reference: Operator, setting: Setting) -> None:
-        self.case, self._setting = case, setting
+        self.case, self._reference, self._setting = case, reference, setting
         generator = torch.Generator().manual_seed(0)
         drawn = (std * torch.randn(case[:4], generator=generator) for std in (_KEY_STD, 1, 1))
         self._inputs = [x.to(setting.device, setting.dtype) for x in drawn]
-        wide = torch.float64 if setting.dtype == torch.float32 else torch.float32
-        self._expected = _both_ways(reference, *(x.to(wide) for x in self._inputs))
+
+    @cached_property
+    def _expected(self) -> list[Tensor]:
+        wide = torch.float64 if self._setting.dtype == torch.float32 else torch.float32
+        return _both_ways(self._reference, *(x.to(wide) for x in self._inputs))
 
     def rival(self, name: str, operator: Operator, backward: bool) -> Rival:
         setting, inputs = self._setting, self._inputs

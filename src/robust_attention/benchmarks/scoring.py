@@ -1,4 +1,4 @@
-"""One cell of ImageNet-C, as `eval` scores it and as a plain loop does."""
+"""One cell of ImageNet-C, as `eval` scores it and as a plain loop round the same model does."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +11,6 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from robust_attention.benchmarks import made_data
-from robust_attention.benchmarks.published import timm_twin
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import Comparison, Rival, agreed, compare
 from robust_attention.data.folders import read_class_folders
@@ -49,11 +48,11 @@ def scoring(setting: Setting) -> Iterator[Comparison]:
     network, view = VisionTransformer(shape, len(classes), {"name": "rpc"}), Preprocessing(shape.image_size)
     model = ImageClassifier(network, classes, view).to(setting.device).eval()
     loops = {
-        PLAIN_LOOP: partial(_plain, timm_twin(network).eval(), view, setting),
+        PLAIN_LOOP: partial(_plain, network, view, setting),
         EVAL: partial(_own, model, torch.float32, setting),
     }
     if setting.dtype != torch.float32:
-        loops[f"{EVAL}, {setting.launch.devices.precision}"] = partial(_own, model, setting.dtype, setting)
+        loops[f"{setting.launch.devices.precision} {EVAL}"] = partial(_own, model, setting.dtype, setting)
     expected = loops[PLAIN_LOOP]()
 
     def rival(name: str, loop: Callable[[], Tensor]) -> Rival:

@@ -22,7 +22,7 @@ class Size:
     text: tuple[DecoderShape, int]
     words: int
     token_counts: tuple[int, ...]
-    steps: int  # that a loop over data is timed for
+    steps: int  # that a loop over data is timed for, at least
     rounds: int
     round_seconds: float
 
@@ -71,6 +71,12 @@ class Setting:
     def warm_steps(self) -> int:
         """Enough to compile, and to use up the batches that the workers have made meanwhile."""
         return 2 * self.launch.workers + 3
+
+    @property
+    def timed_steps(self) -> int:
+        """Workers deliver in bursts, so a whole number of those."""
+        burst = max(self.launch.workers, 1)
+        return -(-max(self.size.steps, self.warm_steps) // burst) * burst
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

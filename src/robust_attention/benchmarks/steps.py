@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from robust_attention.models import Segmenter, VisionTransformer
 from robust_attention.models.adaptive_softmax import tail_rows
 from robust_attention.models.decoder import Decoder
 from robust_attention.training.classification import Classification
-from robust_attention.training.compiling import compiled
+from robust_attention.training.compiling import Compilation, compiled
 from robust_attention.training.language import LanguageModelling
 from robust_attention.training.optimiser import OptimiserOptions, SgdOptions
 from robust_attention.training.segmentation import Segmentation
@@ -41,13 +42,17 @@ def network_for(task: str, variant: str, setting: Setting) -> Any:
     return VisionTransformer(size.images[0], CLASSES, attention).to(setting.device)
 
 
-def batch_for(task: str, network: Any, setting: Setting) -> Sequence[Tensor]:
-    torch.manual_seed(0)
+def batch_for(task: str, network: Any, setting: Setting, seed: int = 0) -> Sequence[Tensor]:
+    torch.manual_seed(seed)
     shape, count = getattr(setting.size, task)
     if task == "text":  # Zipf's law gives the softmax's clusters their real shares.
         ids = (setting.size.words ** torch.rand(count, shape.context + 1)).long() - 1
         targets = ids[:, 1:].contiguous()
-        batch = [ids[:, :-1], targets, *tail_rows(network.head.edges, targets.flatten())]
+        batch = [
+            ids[:, :-1],
+            targets,
+            *tail_rows(network.head.edges, targets.flatten(), setting.launch.compilation.enabled),
+        ]
     else:
         side = shape.image_size
         masks = task == "scenes"
@@ -71,11 +76,11 @@ def _step(network: nn.Module, objective: Any, optimiser: Any, setting: Setting, 
     return step
 
 
-def own_step(task: str, network: Any, setting: Setting) -> Step:
+def own_step(task: str, network: Any, setting: Setting, compilation: Compilation | None = None) -> Step:
     """What a run does, without Lightning."""
     launch, options = setting.launch, SgdOptions() if task == "scenes" else OptimiserOptions()
     optimiser = options.build(network, network.no_weight_decay(), launch.batch.size, fused=launch.fuses_optimiser)
-    return _step(network, compiled(_OBJECTIVES[task].objective, launch.compilation), optimiser, setting)
+    return _step(network, compiled(_OBJECTIVES[task].objective, compilation or launch.compilation), optimiser, setting)
 
 
 def _timm_objective(network: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, None]:
@@ -95,20 +100,32 @@ def rival_step(name: str, setting: Setting) -> tuple[Step, float]:
     return _step(twin.train(), objective, optimiser, setting, waits=published), error
 
 
-def _own(task: str, variant: str, setting: Setting) -> Rival:
+def _own(task: str, variant: str, setting: Setting, compilation: Compilation) -> Rival:
     network = network_for(task, variant, setting)
-    return repeated(partial(own_step(task, network, setting), *batch_for(task, network, setting)), setting)
+    step = own_step(task, network, setting, compilation)
+    # A text's batches differ in their shapes, which a compiled step has to follow.
+    batches = cycle([batch_for(task, network, setting, seed) for seed in range(2 if task == "text" else 1)])
+    return _with_memory(repeated(lambda: step(*next(batches)), setting), compilation)
+
+
+def _with_memory(rival: Rival, compilation: Compilation) -> Rival:
+    """A replayed graph allocates nothing, so its peak would mean nothing."""
+    return rival._replace(work=None) if compilation.mode == "graphs" else rival
 
 
 def _other(name: str, setting: Setting) -> Rival:
     step, error = rival_step(name, setting)
-    return repeated(partial(step, *batch_for("images", None, setting)), setting, error)
+    rival = repeated(partial(step, *batch_for("images", None, setting)), setting, error)
+    return _with_memory(rival, setting.launch.compilation) if name == TIMM else rival
 
 
 def steps(setting: Setting) -> Iterator[Comparison]:
     for task, title in _TITLES.items():
         rivals = {name: partial(_other, name, setting) for name in (PUBLISHED_STYLE, TIMM) if task == "images"}
-        rivals |= {variant: partial(_own, task, variant, setting) for variant in variant_names()}
+        compilation = setting.launch.compilation
+        rivals |= {variant: partial(_own, task, variant, setting, compilation) for variant in variant_names()}
+        if setting.on_gpu and compilation.mode == "on":
+            rivals["compile=graphs, rpc"] = partial(_own, task, "rpc", setting, Compilation("graphs"))
         count = getattr(setting.size, task)[1]
         with torch._dynamo.config.patch(recompile_limit=4 * len(rivals)):  # The variants share one function.
             rows = compare(rivals, setting)

@@ -12,6 +12,7 @@ import torch
 
 from robust_attention.benchmarks import commands, feeding, operators, scoring, showing, steps, targets, tuning
 from robust_attention.benchmarks.setting import SIZES, Setting
+from robust_attention.data.listing import list_images
 from robust_attention.errors import UserError
 from robust_attention.files import atomic_write
 from robust_attention.options import require_choice
@@ -57,6 +58,8 @@ def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str,
         require_choice("A part", part, PARTS)
     if "registers" in parts and _triton_version() is None:
         raise UserError("Counting registers needs Triton; install it, or leave that part out.")
+    if (images := options.get("images")) is not None and not (images.is_dir() and len(list_images(images))):
+        raise UserError(f"There are no images in {images}; give a folder that has some, or leave it out.")
     with setting_here(**options) as (size, setting):
         launch, results = setting.launch, environment(setting.device)
         results["versions"] |= {"triton": _triton_version(), "cuda": torch.version.cuda}
@@ -73,6 +76,7 @@ def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str,
             "ratios": [],
         }
         log.info("%s, %s; size=%s. Steps are %s.", *(results[key] for key in ("hardware", "precision", "size", "step")))
+        write_versioned(out, results)
         for part in parts:
             if part == "registers":
                 results["resources"] = list(tuning.resources(setting))

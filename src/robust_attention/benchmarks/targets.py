@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from robust_attention.benchmarks.commands import BARE_LOOP, ON_DEVICE, TIMM_FASTEST
+from robust_attention.benchmarks.commands import LIGHTNING, ON_DEVICE, TIMM_FASTEST
 from robust_attention.benchmarks.operators import COMPILED, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
 from robust_attention.benchmarks.published import ITERATIONS
 from robust_attention.benchmarks.scoring import EVAL, PLAIN_LOOP
@@ -24,7 +24,7 @@ _TARGETS = (
     _Target("step/images", "rpc", PUBLISHED_STYLE, 6),
     _Target("step/images", "rpc", TIMM, 1),
     _Target("step/images", "rpc", "symmetric", 1 / 1.05),
-    _Target("train", "train.py: prepared, pipeline=hybrid", BARE_LOOP, 1 / 1.05),
+    _Target("train", LIGHTNING, ON_DEVICE, 1 / 1.05),
     _Target("train", _JPEGS, PUBLISHED_STYLE, 5),
     _Target("train", _JPEGS, TIMM_FASTEST, 1),
     _Target("train", "train.py: prepared", ON_DEVICE, 0.7),

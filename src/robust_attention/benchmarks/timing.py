@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from robust_attention.benchmarks.setting import Setting
-from robust_attention.errors import UserError
+from robust_attention.errors import UserError, explain
 
 Work = Callable[[], object]
+
+FAILED = "failed: "
 
 # Fourier attention on a CPU takes so long for one step that it gets fewer rounds.
 _ENOUGH_SECONDS = 15
@@ -68,10 +70,16 @@ def compare(rivals: Mapping[str, Callable[[], Rival]], setting: Setting, *, whol
                     row.error, row.peak_mib = rival.error, rival.work and _peak_mib(rival.work, setting)
                 elif whole_loops or sum(row.seconds) < _ENOUGH_SECONDS:
                     row.seconds.append(ready[name].clock())
-            except (CannotRun, torch.OutOfMemoryError) as cause:
-                row.seconds, row.not_run = [], str(cause) if isinstance(cause, CannotRun) else "out of memory"
+            except Exception as cause:  # One rival must not cost the others' figures; the command fails at its end.
+                row.seconds, row.not_run = [], _reason(cause)
                 ready.pop(name, None)
     return list(rows.values())
+
+
+def _reason(cause: Exception) -> str:
+    if isinstance(cause, torch.OutOfMemoryError):
+        return "out of memory"
+    return str(cause) if isinstance(cause, CannotRun) else FAILED + explain(cause)
 
 
 def agreed(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:
@@ -113,7 +121,7 @@ def looped(
     """Each round starts the loop afresh, and leaves its start out."""
 
     def clock() -> float:
-        marks, steps = [], setting.size.steps
+        marks, steps = [], setting.timed_steps
         for done, batch in enumerate(islice(batches(), setting.warm_steps + steps), 1 - setting.warm_steps):
             step(batch)
             if done in (0, steps):

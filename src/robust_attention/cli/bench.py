@@ -45,12 +45,17 @@ def main(words: Sequence[str]) -> None:
     if out.suffix != ".json" or out.exists():
         raise UserError(f"out is {out}; give a new file that ends in .json.")
     from robust_attention.benchmarks.suite import USUAL_PARTS, run_benchmarks
+    from robust_attention.benchmarks.timing import FAILED
     from robust_attention.cli.console import quieten_libraries
 
     quieten_libraries()
     options = {key: given[key] for key in timing} | {"images": paths.get("images")}
-    _conclude(run_benchmarks(parts or USUAL_PARTS, out, **options), out.with_suffix(".png"), None)
+    results = run_benchmarks(parts or USUAL_PARTS, out, **options)
+    _conclude(results, out.with_suffix(".png"), None)
     print(f"The figures are in {out}.")
+    reasons = [row["not_run"] or "" for comparison in results["comparisons"] for row in comparison["rows"]]
+    if failed := [reason for reason in reasons if reason.startswith(FAILED)]:
+        raise UserError(f"{len(failed)} rival(s) were not timed. The first {failed[0]}")
 
 
 def _show(file: Path, plot: Path, keys: list[str]) -> None:

@@ -75,8 +75,8 @@ def _claim(folder: Path, manifest: dict[str, Any]) -> Iterator[None]:
     try:
         with FileLock(folder / _LOCK, timeout=0):
             before = read_versioned(file) if file.is_file() else manifest
-            for key in (key for key in manifest if before[key] != manifest[key]):
-                if key == "splits":
+            for key in (key for key in manifest if before.get(key, "?") != manifest[key]):
+                if key == "splits" or key not in before:
                     raise UserError(f"{folder} was begun from other images, or they have changed; give a new folder.")
                 spelled = "null" if before[key] is None else before[key]
                 raise UserError(f"{folder} was begun with {key}={spelled}; give that again, or a new folder.")

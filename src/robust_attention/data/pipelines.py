@@ -5,6 +5,7 @@ hybrid    workers decode and crop; the device applies RandAugment
 gpu       workers only read; the device decodes and crops too
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -21,13 +22,16 @@ from robust_attention.data.batch_operations import Programme
 from robust_attention.data.draws import Box, Dice, Operation, fill_colour
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.seeding import seed_cpu
-from robust_attention.errors import UserError, first_line
+from robust_attention.errors import first_line
 from robust_attention.options import require_choice
+
+log = logging.getLogger(__name__)
 
 PIPELINES = ("timm", "hybrid", "gpu")
 
 _JPEG_END = b"\xff\xd9"
 _JPEG_REDUCTIONS = (8, 4, 2, 1)
+_MOST_SHRINKING = 16  # CUDA's resize runs out of shared memory at larger factors.
 
 
 class _Encoded(NamedTuple):
@@ -94,7 +98,11 @@ class Pipeline(Dataset[_Sample]):
             else:
                 header = self._images.header(index, read(index))
                 box, operations = self._dice.crop(header), self._dice.operations()
-                if self.name == "gpu" and _is_plain_jpeg(header, read(index)):
+                if (
+                    self.name == "gpu"
+                    and max(box[2:]) <= _MOST_SHRINKING * self._size
+                    and _is_plain_jpeg(header, read(index))
+                ):
                     image = _Encoded(index, read(index), box)
                 else:
                     reduction = self._reduction(box) if header.format == "JPEG" else 1
@@ -141,16 +149,17 @@ class Pipeline(Dataset[_Sample]):
 
         assert batch.files is not None
         files = list(batch.files.split(list(batch.lengths.values())))
+        if device.type == "cuda":
+            # The decoder writes from a stream of its own, into memory that queued kernels may still read.
+            torch.cuda.current_stream(device).synchronize()
         try:
             decoded = decode_jpeg(files, ImageReadMode.RGB, device if device.type == "cuda" else "cpu")
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            for index in batch.lengths:
-                self._images.decode(index)  # Pillow names the file, if one is at fault.
-            raise UserError(
-                f"torchvision cannot decode a batch that Pillow can ({first_line(error)}); use data.pipeline=hybrid."
-            ) from error
+            # Pillow names a broken file. If there is none, an error would stop every resume at this step.
+            decoded = [pil_to_tensor(self._images.decode(index)) for index in batch.lengths]
+            log.warning("Pillow decodes the batches that torchvision refuses (%s).", first_line(error))
         return {index: image.to(device) for index, image in zip(batch.lengths, decoded, strict=True)}
 
 

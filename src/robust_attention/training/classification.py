@@ -125,7 +125,7 @@ class Classification(TaskModule):
         ways = [f"try data.pipeline={faster[self.pipeline.name]}"] if self.pipeline.name in faster else []
         if self.recipe.data.source == "files" and self.recipe.data.shorter_side is None:
             ways.append("pack and shrink the images with `robust-attention prepare`")
-        return "; or ".join([super().data_advice(), *ways])
+        return "; or ".join([super().data_advice(), *(f"{way}, which starts a new run" for way in ways)])
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         pixels, labels = batch

@@ -211,6 +211,10 @@ class TaskModule(LightningModule):
             checkpoint[WEIGHTS_KEYS["ema"]] = self.ema.module.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Or the start that saved it would decide, where this one's `compile` should.
+        fused = self.build_optimiser().defaults["fused"]
+        for group in checkpoint["optimizer_states"][0]["param_groups"]:
+            group["fused"] = fused
         parts = {"model.network": "raw"} | ({} if self.ema is None else {"ema.module": "ema"})
         checkpoint["state_dict"] = {
             f"{prefix}.{name}": tensor
