@@ -72,18 +72,23 @@ def test_the_other_tasks_are_analysed_on_their_own_data(task):
     assert found["scores"]["column_match"]["planted"]["mean"] == pytest.approx(1)
 
 
-@pytest.mark.parametrize("variant", ["softmax", "elliptical", "fourier", "rpc"])
+@pytest.mark.parametrize("variant", ["softmax", "elliptical", "fourier", "rpc", "scaled"])
 def test_the_recorded_weights_give_the_layers_output(variant):
     network = VisionTransformer(
         ViTShape(image_size=32, patch_size=8, width=12, depth=2, init="torch"), 2, {"name": variant}
     )
     images = torch.randn(1, 3, 32, 32)
+    for name, weight in network.named_parameters():
+        weight.data += 0.5 * ("alpha" in name)
     with torch.no_grad(), recording(network.eval()) as layers:
         last, _ = network.encode(images)
     for layer in layers:
-        torch.testing.assert_close(layer.weights() @ layer.v, layer.result.output)
+        torch.testing.assert_close(layer.weights() @ layer.values, layer.result.output)
     cosines = torch.cosine_similarity(last[0, :, None], last[0], dim=2)
     assert collapse(layers[1])["token_similarity"] == pytest.approx(((cosines.sum() - 17) / (17 * 16)).item(), abs=1e-5)
+    maps = layers[1].weights()[0]
+    distances = [(maps[one] - maps[other]).norm().item() for one, other in ((0, 1), (0, 2), (1, 2))]
+    assert collapse(layers[1])["head_distance"] == pytest.approx(sum(distances) / 3, abs=1e-5)
 
 
 @pytest.mark.parametrize(("name", "refusal"), [("vit_tiny_patch16_224", None), ("beit_base_patch16_224", "a bias")])
@@ -99,7 +104,7 @@ def test_a_timm_model(monkeypatch, name, refusal):
     monkeypatch.setattr(timm, "create_model", small)
     words = f"timm/{name}", f"data={class_folders(Path('images'), ['a'])}"
     if refusal:
-        assert refusal in mistake("analyze", *words)
+        assert refusal in mistake("analyze", *words, samples=2)
     else:
         assert [layer["tokens"] for layer in analysed(*words, layers="[1]")["layers"]] == [197]
 
@@ -142,7 +147,7 @@ def test_a_hugging_face_vision_encoder_and_one_that_is_no_transformer():
 
 
 def test_mistakes_are_named(narrow_run, trained_run):
-    assert "model.heads=4" in mistake("analyze", trained_run)
+    assert "model.patch_size=4" in mistake("analyze", trained_run)
     assert "from 0 to 1" in mistake("analyze", narrow_run, layers=2)
     assert "reads images" in mistake("analyze", narrow_run, data="absent")
     assert not Path("runs").exists()
@@ -154,6 +159,7 @@ def test_a_text_as_people_save_it_gives_the_same_passages():
     for name in ("clean", "windows"):
         found = Samples.at(Path(name), 4)
         assert [found.read(index) for index in range(found.available)] == ["a b\nc d\n", "e f g h\n"]
+    assert Samples.of_lines("one line", ["word " * 80], 4).available == 10
 
 
 def test_the_callback_logs_each_validation_and_changes_no_bit():

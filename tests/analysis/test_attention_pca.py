@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.analysis.attention_pca import Problem, train_attention_pca
+from robust_attention.analysis.attention_pca import Problem, experiment, train_attention_pca
 from tests.commands import mistake, read, run
 
 
@@ -23,6 +23,18 @@ def test_every_random_start_finds_the_principal_axis():
     distances = [one["squared_distance"] for one in found["distances"]]
     assert distances[-1] < distances[0] / 10
     assert Path("run/pca.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_vector_is_in_the_given_coordinates_and_oja_follows_its_equation():
+    found = train_attention_pca(Problem(spectrum=[1, 3, 1.5], lam=0.5), starts=1, steps=300)
+    assert [abs(x) for x in found["vector"]] == pytest.approx([0, 0.8165, 0], abs=1e-3)
+
+    problem, start = Problem(), torch.tensor([[0.1, 0.5, -0.4, 0.3, 0.7]], dtype=torch.float64)
+    w = torch.nn.functional.normalize(start * problem.sigma.sqrt())[0]
+    for _ in range(2000):  # for a time of 0.4, on a clock that runs 2λσ₁ = 3 times as fast
+        w = w + 3 * 0.0002 * (problem.sigma * w - (w @ (problem.sigma * w)) * w)
+    found = experiment._oja(problem, start, torch.tensor([0.4], dtype=torch.float64))[0, 0]
+    assert torch.cosine_similarity(found, w / problem.sigma.sqrt(), dim=0).item() == pytest.approx(1, abs=1e-5)
 
 
 def test_the_spiked_wishart_case():
@@ -74,6 +86,7 @@ def test_mistakes_are_named(words, message):
     assert message in mistake("pca", *words.split())
 
 
-def test_too_few_steps_are_said(capsys):
-    assert trained(steps=3)["converged_starts"] == 0
+@pytest.mark.parametrize("length", ["inf", 4])
+def test_too_few_steps_are_said(capsys, length):
+    assert trained(steps=3, prompt_length=length)["converged_starts"] == 0
     assert "raise steps" in capsys.readouterr().err

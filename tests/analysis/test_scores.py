@@ -13,7 +13,7 @@ from robust_attention.analysis.kernel_pca import KernelPca, Values
 from robust_attention.analysis.projection import projection_terms
 from robust_attention.analysis.similarity import Profile, similarities
 from robust_attention.analysis.tally import Tally
-from robust_attention.analysis.verdicts import verdict
+from robust_attention.analysis.verdicts import differences, verdict
 from robust_attention.errors import UserError
 
 SIGN_SAFE = ("linear_cka", "kernel_cka", "column_match", "subspace_overlap")
@@ -134,7 +134,8 @@ def test_large_keys_do_not_overflow_and_a_head_without_axes_fails_alone():
     k[0], k[1], k[2] = 60 * k[0] / k[0].norm(dim=1, keepdim=True), 100 * k[1], k[2, :1]
     found = head_scores(q, k, v)
     assert found["planted"]["subspace_overlap"].nan_to_num(-1).tolist() == pytest.approx([1, -1, -1, 1])
-    assert all(found["learned"][name].isfinite().all() for name in ("log10_full", "log10_short", "explained"))
+    assert {tuple(one["log10_full"].isnan().tolist()) for one in found.values()} == {(False, True, True, False)}
+    assert all(term.isfinite().all() for term in projection_terms(q, k, Values.plain(v)).values())
     spectra = gram_spectra(k)
     assert spectra["raw"][0, 0].item() == pytest.approx(3600 / math.sqrt(8) / math.log(10))
     assert all(spectrum.isfinite().all() for spectrum in spectra.values())
@@ -153,17 +154,20 @@ def test_a_tally_gives_students_interval_and_counts_failures():
 
 
 @pytest.mark.parametrize(
-    ("planted", "learned", "shuffled", "untrained", "text"),
+    ("score", "planted", "learned", "shuffled", "untrained", "margin", "text"),
     [
-        (0.02, 0.02, 0, 0, "cannot tell the planted case from chance"),
-        (0.5, 0.005, 0, 0, "at chance, within its interval"),
-        (0.5, -0.1, 0, 0, "further from the planted case than chance is"),
-        (-0.5, -0.1, 0, 0, "20.0% of the way to the planted case"),
-        (0.5, 0.1, 0.1, 0, "20.0% of the way to the planted case, but no nearer than shuffled values"),
-        (0.5, 0.1, 0, 0.2, "20.0% of the way to the planted case; the untrained model gets further"),
+        ("linear_cka", 0.02, 0.02, 0, 0, 0.01, "cannot tell the planted case from chance"),
+        ("linear_cka", -0.5, -0.5, 0, 0, 0.01, "cannot tell the planted case from chance"),
+        ("linear_cka", 0.5, 0.005, 0, 0, 0.01, "at chance"),
+        ("linear_cka", 0.5, 0.1, 0, 0, 0.3, "too few samples to say"),
+        ("linear_cka", 0.5, -0.1, 0, 0, 0.01, "further from the planted case than chance is"),
+        ("gamma_relative", -0.5, -0.1, 0, 0, 0.01, "20.0% ± 2.0% of the way to the planted case"),
+        ("optimal_cosine", 0.5, 0.1, 0.1, 0, 0.01, "20.0% ± 2.0% of the way to the planted case"),
+        ("linear_cka", 0.5, 0.1, 0.1, 0, 0.01, ", but no further than shuffled values"),
+        ("linear_cka", 0.5, 0.1, 0, 0.095, 0.01, ", but no further than the untrained model"),
     ],
 )
-def test_verdicts_where_chance_is_zero(planted, learned, shuffled, untrained, text):
-    means = {"planted": planted, "untrained": untrained, "untrained_gaussian": 0, "planted_minus_gaussian": planted}
-    means |= {"learned_minus_gaussian": learned, "learned_minus_shuffled": learned - shuffled}
-    assert verdict({name: {"mean": mean, "margin": 0.01} for name, mean in means.items()})["text"] == text
+def test_verdicts_where_chance_is_zero(score, planted, learned, shuffled, untrained, margin, text):
+    means = {"planted": planted, "learned": learned, "shuffled": shuffled, "untrained": untrained}
+    paired = differences(means | {"gaussian": 0, "untrained_gaussian": 0})
+    assert verdict(score, {name: {"mean": x, "margin": margin} for name, x in paired.items()})["text"].endswith(text)

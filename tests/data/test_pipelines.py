@@ -33,7 +33,7 @@ OPERATIONS = {
     "solarize_add": ([0, 99], 0),
     **dict.fromkeys(("brightness", "color", "contrast", "sharpness"), ([0.1, 1.0, 1.81], 0.05)),
     "rotate": ([-27.0, 13.0], 0.75),
-    **dict.fromkeys(("shear_x", "shear_y", "translate_x_rel", "translate_y_rel"), ([-0.27, 0.13], 0.3)),
+    **dict.fromkeys(("shear_x", "shear_y", "translate_x_rel", "translate_y_rel"), ([-0.27, 0.13], 0.75)),
 }
 
 

@@ -1,5 +1,6 @@
 """Analyses a model sample by sample, beside its untrained twin."""
 
+import logging
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -16,12 +17,14 @@ from robust_attention.analysis.recording import Layer
 from robust_attention.analysis.samples import Samples
 from robust_attention.analysis.specimens import Specimen, load_specimen
 from robust_attention.analysis.tally import Tally
-from robust_attention.analysis.verdicts import DIFFERENCES, JUDGED, verdict
+from robust_attention.analysis.verdicts import JUDGED, differences, verdict
 from robust_attention.data.subsets import fixed_order
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.options import distinct, require_integer
 from robust_attention.provenance import environment
+
+log = logging.getLogger(__name__)
 
 # The untrained model has its own keys, and so its own chance.
 _UNTRAINED = {"learned": "untrained", "gaussian": "untrained_gaussian"}
@@ -41,6 +44,8 @@ def analyze(
     specimen = checkpoint if isinstance(checkpoint, Specimen) else load_specimen(str(checkpoint))
     data = data if isinstance(data, Samples) else Samples.at(Path(data).expanduser(), specimen.tokens)
     chosen = fixed_order(data.available, "analysis", seed)[:samples].tolist()
+    if len(chosen) < samples:
+        log.warning("%s has only %d sample(s), of the %d asked for.", data.name, len(chosen), samples)
     untrained, sums = specimen.untrained(seed), _Sums()
     for index in tqdm(chosen, "samples", leave=False, disable=None, file=sys.stdout):
         inputs = specimen.encode(data.read(index))
@@ -72,7 +77,7 @@ def _choose(layers: int | Sequence[int] | None, depth: int) -> list[int]:
 def _advice_on_tokens(specimen: Specimen) -> str:
     if specimen.tokens is not None:
         return "raise tokens, or give a longer text, or a model with a longer context"
-    return "analyse a model with more patches or heads, as from model.patch_size=4 or model.heads=4"
+    return "analyse a model with more patches or heads, as from model.patch_size=4"
 
 
 class _Sums:
@@ -118,16 +123,18 @@ class _Sums:
         for (score, control), count in self._failed.items():
             whole["scores"][score][control]["failed"] = count
         for one in (whole, *found.values()):
-            one["verdicts"] = {score: verdict(one["scores"][score]) for score in JUDGED}
+            one["verdicts"] = {score: verdict(score, one["scores"][score]) for score in JUDGED}
         return {"heads_scored": self._heads, **whole, "layers": list(found.values())}
 
 
 def _controlled(trained: Layer, untrained: Layer, seed: int) -> dict[str, Scores]:
     def scores(layer: Layer, **options: Any) -> dict[str, Scores]:
-        return head_scores(layer.q[0], layer.k[0], layer.v[0], output=layer.result.output[0], seed=seed, **options)
+        return head_scores(layer.q[0], layer.k[0], layer.values[0], output=layer.result.output[0], seed=seed, **options)
 
     found = scores(trained)
     found |= {_UNTRAINED[name]: one for name, one in scores(untrained, controls=tuple(_UNTRAINED)).items()}
-    for one, other in DIFFERENCES:
-        found[f"{one}_minus_{other}"] = {score: found[one][score] - found[other][score] for score in JUDGED}
+    paired = {score: differences({control: one[score] for control, one in found.items()}) for score in JUDGED}
+    for score, by_name in paired.items():
+        for name, values in by_name.items():
+            found.setdefault(name, {})[score] = values
     return found

@@ -10,7 +10,9 @@ from robust_attention.errors import UserError
 
 Scores = dict[str, Tensor]
 
-CONTROLS = ("learned", "gaussian", "shuffled", "planted")
+CONTROLS = ("learned", "gaussian", "shuffled", "planted", "noisy")
+
+_NOISE_SHARE = 0.01
 
 
 def require_enough_tokens(k: Tensor, advice: str) -> None:
@@ -35,7 +37,7 @@ def head_scores(
 
     Args:
         q, k, v: one sample's, [H, N, D].
-        output: what the layer returned, if that is not softmax attention over all tokens.
+        output: what the layer returned, for one more loss. The others take softmax attention over all tokens.
         key_padding_mask: [N], true at padding.
     """
     if q.ndim != 3 or not q.shape == k.shape == v.shape:
@@ -46,27 +48,36 @@ def head_scores(
     require_enough_tokens(k, "give a longer sample")
 
     generator, pca = torch.Generator().manual_seed(seed), KernelPca(k)
-    noise = torch.randn(v.shape, generator=generator, dtype=v.dtype) * v.std((1, 2), keepdim=True)
+    noise = torch.randn(v.shape, generator=generator, dtype=v.dtype)
+    order = torch.randperm(v.shape[1], generator=generator)
     signs = 2 * torch.randint(2, v[:, :1].shape, generator=generator) - 1
-    candidates = {
-        "learned": Values.plain(v),
-        "gaussian": Values.plain(noise),
-        "shuffled": Values.plain(v[:, torch.randperm(v.shape[1], generator=generator)]),
-        "planted": pca.values._replace(matrix=pca.values.matrix * signs),
+    signed = pca.values._replace(matrix=pca.values.matrix * signs)
+    plain = {"learned": v, "gaussian": noise * v.std((1, 2), keepdim=True), "shuffled": v[:, order]}
+    # The values for the similarities, and those for the loss.
+    candidates = {name: (Values.plain(matrix),) * 2 for name, matrix in plain.items()} | {
+        "planted": (signed, pca.orthonormal_values),
+        "noisy": (_with_noise(signed, noise), _with_noise(pca.orthonormal_values, noise)),
     }
     expected, found = Profile(pca.values), {}
     for name in controls:
-        values, planted = candidates[name], name == "planted"
-        alike = similarities(Profile(values), expected)
-        loss = projection_terms(
-            q, k, pca.orthonormal_values if planted else values, output if name == "learned" else None
+        values, axes = candidates[name]
+        found[name] = (
+            similarities(Profile(values), expected) | pca.eigenvector_scores(values) | projection_terms(q, k, axes)
         )
-        scores = alike | pca.eigenvector_scores(values) | loss
-        found[name] = {
-            score: x.where(x.isfinite() & (pca.resolved | (score not in alike and not planted)), torch.nan)
-            for score, x in scores.items()
-        }
-    return found
+    if output is not None and "learned" in found:
+        found["learned"]["log10_full_own_output"] = projection_terms(q, k, Values.plain(v), output)["log10_full"]
+
+    # A head counts for all controls or for none, so that their means are over the same heads.
+    def sound(score: str) -> Tensor:
+        return pca.resolved & torch.stack([one[score] for one in found.values() if score in one]).isfinite().all(0)
+
+    return {name: {score: x.where(sound(score), torch.nan) for score, x in one.items()} for name, one in found.items()}
+
+
+def _with_noise(values: Values, noise: Tensor) -> Values:
+    matrix, log_scale = values.rescaled()
+    size = _NOISE_SHARE * matrix.square().mean(1, keepdim=True).sqrt()
+    return Values(matrix + size * noise, log_scale.expand_as(values.log_rows))
 
 
 def gram_spectra(k: Tensor) -> Scores:

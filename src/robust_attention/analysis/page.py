@@ -15,7 +15,11 @@ from robust_attention.robustness.report.html import data_url, plot_style, render
 Data = Mapping[str, Any]
 
 _COLOURS = dict(
-    zip(tables.CONTROL_TITLES, ("#1f77b4", "#555555", "#ff7f0e", "#2ca02c", "#d62728", "#e9a3a3"), strict=True)
+    zip(
+        tables.CONTROL_TITLES,
+        ("#1f77b4", "#555555", "#ff7f0e", "#2ca02c", "#98df8a", "#d62728", "#e9a3a3"),
+        strict=True,
+    )
 )
 _SPECTRA = {
     "raw": "raw",

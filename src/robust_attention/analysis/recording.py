@@ -36,6 +36,12 @@ class Layer:
     name: str = ""  # of its block
     tokens: Tensor | None = None  # that block's output, [B, N, C]
 
+    @property
+    def values(self) -> Tensor:
+        """What the weights are applied to: for Scaled attention, (I − S) v."""
+        applied = (self.product or {}).get("value")
+        return applied if applied is not None and applied.shape == self.v.shape else self.v
+
     def weights(self) -> Tensor:
         """[B, H, N, N]. A variant that never calls the library is taken to be linear in its values."""
         identity = torch.eye(self.k.shape[2]).to(self.v).expand(*self.k.shape[:2], -1, -1)

@@ -16,6 +16,11 @@ from robust_attention.files import read_text
 from robust_attention.vocabulary import split_lines
 
 
+def _in_parts(words: list[str], most: int) -> list[str]:
+    """Or a text without line breaks would be one passage."""
+    return [" ".join(words[start : start + most]) for start in range(0, len(words) or 1, most)]
+
+
 class Samples(NamedTuple):
     name: str
     available: int
@@ -31,10 +36,10 @@ class Samples(NamedTuple):
     def of_lines(cls, name: str, lines: Iterable[str], words: int) -> Self:
         """A passage is as many whole lines as hold that many words. A shorter text is one passage."""
         passages, pending, count = [], "", 0
-        for line in lines:
+        for line in (part for whole in lines for part in _in_parts(whole.split(), 2 * words)):
             if "\0" in line:  # UTF-16 without a byte-order mark is valid UTF-8.
                 raise UserError(f"{name} is not UTF-8 text; save it as UTF-8.")
-            pending, count = pending + " ".join(line.split()) + "\n", count + len(line.split())
+            pending, count = pending + line + "\n", count + len(line.split())
             if count >= words:
                 passages.append(pending.lstrip())
                 pending, count = "", 0

@@ -115,6 +115,10 @@ def _from_hf(checkpoint: str, tokens: int | None) -> Specimen:
     except UserError:
         raise
     except Exception as error:  # The Hub client's errors share no base class.
+        if "scaled_dot_product_attention" in str(error):
+            raise UserError(
+                f"{checkpoint} has attention of its own kind, which cannot be seen; {SUPPORTED}."
+            ) from error
         raise UserError(
             f"{checkpoint} cannot be loaded ({first_line(error)}); check its name and the network, and {SUPPORTED}."
         ) from error

@@ -10,6 +10,7 @@ CONTROL_TITLES = {
     "gaussian": "Gaussian",
     "shuffled": "shuffled",
     "planted": "planted",
+    "noisy": "planted + 1% noise",
     "untrained": "untrained",
     "untrained_gaussian": "its Gaussian",
 }
@@ -21,6 +22,8 @@ LOSS_TERMS = {
     "short_sign": "sign of the short loss",
     "log10_short_absolute": "log₁₀ short loss, each token's size",
     "log10_full": "log₁₀ full loss",
+    "log10_full_own_output": "the same, with the layer's own output",
+    "explained": "share of φ(q) explained",
 }
 
 
@@ -32,7 +35,8 @@ def figure(mean: float | None, margin: float | None = None) -> str:
 
 
 def _cells(by_control: Mapping[str, Any]) -> list[str]:
-    return [figure(by_control[control]["mean"], by_control[control]["margin"]) for control in CONTROL_TITLES]
+    found = (by_control.get(control) for control in CONTROL_TITLES)
+    return ["–" if one is None else figure(one["mean"], one["margin"]) for one in found]
 
 
 def score_rows(part: Mapping[str, Any]) -> list[list[str]]:
@@ -51,10 +55,8 @@ def failure_rows(analysis: Mapping[str, Any]) -> list[list[str]]:
     rows = [["layer", "head", "trained", "untrained"]]
     for layer in analysis["layers"]:
         for head in range(layer["heads"]):
-            counts = [
-                max(score[control]["failed"][head] for score in layer["by_head"].values() for control in controls)
-                for controls in (list(CONTROL_TITLES)[:4], list(CONTROL_TITLES)[4:])
-            ]
+            scores = layer["by_head"].values()
+            counts = [max(score[model]["failed"][head] for score in scores) for model in ("learned", "untrained")]
             if any(counts):
                 rows.append(
                     [str(layer["number"]), str(head), *(f"{count} of {analysis['samples']}" for count in counts)]

@@ -1,5 +1,6 @@
 """What a score says of the claim, once it is placed between chance and the planted case."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,38 +17,49 @@ JUDGED = {
     "gamma_absolute": "γ test, absolute",
     "gamma_relative": "γ test, relative",
     "eigenvector_residual": "eigenvector residual",
-    "explained": "share of φ(q) explained",
 }
-# Differences within each head and sample, which have narrower intervals than their two sides.
-DIFFERENCES = (("planted", "gaussian"), ("learned", "gaussian"), ("learned", "shuffled"))
 SMALLEST_GAP = 0.1
 
-_UNTRAINED_PLACE = ("untrained", "untrained_gaussian", "planted")
+_LOWER_IF_PLANTED = ("gamma_absolute", "gamma_relative", "eigenvector_residual")
+_BLIND_TO_ORDER = ("optimal_cosine", "optimal_cosine_max")
 
 
-def _excludes_zero(estimate: Mapping[str, Any]) -> bool:
-    return estimate["margin"] is not None and abs(estimate["mean"]) > estimate["margin"]
+def differences(by_control: Mapping[str, Any]) -> dict[str, Any]:
+    """Taken within each head and sample, so that they get intervals of their own."""
+    lead = by_control["learned"] - by_control["gaussian"]
+    return {
+        "planted_minus_gaussian": by_control["planted"] - by_control["gaussian"],
+        "learned_minus_gaussian": lead,
+        "learned_minus_shuffled": by_control["learned"] - by_control["shuffled"],
+        "lead_over_untrained": lead - (by_control["untrained"] - by_control["untrained_gaussian"]),
+    }
 
 
-def verdict(by_control: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def verdict(score: str, by_control: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """`position` is 0 at the Gaussian values and 1 at the planted ones."""
-    gap, lead, beyond_shuffling = (by_control[f"{one}_minus_{other}"] for one, other in DIFFERENCES)
-    if gap["mean"] is None or lead["mean"] is None:
+    sign = -1 if score in _LOWER_IF_PLANTED else 1
+
+    def clearly_ahead(name: str) -> bool:
+        mean, margin = by_control[name]["mean"], by_control[name]["margin"]
+        return margin is not None and sign * mean > margin
+
+    gap, lead = by_control["planted_minus_gaussian"], by_control["learned_minus_gaussian"]
+    if gap["mean"] is None:
         return {"tells": False, "position": None, "text": "failed on every head"}
-    if abs(gap["mean"]) < SMALLEST_GAP or (gap["margin"] is not None and not _excludes_zero(gap)):
+    if sign * gap["mean"] < SMALLEST_GAP:
         return {"tells": False, "position": None, "text": "cannot tell the planted case from chance"}
     position = lead["mean"] / gap["mean"]
-    if lead["margin"] is None:
-        text = "one sample gives no interval"
-    elif not _excludes_zero(lead):
-        text = "at chance, within its interval"
+    margin = math.inf if lead["margin"] is None else abs(lead["margin"] / gap["mean"])
+    if not clearly_ahead("planted_minus_gaussian") or margin > max(abs(position), SMALLEST_GAP):
+        text = "too few samples to say"
+    elif abs(position) <= margin:
+        text = "at chance"
     elif position < 0:
         text = "further from the planted case than chance is"
     else:
-        text = f"{position:.1%} of the way to the planted case"
-        if not (_excludes_zero(beyond_shuffling) and beyond_shuffling["mean"] / gap["mean"] > 0):
-            text += ", but no nearer than shuffled values"
-        untrained, its_chance, planted = (by_control[one]["mean"] for one in _UNTRAINED_PLACE)
-        if None not in (untrained, its_chance) and (untrained - its_chance) / (planted - its_chance) >= position:
-            text += "; the untrained model gets further"
+        text = f"{position:.1%} ± {margin:.1%} of the way to the planted case"
+        rivals = {"learned_minus_shuffled": "shuffled values"} if score not in _BLIND_TO_ORDER else {}
+        rivals["lead_over_untrained"] = "the untrained model"
+        if matched := [title for name, title in rivals.items() if not clearly_ahead(name)]:
+            text += f", but no further than {' or '.join(matched)}"
     return {"tells": True, "position": position, "text": text}

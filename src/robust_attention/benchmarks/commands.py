@@ -76,7 +76,8 @@ class _FedFromDevice(Classification):
     def train_dataloader(self) -> Any:
         batch, side = self.launch.batch.size, self.network.shape.image_size
         images = torch.randn(batch, 3, side, side, device=self.device)
-        return [(images, torch.arange(batch, device=self.device) % 2)] * self.order.steps_per_epoch
+        batches: Any = [(images, torch.arange(batch, device=self.device) % 2)] * self.order.steps_per_epoch
+        return torch.utils.data.DataLoader(batches, batch_size=None)
 
 
 def _train_from_device(setting: Setting) -> float:

@@ -59,7 +59,7 @@ def main(words: Sequence[str]) -> None:
     ]
     print(aligned(rows))
     print(f"The closed forms were {result['formulas']}.\nWrote pca.json and pca.png in {folder}.")
-    if (reached := result["converged_starts"]) not in (None, given["starts"]):
+    if (reached := result["converged_starts"]) < given["starts"]:
         log.warning(
             "Only %d of %d starts have converged in %d steps; raise steps.", reached, given["starts"], result["steps"]
         )

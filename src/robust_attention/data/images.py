@@ -78,7 +78,7 @@ class LabelledImages:
             name = self.source.name(int(self.positions[index]))
             raise UserError(
                 f"{name} cannot be read as an image ({cause}); replace it. "
-                "Removing a training image instead starts a new run."
+                "Removing it instead changes the data, so a training would be a new run."
             ) from error
 
     def take(self, indices: np.ndarray) -> Self:

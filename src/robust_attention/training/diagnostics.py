@@ -32,10 +32,8 @@ class Diagnostics(Callback):
         # A segmenter runs its layers once for each group of windows.
         first_calls = {id(layer.variant): layer for layer in reversed(self._layers)}
         for number, layer in enumerate(one for one in self._layers if first_calls[id(one.variant)] is one):
-            q, k, v, h = (
-                x[:_SAMPLES].flatten(0, 1).cpu().double() for x in (layer.q, layer.k, layer.v, layer.result.output)
-            )
-            terms = projection_terms(q, k, Values.plain(v), h)
+            q, k, v = (x[:_SAMPLES].flatten(0, 1).cpu().double() for x in (layer.q, layer.k, layer.values))
+            terms = projection_terms(q, k, Values.plain(v))
             figures = {name: terms[name] for name in _TERMS} | (layer.result.statistics or {})
             self.found |= {f"diagnostics/layer{number}/{name}": x.double().mean().item() for name, x in figures.items()}
         self._layers = []

@@ -19,6 +19,7 @@ _RISK_BATCHES, _DISTANCE_BATCHES = 100, 10
 _LENGTHS = tuple(2**power for power in range(2, 13))
 _CURVE_POINTS = 200
 _AT_THE_MINIMISER = 1e-3
+_ALIGNED = 0.995  # stands for convergence where the gradient is sampled
 
 
 def train_attention_pca(
@@ -45,11 +46,19 @@ def train_attention_pca(
         risk, margin = problem.closed_form_risk(mu), torch.zeros(starts)
     else:
         risk, margin = _mean_and_margin(torch.cat([sampled_risk(mu) for _ in range(_RISK_BATCHES)], 1))
-    figures = {"alignment": _alignment(mu), "norm": mu.norm(dim=1), "risk": risk, "risk_margin": margin, "vector": mu}
+    as_given = torch.tensor(problem.spectrum, dtype=torch.float64).argsort(descending=True, stable=True).argsort()
+    figures = {
+        "alignment": _alignment(mu),
+        "norm": mu.norm(dim=1),
+        "risk": risk,
+        "risk_margin": margin,
+        "vector": mu[:, as_given],
+    }
     each = [{name: values[number].tolist() for name, values in figures.items()} for number in range(starts)]
 
     best = problem.minimiser
     reached = ((mu.abs() - best).norm(dim=1) < _AT_THE_MINIMISER * best.norm()).sum().item()
+    aligned = (_alignment(mu) > _ALIGNED).sum().item()
     elapsed = torch.tensor([0, *rates], dtype=torch.float64).cumsum(0)[taken]
     return {
         **each[0],
@@ -57,7 +66,7 @@ def train_attention_pca(
         "problem": asdict(problem),
         "step": step,
         "steps": steps,
-        "converged_starts": reached if exact else None,
+        "converged_starts": reached if exact else aligned,
         "closed_form": {
             "applies": "exactly" if problem.has_closed_form else "to the infinite prompt",
             "norm": best.norm().item(),
@@ -88,7 +97,7 @@ def _schedule(problem: Problem, step: float | None, steps: int | None) -> tuple[
     elif require_number("step", step, "(0, inf)") >= limit:
         raise UserError(f"step={step:g} is too large to converge; give less than {limit:.4g}, or leave it out.")
     if steps is None:
-        steps = min(math.ceil(30 / (step * slowest)), _MOST_STEPS) if exact else _SAMPLED_STEPS
+        steps = math.ceil(30 / max(step * slowest, 30 / _MOST_STEPS)) if exact else _SAMPLED_STEPS
     return step, require_integer("steps", steps)
 
 

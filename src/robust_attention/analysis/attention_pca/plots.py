@@ -30,7 +30,14 @@ def picture(result: Mapping[str, Any]) -> bytes:
 
     lengths, squared, margin = (np.array([one[key] for one in result["distances"]]) for key in result["distances"][0])
     distance.errorbar(lengths, squared, margin, fmt="o-", ms=3, label="sampled, with 95% intervals")
-    distance.loglog(lengths, squared[0] * lengths[0] / lengths, color="black", ls="--", lw=1, label="∝ 1 / length")
+    distance.loglog(
+        lengths,
+        squared[0] * lengths[0] / lengths,
+        color="black",
+        ls="--",
+        lw=1,
+        label="∝ 1 / length, linear attention's rate",
+    )
     distance.set(xlabel="prompt length", ylabel="mean ‖finite − infinite output‖²")
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)

@@ -11,6 +11,7 @@ from torch import Tensor
 from robust_attention.errors import UserError
 from robust_attention.options import as_list, require_choice, require_integer, require_number
 
+_SANE = "[1e-12, 1e12]"  # beyond it, the risk's fourth powers leave float64
 _QUERIES = 16  # of each prompt; more would cost more than they steady the gradient
 
 
@@ -28,14 +29,14 @@ class Problem:
     wishart: int | None = None
 
     def __post_init__(self) -> None:
-        values = sorted(require_number("Each of spectrum", one, "(0, inf)") for one in as_list(self.spectrum))
+        values = sorted(require_number("Each of spectrum", one, _SANE) for one in as_list(self.spectrum))
         if len(values) < 2:
             raise UserError(f"spectrum is {self.spectrum}; give two eigenvalues or more, as in [3,1.5,1].")
         if math.isclose(values[-1], values[-2]):
             raise UserError(
                 f"The top eigenvalues are tied at {values[-1]:g}, so there is no first principal axis; raise one."
             )
-        require_number("lam", self.lam, "(0, inf)")
+        require_number("lam", self.lam, _SANE)
         require_choice("attention", self.attention, ("softmax", "linear"))
         if self.prompt_length != math.inf:
             require_integer("prompt_length (a number, or inf)", self.prompt_length, minimum=2)
