@@ -22,7 +22,7 @@ LOSS_TERMS = {
     "short_sign": "sign of the short loss",
     "log10_short_absolute": "log₁₀ short loss, each token's size",
     "log10_full": "log₁₀ full loss",
-    "log10_full_own_output": "the same, with the layer's own output",
+    "log10_full_own_output": "log₁₀ full loss of the layer's own output",
     "explained": "share of φ(q) explained",
 }
 

@@ -15,6 +15,7 @@ from robust_attention.robustness.report.document import (
     difference_text,
     mean_text,
     row_cost,
+    statistics_table,
 )
 from robust_attention.tables import aligned
 
@@ -30,9 +31,10 @@ def as_terminal(report: Report) -> str:
                 if entry := comparison.entry(row, *column):
                     lines.append([title, row.label, mean_text(row, entry).text, difference_text(entry).text])
                     title = ""
-        cost = cost_table(comparison)
         parts.append(f"{comparison.task}\n{aligned(lines)}")
-        parts.append(aligned([cost.head, *([cell.text for cell in row] for row in cost.rows)]))
+        for table in (statistics_table(comparison), cost_table(comparison)):
+            if table.rows:
+                parts.append(aligned([table.head, *([cell.text for cell in row] for row in table.rows)]))
     notes = {heading: texts for heading, texts in report.notes().items() if heading != "Protocols"}
     parts += ["\n  ".join([heading, *texts]) for heading, texts in notes.items()]
     return "\n\n".join(parts) + "\n"
