@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from robust_attention.errors import UserError
-from robust_attention.files import write_text
+from robust_attention.files import atomic_write, write_text
 
 _SUFFIXES = {"markdown": "md", "csv": "csv", "latex": "tex", "html": "html"}
 
@@ -36,6 +36,7 @@ def main(words: Sequence[str]) -> None:
     options = _parse(words)
     from robust_attention.robustness.report.document import Report
     from robust_attention.robustness.report.latex import as_latex
+    from robust_attention.robustness.report.overview import as_png
     from robust_attention.robustness.report.page import as_html
     from robust_attention.robustness.report.plain_formats import as_csv, as_markdown, as_terminal
 
@@ -52,4 +53,11 @@ def main(words: Sequence[str]) -> None:
         files = {options.out.expanduser() / f"report.{suffix}": name for name, suffix in _SUFFIXES.items()}
         for file, name in files.items():
             write_text(file, writers[name](report))
-        print(f"\nWrote {', '.join(map(str, files))}")
+        written, picture = list(files), options.out.expanduser() / "report.png"
+        if content := as_png(report):
+            with atomic_write(picture) as stream:
+                stream.write(content)
+            written.append(picture)
+        else:
+            picture.unlink(missing_ok=True)  # An earlier report's would pass for this one's.
+        print(f"\nWrote {', '.join(map(str, written))}")
