@@ -153,6 +153,8 @@ def test_a_sweep_file_runs_each_line_once_and_the_report_shows_the_shrinkage():
     assert {read(file)["training"]["step"] for file in Path("runs").rglob("results.json")} == {1}
     assert re.search(r"shrinkage_share\s+-+ +-+\s+rpc lam=9 +0\s+rpc lam=inf +0\s", run("report", "runs"))
 
+    assert Path("report/report.png").read_bytes().startswith(b"\x89PNG")
+
     assert "choose from ade20k" in mistake("train", sweep="absent")
     for bad in ("jobs: []", "job: [seed=1]", "jobs: [{seed: 1}]", "jobs: [", ""):
         Path("bad.yaml").write_text(bad)
