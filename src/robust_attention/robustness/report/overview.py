@@ -9,6 +9,7 @@ from robust_attention.robustness.report.document import Report, column_title
 from robust_attention.robustness.report.html import plot_style
 
 _PANELS_IN_A_ROW = 6
+_LABEL_WIDTH = 40
 
 
 def as_png(report: Report) -> bytes | None:
@@ -21,7 +22,9 @@ def as_png(report: Report) -> bytes | None:
     ]
     if not strips:
         return None
-    heights = [1 + 0.24 * len(comparison.rows) for comparison, _ in strips]
+    labels = {row: textwrap.fill(row.label, _LABEL_WIDTH) for comparison, _ in strips for row in comparison.rows}
+    lines = 1 + max(label.count("\n") for label in labels.values())
+    heights = [1 + (0.08 + 0.16 * lines) * len(comparison.rows) for comparison, _ in strips]
     with plot_style():
         figure = Figure(
             figsize=(3 + 1.7 * max(len(columns) for _, columns in strips), sum(heights)), layout="constrained"
@@ -29,9 +32,8 @@ def as_png(report: Report) -> bytes | None:
         parts = figure.subfigures(len(strips), 1, height_ratios=heights, squeeze=False)[:, 0]
         for part, (comparison, columns) in zip(parts, strips, strict=True):
             rows = [row for row in comparison.rows if row is not comparison.baseline]
-            part.supxlabel(
-                f"{comparison.task}: difference from {comparison.baseline.label}, with 95% intervals", size=9
-            )
+            title = f"{comparison.task}: difference from {comparison.baseline.label}, with 95% intervals"
+            part.supxlabel(title, size=9, wrap=True)
             panels = part.subplots(1, len(columns), sharey=True, squeeze=False)[0]
             for axes, column in zip(panels, columns, strict=True):
                 axes.axvline(0, color="0.5", linewidth=1)
@@ -42,7 +44,7 @@ def as_png(report: Report) -> bytes | None:
                         )
                 axes.set_title(textwrap.fill(column_title(*column), 22), size=8)
                 axes.spines[["top", "right"]].set_visible(False)
-            panels[0].set_yticks(range(len(rows)), [row.label for row in rows])
+            panels[0].set_yticks(range(len(rows)), [labels[row] for row in rows])
             panels[0].set_ylim(len(rows) - 0.5, -0.5)
         figure.savefig(content := io.BytesIO(), format="png", dpi=100)
     return content.getvalue()
