@@ -40,9 +40,9 @@ format: .venv/installed-dev
 hooks: .venv/installed-dev
 	$(BIN)/pre-commit install
 
-# DATA is a folder with ten classes of Tiny ImageNet; see docs/study.md.
+# DATA is a folder with ten classes of Tiny ImageNet; see docs/study.md. More threads would round differently.
 study: .venv/installed
-	$(BIN)/python train.py sweep=study "data.root=$(or $(DATA),$(error Give the data's folder as DATA=...))"
+	OMP_NUM_THREADS=1 $(BIN)/python train.py sweep=study "data.root=$(or $(DATA),$(error Give the data's folder as DATA=...))"
 	$(BIN)/robust-attention report runs/study --out report/study
 
 $(BIN)/python:
