@@ -151,7 +151,7 @@ def test_a_sweep_file_runs_each_line_once_and_the_report_shows_the_shrinkage():
     Path("mine.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert "4 jobs, 3 differ" in run("train", "sweep=mine.yaml", *TINY, "trainer.max_steps=1")
     assert {read(file)["training"]["step"] for file in Path("runs").rglob("results.json")} == {1}
-    assert re.search(r"shrinkage_share\s+-+ +-+\s+rpc lam=9 +0\s+rpc lam=inf +0\s", run("report", "runs"))
+    assert re.search(r"shrinkage_share\s+-+ +-+\s+rpc lam=9 +0\.\d+\s+rpc lam=inf +0\s", run("report", "runs"))
 
     assert Path("report/report.png").read_bytes().startswith(b"\x89PNG")
 

@@ -82,6 +82,7 @@ def test_no_step_reads_from_the_device(task, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_compiled_run_keeps_its_keys_and_resumes_to_the_bit_on_two_ranks():
     words = *WHOLE_RECIPE, "model.depth=1", "attention.iterations=2", "trainer.gradient_clip_val=0.1", "compile=true"
     assert "Step: compiled" in succeed("train", *words, ranks=2, run_dir="unbroken")

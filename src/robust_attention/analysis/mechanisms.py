@@ -15,14 +15,14 @@ from robust_attention.ops.rpc_reference import shrinkage_threshold, sweeps
 _REPLACED_SHARE = 1 / 8
 
 
+@torch.no_grad()
 def collapse(layer: Layer) -> dict[str, float]:
     """The mean cosine between a block's output tokens, and the mean L2 distance between two heads' weights."""
     assert layer.tokens is not None
     tokens = normalize(layer.tokens[0].double(), dim=1)
     found = {"token_similarity": (tokens.sum(0).square().sum() - len(tokens)) / (len(tokens) * (len(tokens) - 1))}
     if layer.k.shape[1] > 1:
-        with torch.no_grad():
-            found["head_distance"] = torch.pdist(layer.weights()[0].flatten(1).double()).mean()
+        found["head_distance"] = torch.pdist(layer.weights()[0].flatten(1).double()).mean()
     return {name: float(value) for name, value in (found | (layer.result.statistics or {})).items()}
 
 
