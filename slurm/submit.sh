@@ -13,7 +13,7 @@ here=$(dirname "${BASH_SOURCE[0]}")
 site=${ROBUST_ATTENTION_SITE:-$here/site.sh}
 if [ -n "${ROBUST_ATTENTION_SITE:-}" ] || [ -f "$site" ]; then
   # An editor on Windows leaves a carriage return in every value.
-  settings=$(sed '1s/^\xEF\xBB\xBF//; s/\r$//' "$site")
+  settings=$(sed '1s/^\xEF\xBB\xBF//; s/\r$//; s/\r/\n/g' "$site")
   set -a +u
   eval "$settings" >&2
   set +a -u

@@ -55,7 +55,7 @@ def test_a_sweep_goes_on_past_an_unexpected_error(monkeypatch, capsys):
 
 
 def test_nodes_and_gpus_are_set_once_and_the_site_gives_the_rest(submitted, monkeypatch):
-    Path("site.sh").write_bytes(b"\xef\xbb\xbfSITE_PARTITION=big\r\nSITE_MINUTES=90 # short\r\nSITE_ACCOUNT='a; b'\r\n")
+    Path("site.sh").write_bytes(b"\xef\xbb\xbfSITE_PARTITION=big\r\nSITE_MINUTES=90 # short\rSITE_ACCOUNT='a; b'\r\n")
     monkeypatch.setenv("ROBUST_ATTENTION_SITE", "site.sh")
     hardware = "trainer.accelerator=auto", "trainer.devices=4", "trainer.num_nodes=2"
     run("train", *SLURM, *hardware, "hydra.launcher.timeout_min=60", "hydra.launcher.additional_parameters.exclude=n7")

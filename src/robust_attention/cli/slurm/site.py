@@ -28,7 +28,7 @@ def site_environment(wanted: bool) -> Iterator[None]:
         yield
         return
     # An editor on Windows leaves a carriage return in every value.
-    script = """set -ae; eval "$(sed '1s/^\\xEF\\xBB\\xBF//; s/\\r$//' "$1")" >&2; env -0"""
+    script = """set -ae; eval "$(sed '1s/^\\xEF\\xBB\\xBF//; s/\\r$//; s/\\r/\\n/g' "$1")" >&2; env -0"""
     done = subprocess.run(["bash", "-c", script, str(file), file], capture_output=True)
     if done.returncode:
         cause = os.fsdecode(done.stderr).strip().rpartition("\n")[2] or f"exit status {done.returncode}"
