@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import torch
@@ -57,3 +58,6 @@ def test_a_sweep_pairs_each_variant_and_seed_with_its_parent():
     (first,) = Path("children").glob("digits/rpc-*/seed0")
     (other,) = Path("parents").glob("digits/rpc-*/seed1")
     assert "started from other weights" in mistake("train", *SHORT, init_from=other, run_dir=first)
+
+    (other / "status.json").write_text(json.dumps(read(other / "status.json") | {"total_steps": 9}))
+    assert "is at step 1 of 9. Let it finish" in mistake("train", *SHORT, init_from="parents", seed=1)

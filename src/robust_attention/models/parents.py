@@ -40,14 +40,8 @@ class Parent:
             model: Model = load_timm_vit(name)
             return cls(model, {"pretrained": name}, {"source": name, "weights": weights_hash(model.network)})
         path = Path(name).expanduser()
-        status = RunFolder(path).status()
-        if status and status["step"] < status["total_steps"]:
-            log.warning(
-                "init_from names an unfinished run: %s is at step %d of %d.",
-                path,
-                status["step"],
-                status["total_steps"],
-            )
+        if unfinished := _unfinished(path):
+            log.warning("%s", unfinished)
         file = checkpoint_file(path)
         content = read_checkpoint(file)
         model, run = model_from_checkpoint(content, file), content["run"]
@@ -68,6 +62,13 @@ class Parent:
         return {**attention, "share_qk": False} if keeps and len(plan.layers) < plan.depth else attention
 
 
+def _unfinished(path: Path) -> str | None:
+    status = RunFolder(path).status()
+    if status and status["step"] < status["total_steps"]:
+        return f"init_from names an unfinished run: {path} is at step {status['step']} of {status['total_steps']}."
+    return None
+
+
 def choose_parent(pattern: str, attention: Mapping[str, Any], seed: int) -> str:
     """Of a folder of runs or a glob, the run with this variant and seed; if several have, with these options too."""
     paths = [] if names_timm_model(pattern) else expand(pattern)
@@ -85,6 +86,8 @@ def choose_parent(pattern: str, attention: Mapping[str, Any], seed: int) -> str:
     ]
     for fitting in (list(theirs), alike):
         if len(fitting) == 1:
+            if unfinished := _unfinished(Path(fitting[0])):
+                raise UserError(f"{unfinished} Let it finish, or give init_from that run alone to take it as it is.")
             return fitting[0]
     which = f"attention={attention['name']} seed={seed}"
     if not theirs:
