@@ -1,7 +1,8 @@
 # Segmenter with each variant: 18 runs of 64 epochs. Each starts from sweep=imagenet's run of its variant and seed.
 shared:
   - task=ade20k
-  - init_from=runs/imagenet
+  - runs_root=runs/full
+  - init_from=${runs_root}/imagenet
   - seed=0,1,2
   - suite=corruptions
 jobs:

@@ -1,6 +1,7 @@
 # DeiT-tiny with each variant, all under one recipe and one initialisation: 18 runs of 300 epochs.
 shared:
   - task=imagenet
+  - runs_root=runs/full
   - model.init=torch
   - seed=0,1,2
   - suite=[imagenet_c,imagenet_a,imagenet_r,imagenet_o,patch_corruption,pgd,square]

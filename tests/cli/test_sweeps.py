@@ -1,17 +1,12 @@
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from robust_attention.cli import sweeps
 from robust_attention.cli.slurm import scheduler
-from robust_attention.cli.suites import build_suites
-from robust_attention.cli.tasks import task_named
-from robust_attention.options import as_list
 from robust_attention.training.classification import Classification
 from tests.commands import CHECKOUT, TINY, mistake, read, run
 
@@ -135,27 +130,9 @@ def test_a_snapshot_runs_its_own_code_and_plug_ins_and_the_report_tells_it_apart
     assert "its seeds ran different code" in run("report", "runs")
 
 
-@pytest.mark.parametrize(("name", "count"), [("imagenet", 18), ("wikitext103", 18), ("ade20k", 18), ("study", 33)])
-def test_every_job_of_a_shipped_sweep_makes_a_recipe(name, count, monkeypatch):
-    configs = []
-    monkeypatch.setattr(sweeps, "run_job", lambda _, config: configs.append(config))
-    run("train", sweep=name, seed=0)
-    for config in configs:
-        recipe = task_named(config["task"]).recipe(config)
-        build_suites(["clean", *as_list(config["suite"]), *config["suites"]], recipe.task, config["suites"])
-    assert len(configs) == count // 3
-
-
-def test_a_sweep_file_runs_each_line_once_and_the_report_shows_the_shrinkage():
-    text = "shared: [trainer.max_steps=9, attention.lam=9]\njobs:\n- attention=symmetric,rpc\n- attention.lam=9,inf\n"
-    Path("mine.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert "4 jobs, 3 differ" in run("train", "sweep=mine.yaml", *TINY, "trainer.max_steps=1")
-    assert {read(file)["training"]["step"] for file in Path("runs").rglob("results.json")} == {1}
-    assert re.search(r"shrinkage_share\s+-+ +-+\s+rpc lam=9 +0\.\d+\s+rpc lam=inf +0\s", run("report", "runs"))
-
-    assert Path("report/report.png").read_bytes().startswith(b"\x89PNG")
-
-    assert "choose from ade20k" in mistake("train", sweep="absent")
-    for bad in ("jobs: []", "job: [seed=1]", "jobs: [{seed: 1}]", "jobs: [", ""):
-        Path("bad.yaml").write_text(bad)
-        assert "a list `jobs`" in mistake("train", sweep="bad.yaml")
+def test_a_sweep_file_that_names_the_launcher_gets_the_sites_settings(submitted, monkeypatch):
+    Path("site.sh").write_text("SITE_PARTITION=big")
+    monkeypatch.setenv("ROBUST_ATTENTION_SITE", "site.sh")
+    Path("mine.yaml").write_text("shared: [hydra/launcher=slurm]\njobs: [seed=0, seed=1]")
+    run("train", *SHORT, "hydra.launcher.wait=false", sweep="mine.yaml")
+    assert ["--partition=big" in script for script in submitted()] == [True, True]

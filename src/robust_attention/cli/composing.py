@@ -39,9 +39,10 @@ class Composed(NamedTuple):
     sweep: str | None  # its name, with -m
     slurm: dict[str, Any] | None  # the `hydra.launcher.*` options, with hydra/launcher=slurm
 
-    @property
-    def title(self) -> str:
-        return " ".join(self.overrides)
+    def title_among(self, jobs: Sequence["Composed"]) -> str:
+        """What sets it apart in the sweep."""
+        own = [word for word in self.overrides if not all(word in other.overrides for other in jobs)]
+        return " ".join(own) or "the job"
 
 
 def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], None] | None = None) -> list[Composed]:
@@ -152,6 +153,6 @@ def _explain(error: Exception, name: str) -> str:
 def _suggest(key: str, name: str) -> str:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         defaults: Any = OmegaConf.to_container(hydra.compose(name))
-    keys = [known for known in flatten(defaults) if known != key]
+    keys = [known for known in (*flatten(defaults), "sweep") if known != key]
     close = [known for known in keys if known.endswith(f".{key}")] or difflib.get_close_matches(key, keys, 2)
     return f"try {' or '.join(close)}" if close else "see --help for the keys"

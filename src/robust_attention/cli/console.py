@@ -97,6 +97,7 @@ class Failures:
         """`shared` says that all ranks meet any bad input together."""
         self._failed = self._tried = 0
         self._shared = shared
+        self._last_cause = ""
 
     @contextmanager
     def attempt(self, job: str) -> Iterator[None]:
@@ -111,7 +112,9 @@ class Failures:
             if not expected:
                 traceback.print_exception(error)
             self._failed += 1
-            log.warning("%s: %s", job, describe(error) if isinstance(error, UserError | OSError) else explain(error))
+            cause = describe(error) if isinstance(error, UserError | OSError) else explain(error)
+            log.warning("%s: %s", job, "the same." if cause == self._last_cause else cause)
+            self._last_cause = cause
 
     def raise_any(self) -> None:
         if self._failed:

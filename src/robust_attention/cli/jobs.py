@@ -1,13 +1,11 @@
 """Runs one job of `train` or `eval`: in this process, as one of its ranks, or on ranks that it starts."""
 
 import importlib
-from typing import Any
 
+from robust_attention.cli.composing import Config
 from robust_attention.cli.supervisor import count_local_ranks, supervise
 from robust_attention.code_version import code_version
 from robust_attention.placement import Placement
-
-Config = dict[str, Any]
 
 _ENTRY_POINTS = {"train": ("train_job", "train"), "eval": ("eval_job", "evaluate")}
 

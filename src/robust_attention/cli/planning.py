@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from robust_attention.cli import eval_job, train_job
+from robust_attention.cli.composing import Config
 from robust_attention.cli.console import quieten_libraries
 from robust_attention.options import require_choice, require_integer
 from robust_attention.robustness.candidate import Candidate
@@ -16,8 +17,6 @@ from robust_attention.settings import canonical
 from robust_attention.training.devices import Devices, choose_precision
 from robust_attention.training.ownership import DivergedBefore, require_own_folder
 from robust_attention.training.resuming import branch_state
-
-Config = dict[str, Any]
 
 
 class Resources(NamedTuple):

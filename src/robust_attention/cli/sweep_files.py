@@ -1,8 +1,9 @@
 """`sweep=<name or file>`: several grids of jobs, kept in one file."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -11,33 +12,82 @@ from robust_attention.code_version import CONF
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import read_text
 
+Line = dict[str, str]  # each word, under its key
+
 _FORM = "it needs a list `jobs` and may have a list `shared`, each of lines such as attention=rpc seed=0,1"
 
 
-def grids(words: Sequence[str]) -> list[list[str]]:
-    """The words of each `-m` command that these stand for. The command line wins, then a job's line, then `shared`."""
+class Grid(NamedTuple):
+    words: list[str]  # of one command
+    line: Line | None  # the words that a sweep file gives this grid alone
+
+
+def grids(words: Sequence[str]) -> list[Grid]:
+    """The commands that these words stand for. The command line wins, then a job's line, then `shared`."""
     named = [word.partition("=")[2] for word in words if word.startswith("sweep=")]
     own = [word for word in words if not word.startswith("sweep=")]
     if not named or {"-h", "--help"} & set(words):
-        return [own]
+        return [Grid(own, None)]
     if len(named) > 1:
         raise UserError("sweep is given twice; give one.")
-    shared, jobs = _read(named[0])
-    own = [word for word in own if word not in ("-m", "--multirun")]
-    return [["-m", *{word.partition("=")[0]: word for word in (*shared, *job, *own)}.values()] for job in jobs]
+    shared, lines = _read(named[0])
+    given = _by_key((word for word in own if word not in ("-m", "--multirun")), "The command")
+    if "attention" in given and any("attention" in line for line in lines):
+        lines = _narrowed(lines, shared, _variants(given))
+        del given["attention"]
+    return [Grid(["-m", *(shared | line | given).values()], line) for line in lines]
 
 
-def _read(name: str) -> tuple[list[str], list[list[str]]]:
+def _variants(line: Line) -> list[str]:
+    return line.get("attention", "").partition("=")[2].split(",")
+
+
+def _narrowed(lines: list[Line], shared: Line, chosen: list[str]) -> list[Line]:
+    """A line keeps its options for its own variants. A variant that no line names runs under `shared` alone."""
+    theirs = [_variants(shared | line) for line in lines]
+    kept = [[name for name in chosen if name in names] for names in theirs]
+    new = [name for name in chosen if not any(name in names for names in theirs)]
+    pairs = [*zip(lines, kept, strict=True), ({}, new)]
+    return [line | {"attention": f"attention={','.join(names)}"} for line, names in pairs if names]
+
+
+def _by_key(words: Iterable[str], where: object) -> Line:
+    line: Line = {}
+    for word in words:
+        if line.setdefault(key := word.partition("=")[0], word) != word:
+            raise UserError(f"{where} has both {line[key]} and {word}; keep one, or sweep them as {key}=a,b.")
+    return line
+
+
+def _read(name: str) -> tuple[Line, list[Line]]:
     shipped = group_choices("sweep")
     file = CONF / "sweep" / f"{name}.yaml" if name in shipped else Path(name).expanduser()
     if not file.is_file():
         raise UserError(f"There is no sweep '{name}'; choose from {', '.join(shipped)}, or give a YAML file.")
     try:
-        match yaml.safe_load(read_text(file)):
-            case {"jobs": [_, *_] as jobs, **rest} if rest.keys() <= {"shared"}:
-                shared = rest.get("shared") or []
-                if isinstance(shared, list) and all(isinstance(line, str) for line in (*shared, *jobs)):
-                    return shlex.split(" ".join(shared)), [shlex.split(job) for job in jobs]
-    except (yaml.YAMLError, ValueError) as error:
+        content = yaml.safe_load(text := read_text(file))
+    except yaml.YAMLError as error:
         raise UserError(f"{file} cannot be read ({first_line(error)}); {_FORM}.") from error
+    match content:
+        case {"jobs": [_, *_] as jobs, **rest} if rest.keys() <= {"shared"}:
+            if (top := yaml.compose(text, yaml.SafeLoader)) and len(top.value) > len(content):
+                raise UserError(f"{file} has `jobs` or `shared` twice, and YAML would drop the first; join them.")
+            if isinstance(common := rest.get("shared") or [], list):
+                lines = [_by_key(_words(entry, file), file) for entry in jobs]
+                for word in (word for line in lines for word in line.values() if word.startswith("hydra/launcher")):
+                    raise UserError(f"{file} has {word} on a job's line; a sweep has one, so move it to `shared`.")
+                return _by_key((word for entry in common for word in _words(entry, file)), file), lines
     raise UserError(f"{file} is no sweep; {_FORM}.")
+
+
+def _words(entry: Any, file: Path) -> list[str]:
+    try:
+        words = shlex.split(entry) if isinstance(entry, str) else []
+    except ValueError as error:
+        raise UserError(f"{file} has the entry {entry}, whose quotes do not match; close them.") from error
+    if not words or not all("=" in word or word.startswith("~") for word in words):
+        raise UserError(
+            f"{file} has the entry '{entry}', which is no line of key=value words; "
+            "write it so, and inside [ ] quote one that has commas."
+        )
+    return words

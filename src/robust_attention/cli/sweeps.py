@@ -1,39 +1,72 @@
 """From the configs that Hydra composed to jobs, run here or on SLURM."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-from robust_attention.cli.composing import Composed, compose
+from robust_attention.cli.composing import Composed, Config, compose
 from robust_attention.cli.console import Failures
 from robust_attention.cli.jobs import run_job
 from robust_attention.cli.slurm.site import site_environment
-from robust_attention.cli.sweep_files import grids
-from robust_attention.errors import UserError
+from robust_attention.cli.sweep_files import Grid, grids
+from robust_attention.errors import UserError, explain
 
 log = logging.getLogger(__name__)
 
 
 def run_command(command: str, words: Sequence[str]) -> None:
-    with site_environment(wanted="hydra/launcher=slurm" in words):
-        composed = [job for grid in grids(words) for job in compose(command, grid, partial(run_job, command))]
-        composed = [job._replace(sweep=composed[0].sweep) for job in composed]
-        if not composed:  # It was --help, or another of Hydra's launchers has run the jobs.
+    listing, words = _asks_for_jobs(words)
+    found = grids(words)
+    with site_environment(wanted="hydra/launcher=slurm" in found[0].words):
+        by_grid = [compose(command, grid.words, None if listing else partial(run_job, command)) for grid in found]
+        if not by_grid[0]:  # It was --help, or another of Hydra's launchers has run the jobs.
             return
-        jobs = distinct_jobs(command, composed) if composed[0].sweep else composed
-        if jobs[0].slurm is not None:
+        first = by_grid[0][0]
+        composed = [job._replace(sweep=first.sweep) for jobs in by_grid for job in jobs]
+        jobs = distinct_jobs(command, composed) if first.sweep else composed
+        if command == "train" and found[0].line is not None:
+            _check_lines(found, by_grid, jobs)
+        if listing:
+            print("\n".join(shlex.join(job.overrides) for job in jobs))
+        elif first.slurm is not None:
             from robust_attention.cli.slurm.submission import submit
 
             submit(command, jobs)
-        elif jobs[0].sweep is None:
-            run_job(command, jobs[0].config)
+        elif first.sweep is None:
+            run_job(command, first.config)
         else:
             failures = Failures()
             for job in jobs:
-                with failures.attempt(job.title):
+                with failures.attempt(job.title_among(jobs)):
                     run_job(command, job.config)
             failures.raise_any()
+
+
+def _asks_for_jobs(words: Sequence[str]) -> tuple[bool, Sequence[str]]:
+    """Hydra's `--cfg job` shows one config; of a sweep, it lists the jobs. Also gives the words that are left."""
+    if any(word in ("-m", "--multirun") or word.startswith("sweep=") for word in words):
+        for place, word in enumerate(words):
+            if word == "--cfg=job":
+                return True, [*words[:place], *words[place + 1 :]]
+            if word in ("-c", "--cfg") and list(words[place + 1 : place + 2]) == ["job"]:
+                return True, [*words[:place], *words[place + 2 :]]
+    return False, words
+
+
+def _check_lines(found: list[Grid], by_grid: list[list[Composed]], jobs: list[Composed]) -> None:
+    """A mistake on a file's last line should not wait until the others have trained."""
+    from robust_attention.cli.train_job import check_options
+
+    for job in jobs:
+        try:
+            check_options(job.config)
+        except UserError as error:
+            raise UserError(f"Nothing was started. {job.title_among(jobs)}: {explain(error)}") from error
+    options = [{f"attention.{option}" for job in own for option in _options_of(job.config)} for own in by_grid]
+    for line, own in zip((grid.line or {} for grid in found), options, strict=True):
+        for key in line.keys() & set().union(*options) - own:
+            raise UserError(f"No variant of the line '{' '.join(line.values())}' has {key}; move it to one that has.")
 
 
 def distinct_jobs(command: str, composed: list[Composed]) -> list[Composed]:
@@ -66,7 +99,7 @@ def _with_own_options(composed: list[Composed]) -> list[Composed]:
     return jobs
 
 
-def _options_of(config: dict[str, Any]) -> set[str]:
+def _options_of(config: Config) -> set[str]:
     from robust_attention.attention.registry import variant_class, variant_options
     from robust_attention.plugins import load_plugins
 

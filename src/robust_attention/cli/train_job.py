@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from robust_attention.attention import AttentionPlan
 from robust_attention.cli.composing import Config
@@ -62,13 +62,22 @@ def train(config: Config) -> None:
     )
 
 
+def check_options(config: Config) -> tuple[Any, list[Any]]:
+    """The recipe and the suites. No data is read."""
+    load_plugins(config["plugins"])
+    recipe = task_named(config["task"]).recipe(config)
+    suites = build_suites(["clean", *as_list(config["suite"])], recipe.task, config["suites"])
+    if config["suites"]:  # The options of other suites are checked too, since `eval` will take them from here.
+        build_suites(list(config["suites"]), recipe.task, config["suites"])
+    return recipe, suites
+
+
 def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
     """Writes nothing but caches, and resolves `config` in place. `devices` are those of another machine."""
     quieten_libraries()
     _resolve_paths(config)
-    load_plugins(config["plugins"])
+    recipe, suites = check_options(config)
     task = task_named(config["task"])
-    recipe = task.recipe(config)
     logger = from_options(LoggerOptions, "logger", config["logger"])
     shared = ("seed", "batch_size", "max_device_batch", "checkpoint_minutes", "keep_every", "activation_checkpointing")
     launch = Launch(
@@ -82,9 +91,6 @@ def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
     plan = recipe.shape.plan(recipe.attention)
     for variant in plan.variants(recipe.shape.site) if launch.devices.device.type != "meta" else ():
         variant.describe(launch.devices.device, launch.devices.dtype)  # A back end that cannot run here says so now.
-    suites = build_suites(["clean", *as_list(config["suite"])], recipe.task, config["suites"])
-    if config["suites"]:  # The options of other suites are checked too, since `eval` will take them from here.
-        build_suites(list(config["suites"]), recipe.task, config["suites"])
 
     parent = _load_parent(config, plan)
     if parent is not None:

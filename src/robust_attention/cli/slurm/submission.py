@@ -73,13 +73,13 @@ def _plan_all(command: str, composed: list[Composed]) -> list[_Job]:
     jobs: dict[str, _Job] = {}
     gpus: dict[str | None, bool] = {}
     for one in composed:
-        options = SlurmOptions.read(one.slurm or {})
+        options, title = SlurmOptions.read(one.slurm or {}), one.title_among(composed)
         if options.partition not in gpus:
             gpus[options.partition] = scheduler.has_gpus(options.partition)
         try:
             parts = plan(command, one.config, gpus[options.partition])
         except UserError as error:
-            raise UserError(f"Nothing was submitted. {_title(one, composed)}: {explain(error)}") from error
+            raise UserError(f"Nothing was submitted. {title}: {explain(error)}") from error
         for part in parts:
             part = part._replace(config=with_imported_plugins(part.config))
             if "%" in str(part.folder.absolute()):
@@ -90,22 +90,16 @@ def _plan_all(command: str, composed: list[Composed]) -> list[_Job]:
                 else {key: part.config[key] for key in ("checkpoint", "weights", "suite", "suites", "seed", "data")}
             )
             name = f"{command}-{digest([str(part.folder.resolve()), what], 10)}"
-            job = jobs.setdefault(name, _Job(name, _title(one, composed), options, []))
+            job = jobs.setdefault(name, _Job(name, title, options, []))
             if job.parts and (job.parts[0].identity, job.parts[0].resources) != (part.identity, part.resources):
                 raise UserError(
-                    f"Nothing was submitted. '{job.title}' and '{_title(one, composed)}' would share {part.folder}; "
+                    f"Nothing was submitted. '{job.title}' and '{title}' would share {part.folder}; "
                     "leave run_dir out, or vary it, as in 'run_dir=runs/${attention.name}-${seed}'."
                 )
             job.parts.append(part)
     if not any(gpus.values()) and composed[0].config["trainer"]["accelerator"] == "auto":
         log.warning("SLURM lists no GPUs there, so the jobs run on CPUs.")
     return list(jobs.values())
-
-
-def _title(job: Composed, composed: list[Composed]) -> str:
-    """What sets it apart in the sweep."""
-    own = [word for word in job.overrides if not all(word in other.overrides for other in composed)]
-    return " ".join(own) or "the job"
 
 
 def _state(job: _Job, queue: dict[str, scheduler.Queued]) -> tuple[str, str]:

@@ -65,6 +65,12 @@ class Comparison:
         self.scores = self._find_scores()
         named = (row for name in _USUAL_BASELINES for row in self.rows if _variant(row) == name)
         self.baseline = next(named, self.rows[0])
+        # Rows that had as good a claim to be the baseline, until the user chooses.
+        self.rival_baselines = [
+            row
+            for row in self.rows
+            if row is not self.baseline and not row.weights and _variant(row) == _variant(self.baseline)
+        ]
 
     def choose_baseline(self, wanted: str) -> bool:
         """By a row's label, a run's folder, a variant, or `key=value` words. False if no row fits."""
@@ -74,7 +80,8 @@ class Comparison:
         if len(fitting) > 1:
             labels = "; ".join(row.label for row in fitting)
             raise UserError(f"The baseline '{wanted}' fits several rows ({labels}); give one of those labels.")
-        self.baseline = fitting[0] if fitting else self.baseline
+        if fitting:
+            self.baseline, self.rival_baselines = fitting[0], []
         return bool(fitting)
 
     def entry(self, row: Row, score: Score, metric: str) -> Entry | None:

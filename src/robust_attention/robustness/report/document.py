@@ -214,6 +214,8 @@ def _code_of(results: dict[str, Any]) -> list[str]:
 
 
 def _warnings(comparison: Comparison) -> Iterator[str]:
+    if comparison.rival_baselines:
+        yield f"Several rows could be the baseline, and {comparison.baseline.label} came first; choose with --baseline."
     for row in comparison.rows:
         code = {run.results["seed"]: _code_of(run.results) for run in row.one_run_per_seed()}
         if len({one for versions in code.values() for one in versions}) > 1:
