@@ -4,6 +4,7 @@ They are forked from a server that has done the imports, which take longer than 
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -22,7 +23,7 @@ _CONTEXT.set_forkserver_preload(["robust_attention.cli.planning", "sklearn.datas
 class Blow(NamedTuple):
     """At `place`, when the run has taken `step` steps: a signal to the rank and its workers, or else an error."""
 
-    place: str  # "batch", "validation" or "save"
+    place: str  # "batch", "validation" or "save"; or "nan", which spoils the loss instead
     step: int
     signal: int | None = signal.SIGKILL
     rank: int | None = None  # None: every rank
@@ -62,7 +63,13 @@ def _arm(blow):
             os.fsync = lambda _: strike()
         write(file, checkpoint)
 
-    if blow.place == "save":
+    def spoilt(module, batch, loss=Classification.loss):
+        value, extras = loss(module, batch)
+        return value + (math.nan if module.global_step == blow.step else 0), extras
+
+    if blow.place == "nan":
+        Classification.loss = spoilt
+    elif blow.place == "save":
         checkpointing.write_checkpoint = save
     else:
         before("loss" if blow.place == "batch" else "validation_step")

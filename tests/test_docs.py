@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from tests.commands import CHECKOUT
 from tests.processes import succeed
@@ -31,6 +33,24 @@ def test_a_pages_commands_succeed(page):
     Path("examples").symlink_to(CHECKOUT / "examples")
     for words in commands(page):
         assert succeed(*words), words
+
+
+def snippets(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return [block for block in blocks if not re.match(r"# .*needs", block)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_a_pages_python_prints_its_result(page, capsys):
+    for snippet in snippets(page):
+        exec(snippet, {})
+        assert capsys.readouterr().out
+
+
+def test_the_readme_states_the_python_versions_that_pip_accepts():
+    accepted = SpecifierSet(tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["requires-python"])
+    first, *_, last = accepted.filter(f"3.{minor}" for minor in range(30))
+    assert f"Python {first} to {last}" in PAGES[0].read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -106,7 +106,8 @@ def test_budgets_stand_side_by_side_with_the_worst_case_at_each(trained_run):
     words = "suite=[fgsm,pgd,noise]", "suites.pgd.eps=[2/255,4/255]", "suites.pgd.steps=5", "suites.pgd.samples=50"
     printed = run("eval", *words, checkpoint=trained_run, run_dir="run")
     run("eval", "suites.fgsm.protocol=normalised", suite="fgsm", checkpoint=trained_run, run_dir="run")
-    assert [one["protocol"]["eps"] for one in records("run", "pgd")] == [2 / 255, 4 / 255]
+    protocols = [one["protocol"] for one in records("run", "pgd")]
+    assert [(one["eps"], one["steps"]) for one in protocols] == [(2 / 255, 5), (4 / 255, 5)]
     assert [one["protocol"]["space"] for one in records("run", "fgsm")] == ["pixel", "normalised"]
 
     (worst,) = (one for one in records("run", "worst_case") if one["samples"] == 50)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -64,3 +66,5 @@ def test_scores_fall_and_do_not_depend_on_batches_or_workers(trained_run):
         assert found["metrics"].keys() == {"top1", "top5"}
     assert "corruptions (generated)" in printed
     assert "ImageNet-C" not in printed
+    assert "not comparable with those on published files" in printed
+    assert re.search(r" 600 +top-1", printed), "The count is printed: 60 images in each of 10 cells."

@@ -11,7 +11,19 @@ from robust_attention.attention import variant_names
 from robust_attention.errors import UserError
 from robust_attention.placement import Placement
 from robust_attention.runs import RunFolder
-from tests.commands import CHECKOUT, TINY, TINY_LM, TINY_SEGMENTER, command_line, read, run, run_process, stored, suites
+from tests.commands import (
+    CHECKOUT,
+    TINY,
+    TINY_LM,
+    TINY_SEGMENTER,
+    WHOLE_RECIPE,
+    command_line,
+    read,
+    run,
+    run_process,
+    stored,
+    suites,
+)
 from tests.layouts import corpus, scene_folders
 from tests.processes import Blow, launch, succeed
 
@@ -83,6 +95,12 @@ def test_one_ranks_error_stops_all_and_is_the_one_recorded(place):
     assert codes == [1, 1]
     assert (printed.count("Traceback"), printed.count("ZeroDivisionError: planted")) == (1, 1)
     assert read("run/status.json")["error"] == "ZeroDivisionError: planted"
+
+
+def test_a_non_finite_loss_on_one_rank_stops_all_and_leaves_the_last_good_checkpoint():
+    codes, printed = launch("train", *WHOLE_RECIPE, ranks=2, blow=Blow("nan", 4, rank=1), run_dir="run")
+    assert (codes, printed.count("non-finite by step 5")) == ([1, 1], 1)
+    assert (read("run/status.json")["state"], stored("run")["global_step"]) == ("diverged", 4)
 
 
 def test_srun_gives_the_device_count_and_a_wrong_one_is_one_line():

@@ -69,3 +69,11 @@ def test_a_failure_of_wandb_does_not_cost_the_run(monkeypatch, capsys):
     assert "W&B failed" in capsys.readouterr().err
     assert read("run/status.json")["state"] == "finished"
     assert "val/top1" in Path("run/logs/version_0/metrics.csv").read_text()
+
+
+def test_a_job_that_crashes_is_closed_as_failed_and_the_next_has_its_own_run():
+    blow = Blow("batch", 2, None)
+    assert launch("train", "-m", *WHOLE_RECIPE, *OFFLINE, "seed=0,1", blow=blow).codes == [1]
+    crashed, whole = sorted(Path("runs").glob("digits/*/seed*"))
+    assert [[end.exit_code for end in sent(folder, "exit")] for folder in (crashed, whole)] == [[1], [0]]
+    assert sent(crashed, "run")[0].run_id != sent(whole, "run")[0].run_id
