@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from robust_attention.attention import registry
+from robust_attention.robustness.suites import base
 from tests.commands import TINY, run
 
 
@@ -39,6 +42,21 @@ def _isolated(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins(monkeypatch):
+    """What a test registers ends with it. Calling this is like starting another process."""
+    variants, suites = dict(registry._variants), dict(base._suites)
+
+    def start_afresh():
+        monkeypatch.setattr(registry, "_variants", dict(variants))
+        monkeypatch.setattr(base, "_suites", {name: dict(by_task) for name, by_task in suites.items()})
+        for name in [name for name in sys.modules if name.startswith("robust_attention_plugin_")]:
+            del sys.modules[name]
+
+    start_afresh()
+    return start_afresh
 
 
 _SAMPLES = (

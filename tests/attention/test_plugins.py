@@ -1,13 +1,10 @@
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from robust_attention import load_model
-from robust_attention.attention import registry
 from robust_attention.errors import UserError
-from robust_attention.robustness.suites import base
 from tests.commands import CHECKOUT, TINY, TINY_LM, TINY_SEGMENTER, mistake, records, run, run_process, suites
 from tests.layouts import corpus, scene_folders
 
@@ -16,20 +13,8 @@ GATED = "plugins=gated.py", "attention=gated"
 
 
 @pytest.fixture(autouse=True)
-def forget(monkeypatch):
-    """Copies the examples here. Calling it is like starting another process."""
-    variants, known_suites = dict(registry._variants), dict(base._suites)
-
-    def start_afresh():
-        monkeypatch.setattr(registry, "_variants", dict(variants))
-        monkeypatch.setattr(base, "_suites", {name: dict(by_task) for name, by_task in known_suites.items()})
-        for name in [name for name in sys.modules if name.startswith("robust_attention_plugin_")]:
-            del sys.modules[name]
-
+def _examples():
     shutil.copytree(CHECKOUT / "examples", ".", dirs_exist_ok=True)
-    start_afresh()
-    yield start_afresh
-    start_afresh()
 
 
 def edit(name, old, new):
@@ -58,9 +43,9 @@ def test_every_rank_and_worker_knows_the_plug_ins():
     assert suites("run")["faded"]["samples"] == 359
 
 
-def test_a_checkpoint_names_its_plug_in_and_never_runs_it(forget):
+def test_a_checkpoint_names_its_plug_in_and_never_runs_it(forget_plugins):
     assert "gated.py" in run("train", *SHORT, *GATED, run_dir="run").splitlines()[-1]
-    forget()
+    forget_plugins()
     assert "add plugins=<path to gated.py>" in mistake("eval", checkpoint="run")
     with pytest.raises(UserError, match="never runs code by itself"):
         load_model("run")
@@ -68,22 +53,22 @@ def test_a_checkpoint_names_its_plug_in_and_never_runs_it(forget):
     assert load_model("run", plugins="gated.py").network.plan.name == "gated"
 
 
-def test_scores_of_edited_code_stand_apart(forget, capsys):
+def test_scores_of_edited_code_stand_apart(forget_plugins, capsys):
     run("train", *SHORT, *GATED, run_dir="run")
     edit("gated.py", ".sigmoid()", ".tanh()")
-    forget()
+    forget_plugins()
     assert "1 scored" in run("eval", "plugins=gated.py", checkpoint="run")
     assert "The code of 'gated' has changed" in capsys.readouterr().err
     assert ["edited_variant" in one["protocol"] for one in records("run")] == [False, True]
 
 
-def test_a_suites_options_and_code_keep_its_scores_apart(forget, trained_run):
+def test_a_suites_options_and_code_keep_its_scores_apart(forget_plugins, trained_run):
     def score(*words):
         return run("eval", "plugins=faded.py", "suite=faded", *words, checkpoint=trained_run, run_dir="scores")
 
     assert ["1 scored" in score(*words) for words in ([], [], ["suites.faded.share=0.5"])] == [True, False, True]
     edit("faded.py", "colours.mean(0)", "0 * colours")
-    forget()
+    forget_plugins()
     score()
     first, _, black = (one["metrics"]["top1"] for one in records("scores"))
     assert black < 20 < first
