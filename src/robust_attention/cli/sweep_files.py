@@ -64,19 +64,27 @@ def _read(name: str) -> tuple[Line, list[Line]]:
     file = CONF / "sweep" / f"{name}.yaml" if name in shipped else Path(name).expanduser()
     if not file.is_file():
         raise UserError(f"There is no sweep '{name}'; choose from {', '.join(shipped)}, or give a YAML file.")
+    shared, jobs = _entries(file)
+    lines = [_by_key(_words(entry, file), file) for entry in jobs]
+    launchers = [word for line in lines for word in line.values() if word.startswith("hydra/launcher")]
+    if launchers:
+        raise UserError(f"{file} has {launchers[0]} on a job's line; a sweep has one, so move it to `shared`.")
+    return _by_key((word for entry in shared for word in _words(entry, file)), file), lines
+
+
+def _entries(file: Path) -> tuple[list[Any], list[Any]]:
+    """Those of `shared`, and those of `jobs`."""
+    text = read_text(file)
     try:
-        content = yaml.safe_load(text := read_text(file))
+        content = yaml.safe_load(text)
     except yaml.YAMLError as error:
         raise UserError(f"{file} cannot be read ({first_line(error)}); {_FORM}.") from error
     match content:
         case {"jobs": [_, *_] as jobs, **rest} if rest.keys() <= {"shared"}:
             if (top := yaml.compose(text, yaml.SafeLoader)) and len(top.value) > len(content):
                 raise UserError(f"{file} has `jobs` or `shared` twice, and YAML would drop the first; join them.")
-            if isinstance(common := rest.get("shared") or [], list):
-                lines = [_by_key(_words(entry, file), file) for entry in jobs]
-                for word in (word for line in lines for word in line.values() if word.startswith("hydra/launcher")):
-                    raise UserError(f"{file} has {word} on a job's line; a sweep has one, so move it to `shared`.")
-                return _by_key((word for entry in common for word in _words(entry, file)), file), lines
+            if isinstance(shared := rest.get("shared") or [], list):
+                return shared, list(jobs)
     raise UserError(f"{file} is no sweep; {_FORM}.")
 
 

@@ -26,7 +26,8 @@ def run_command(command: str, words: Sequence[str]) -> None:
         composed = [job._replace(sweep=first.sweep) for jobs in by_grid for job in jobs]
         jobs = distinct_jobs(command, composed) if first.sweep else composed
         if command == "train" and found[0].line is not None:
-            _check_lines(found, by_grid, jobs)
+            _check_jobs(jobs)
+            _check_lines(found, by_grid)
         if listing:
             print("\n".join(shlex.join(job.overrides) for job in jobs))
         elif first.slurm is not None:
@@ -54,7 +55,7 @@ def _asks_for_jobs(words: Sequence[str]) -> tuple[bool, Sequence[str]]:
     return False, words
 
 
-def _check_lines(found: list[Grid], by_grid: list[list[Composed]], jobs: list[Composed]) -> None:
+def _check_jobs(jobs: list[Composed]) -> None:
     """A mistake on a file's last line should not wait until the others have trained."""
     from robust_attention.cli.train_job import check_options
 
@@ -63,9 +64,14 @@ def _check_lines(found: list[Grid], by_grid: list[list[Composed]], jobs: list[Co
             check_options(job.config)
         except UserError as error:
             raise UserError(f"Nothing was started. {job.title_among(jobs)}: {explain(error)}") from error
+
+
+def _check_lines(found: list[Grid], by_grid: list[list[Composed]]) -> None:
+    """An option that only another line's variant has would be left out without a word."""
     options = [{f"attention.{option}" for job in own for option in _options_of(job.config)} for own in by_grid]
     for line, own in zip((grid.line or {} for grid in found), options, strict=True):
-        for key in line.keys() & set().union(*options) - own:
+        foreign = set().union(*options) - own
+        if key := next((key for key in line if key in foreign), None):
             raise UserError(f"No variant of the line '{' '.join(line.values())}' has {key}; move it to one that has.")
 
 

@@ -23,7 +23,7 @@ from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.robustness.records import ScoreBook
 from robust_attention.robustness.scorer import Scorer
-from robust_attention.robustness.suites import trials_of
+from robust_attention.robustness.suites import Suite, trials_of
 from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import Trial
 from robust_attention.runs import RunFolder
@@ -62,7 +62,7 @@ def train(config: Config) -> None:
     )
 
 
-def check_options(config: Config) -> tuple[Any, list[Any]]:
+def check_options(config: Config) -> tuple[Any, list[Suite]]:
     """The recipe and the suites. No data is read."""
     load_plugins(config["plugins"])
     recipe = task_named(config["task"]).recipe(config)
