@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Self
 
 from robust_attention.errors import UserError
@@ -14,6 +15,62 @@ MEETING_FILE = "ROBUST_ATTENTION_MEETING_FILE"
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cores_per_rank(ranks_per_node: int) -> int:
+    """This rank's share of its node's cores.
+
+    srun may have bound each of its tasks to a share already, so there the count comes from SLURM.
+    """
+    env = os.environ
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks == 1:
+        return usable_cores() // ranks_per_node
+    if per_task := env.get("SLURM_CPUS_PER_TASK"):
+        # A task that runs torchrun holds several ranks.
+        ranks_per_task = ranks_per_node * int(env.get("SLURM_STEP_NUM_NODES", 1)) // tasks
+        return int(per_task) // max(ranks_per_task, 1)
+    if per_gpu := env.get("SLURM_CPUS_PER_GPU"):
+        return int(per_gpu)
+    return min(usable_cores(), int(env.get("SLURM_CPUS_ON_NODE") or usable_cores()) // ranks_per_node)
+
+
+class RankTimeout(UserError):
+    """A rank gave up waiting for the others. They are out of step, so no further job can use them."""
+
+
+@dataclass(frozen=True)
+class Timeout:
+    """A limit on how long a rank waits for the others, which an environment variable sets in seconds."""
+
+    variable: str
+    default_seconds: int
+
+    def read(self) -> timedelta:
+        text = os.environ.get(self.variable) or str(self.default_seconds)
+        if not re.fullmatch(r"[1-9][0-9]{0,7}", text):
+            raise UserError(f"{self.variable} is {text!r}; give a whole number of seconds, from 1 to 99999999.")
+        return timedelta(seconds=int(text))
+
+    def error(self, rank: int) -> RankTimeout:
+        return RankTimeout(
+            f"Rank {rank} timed out after waiting {self.read().total_seconds():.0f} s for the other ranks. "
+            f"If one of them hangs, run the job again; if it is only slow, raise {self.variable}."
+        )
+
+
+# For Gloo's connections, once every rank has started.
+CONNECT_TIMEOUT = Timeout("ROBUST_ATTENTION_CONNECT_TIMEOUT", 2 * 60)
+# For the ranks to start, and for the collectives of training. One rank may be compiling, or saving a checkpoint.
+STEP_TIMEOUT = Timeout("ROBUST_ATTENTION_STEP_TIMEOUT", 30 * 60)
+# For work that each rank does alone. Under an attack, one rank's images may take hours longer than another's.
+WORK_TIMEOUT = Timeout("ROBUST_ATTENTION_WORK_TIMEOUT", 12 * 60 * 60)
+
+
+def check_timeouts() -> None:
+    """Refuse a bad value now, rather than at the first wait that uses it."""
+    for timeout in (CONNECT_TIMEOUT, STEP_TIMEOUT, WORK_TIMEOUT):
+        timeout.read()
 
 
 @dataclass(frozen=True)

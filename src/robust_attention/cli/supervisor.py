@@ -17,11 +17,16 @@ import yaml
 from robust_attention import stopping
 from robust_attention.errors import ReportedElsewhere, UserError
 from robust_attention.options import require_integer
-from robust_attention.placement import MEETING_FILE, Placement, usable_cores
+from robust_attention.placement import MEETING_FILE, STEP_TIMEOUT, Placement, check_timeouts, usable_cores
 from robust_attention.plugins import with_imported_plugins
 
 # For the others to report and to close their logs, after one rank has failed.
 _GRACE_SECONDS = 20
+# By name, since Windows has no SIGKILL.
+_SIGNAL_HINTS = {
+    "SIGKILL": "; if memory ran out, lower max_device_batch or data.workers",
+    "SIGABRT": f"; if NCCL timed out above, a rank hung or needs a higher {STEP_TIMEOUT.variable}",
+}
 
 
 def count_local_ranks(trainer: Any) -> tuple[int, int]:
@@ -44,6 +49,7 @@ def supervise(command: str, config: dict[str, Any], per_node: int, nodes: int) -
             f"trainer.num_nodes={nodes} needs something to start the other nodes; use hydra/launcher=slurm, srun or "
             "torchrun, or run this on each node with MASTER_ADDR and NODE_RANK set."
         )
+    check_timeouts()
     job = yaml.safe_dump({"command": command, "config": with_imported_plugins(config)}).encode() + b"\0"
     first = _own_node(nodes) * per_node if nodes > 1 else 0
     ranks: list[subprocess.Popen[bytes]] = []
@@ -62,7 +68,7 @@ def supervise(command: str, config: dict[str, Any], per_node: int, nodes: int) -
             for rank in ranks:
                 rank.kill()
                 rank.communicate()
-    _raise_for(codes, first)
+    _raise_for(codes, first, nodes)
 
 
 def _own_node(nodes: int) -> int:
@@ -100,13 +106,13 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
     return codes
 
 
-def _raise_for(codes: list[int | None], first: int) -> None:
+def _raise_for(codes: list[int | None], first: int, nodes: int) -> None:
     for rank, code in enumerate(codes, first):
         if code is not None and code < 0 and not stopping.received():
-            hint = "; if memory ran out, lower max_device_batch or data.workers" * (code == -signal.SIGKILL)
-            raise UserError(f"Rank {rank} was killed by {signal.Signals(-code).name}{hint}. Run it again to go on.")
-    if 1 in codes and first:
-        raise UserError("The job failed. If the cause is not above, it is in the first node's output.")
+            name = signal.Signals(-code).name
+            raise UserError(f"Rank {rank} was killed by {name}{_SIGNAL_HINTS.get(name, '')}. Run it again to go on.")
+    if 1 in codes and nodes > 1:
+        raise UserError("The job failed. If the cause is not above, it is in another node's output.")
     if 1 in codes:
         raise ReportedElsewhere("It failed, as said above.")
     stopped = [code - 128 for code in codes if code is not None and code - 128 in stopping.SIGNALS]

@@ -1,6 +1,5 @@
 """Data loaders, and how many workers they get."""
 
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from robust_attention.options import require_integer
-from robust_attention.placement import usable_cores
+from robust_attention.placement import cores_per_rank
 from robust_attention.stopping import leave_signals_to_parent
 
 _MOST_WORKERS = 16
@@ -19,9 +18,7 @@ def count_workers(workers: int | str, device: torch.device, processes: int) -> i
     """`auto` shares this machine's cores among its `processes`. A model on the CPU needs them itself."""
     if workers != "auto":
         return require_integer("data.workers (a number, or auto)", workers, minimum=0)
-    # srun may have bound this rank to its own share already.
-    own = os.environ.get("SLURM_CPUS_PER_TASK") if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
-    share = int(own) if own else usable_cores() // processes
+    share = cores_per_rank(processes)
     return min(_MOST_WORKERS, share // 4 if device.type == "cpu" else max(share - 1, 1))
 
 

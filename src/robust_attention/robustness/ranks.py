@@ -1,9 +1,10 @@
 """The processes that share a job."""
 
+import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import cache
 from typing import Any, Self, TypeVar
 
@@ -11,27 +12,55 @@ import torch
 from torch import distributed
 
 from robust_attention import stopping
-from robust_attention.errors import ReportedElsewhere, UserError, explain
+from robust_attention.errors import ReportedElsewhere, UserError, explain, first_line
+from robust_attention.placement import CONNECT_TIMEOUT, STEP_TIMEOUT, WORK_TIMEOUT, Timeout
 
 T = TypeVar("T")
 
 
-@cache
-def _cpu_group(world: object) -> Any:
-    """Talking through it never waits for a GPU, and it fails at once when a rank dies.
-
-    So it can be patient: under an attack, one rank's images may take hours longer than another's.
-    """
-    return distributed.new_group(backend="gloo", timeout=timedelta(days=7))
-
-
 @contextmanager
-def _talking() -> Iterator[Any]:
+def connecting_gloo(rank: int) -> Iterator[None]:
+    """Turn a failure to make a Gloo group into one line. Each rank prints its own, as it cannot tell the others."""
     try:
-        yield _cpu_group(distributed.group.WORLD)
+        yield
     except RuntimeError as error:
         if stopping.received():
             raise stopping.Stopped(stopping.received()) from error
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or "unset"
+        raise UserError(
+            f"Rank {rank} cannot connect to the other ranks through Gloo ({first_line(error)}); set "
+            f"GLOO_SOCKET_IFNAME (now {interface}) to a network interface that links the nodes, as `ip link` lists "
+            f"them. On a slow network, raise {CONNECT_TIMEOUT.variable}."
+        ) from error
+
+
+def cpu_group() -> Any:
+    """The Gloo group beside the default one, which the first call connects.
+
+    Its collectives never wait for a GPU, and fail at once when a rank dies.
+    """
+    return _cpu_group_of(distributed.group.WORLD)
+
+
+@cache
+def _cpu_group_of(world: object) -> Any:
+    with connecting_gloo(distributed.get_rank()):
+        return distributed.new_group(backend="gloo", timeout=CONNECT_TIMEOUT.read())
+
+
+@contextmanager
+def _collective(timeout: Timeout) -> Iterator[Any]:
+    """Yield the Gloo group for one collective, and explain its failure."""
+    group, limit, start = cpu_group(), timeout.read(), time.monotonic()
+    group.set_timeout(limit)
+    try:
+        yield group
+    except RuntimeError as error:
+        if stopping.received():
+            raise stopping.Stopped(stopping.received()) from error
+        # Gloo raises the same class for a timeout and for a closed connection.
+        if time.monotonic() - start >= limit.total_seconds():
+            raise timeout.error(distributed.get_rank()) from error
         raise ReportedElsewhere("Another rank has failed.") from error
 
 
@@ -62,7 +91,7 @@ class Ranks:
         except (UserError, OSError) as error:
             problem = explain(error)
         gathered: list[Any] = [None] * self.count
-        with _talking() as group:
+        with _collective(WORK_TIMEOUT) as group:
             distributed.all_gather_object(gathered, (result, problem), group)
         for rank, (_, problem) in enumerate(gathered):
             if problem:
@@ -84,6 +113,6 @@ class Ranks:
         """Of each value, over the ranks. Cheap enough for every step."""
         found = torch.tensor(values, dtype=torch.int64)
         if self.count > 1:
-            with _talking() as group:
+            with _collective(STEP_TIMEOUT) as group:
                 distributed.all_reduce(found, distributed.ReduceOp.MAX, group)
         return found.tolist()

@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,7 +12,12 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, TorchEl
 from torch import Tensor, distributed
 
 from robust_attention import stopping
-from robust_attention.placement import MEETING_FILE, Placement
+from robust_attention.errors import UserError, first_line
+from robust_attention.placement import CONNECT_TIMEOUT, MEETING_FILE, STEP_TIMEOUT, Placement, check_timeouts
+from robust_attention.robustness.ranks import connecting_gloo, cpu_group
+
+# NCCL's watchdog aborts the process, so it waits longer: where Gloo is waiting too, our one line comes first.
+_NCCL_MARGIN = timedelta(minutes=1)
 
 
 @contextmanager
@@ -23,19 +29,54 @@ def joined(placement: Placement | None, trainer: Mapping[str, Any]) -> Iterator[
     if not distributed.is_initialized():
         _join(placement, trainer)
     atexit.unregister(distributed.destroy_process_group)
-    yield
+    try:
+        yield
+    except RuntimeError as error:
+        # On CPUs, DDP's own collectives go through Gloo, whose timeout has no class of its own.
+        if "gloo" in str(error) and "Timed out waiting" in str(error):
+            raise STEP_TIMEOUT.error(placement.rank) from error
+        raise
     # Not after an error, when it would wait for ranks that never come.
     atexit.register(distributed.destroy_process_group)
 
 
 def _join(placement: Placement, trainer: Mapping[str, Any]) -> None:
+    check_timeouts()
     os.environ.update(placement.variables() | placement.meeting_point())
     on_gpus = trainer.get("accelerator") != "cpu" and torch.cuda.is_available()
-    meeting = f"file://{os.environ[MEETING_FILE]}" if MEETING_FILE in os.environ else "env://"
     with stopping.ending_at_once():
-        distributed.init_process_group(
-            "nccl" if on_gpus else "gloo", meeting, rank=placement.rank, world_size=placement.ranks
-        )
+        members: dict[str, Any] = {
+            "store": _rendezvous(placement),
+            "rank": placement.rank,
+            "world_size": placement.ranks,
+        }
+        if on_gpus:
+            distributed.init_process_group("nccl", timeout=STEP_TIMEOUT.read() + _NCCL_MARGIN, **members)
+        else:
+            with connecting_gloo(placement.rank):
+                distributed.init_process_group("gloo", timeout=CONNECT_TIMEOUT.read(), **members)
+            world: Any = distributed.group.WORLD
+            world.set_timeout(STEP_TIMEOUT.read())
+        cpu_group()
+
+
+def _rendezvous(placement: Placement) -> distributed.Store:
+    """The job's store, once every rank has reached it. A late rank then does not count against the connect timeout."""
+    env, limit = os.environ, STEP_TIMEOUT.read()
+    url = f"file://{env[MEETING_FILE]}" if MEETING_FILE in env else "env://"
+    try:
+        store, _, _ = next(distributed.rendezvous(url, placement.rank, placement.ranks, timeout=limit))
+        store.set_timeout(limit)
+        store = distributed.PrefixStore("robust_attention", store)
+        store.set(f"started/{placement.rank}", "")
+        store.wait([f"started/{rank}" for rank in range(placement.ranks)], limit)
+    except RuntimeError as error:
+        place = env.get(MEETING_FILE) or f"MASTER_ADDR={env['MASTER_ADDR']} MASTER_PORT={env['MASTER_PORT']}"
+        raise UserError(
+            f"Rank {placement.rank} did not meet the other ranks at {place} ({first_line(error)}); check that all "
+            f"{placement.ranks} have started and can use it. If some start late, raise {STEP_TIMEOUT.variable}."
+        ) from error
+    return store
 
 
 def cluster_plugins() -> list[Any]:
