@@ -45,6 +45,7 @@ def test_a_resumed_run_keeps_its_id_and_sends_each_step_once():
     launch("train", *WHOLE_RECIPE, *OFFLINE, ranks=2, blow=Blow("validation", 6, signal.SIGTERM), run_dir="run")
     succeed("train", *WHOLE_RECIPE, *OFFLINE, ranks=2, run_dir="run")
     assert [start.run_id for start in sent("run", "run") if start.display_name] == [read("run/wandb.json")["id"]] * 3
+    assert [start.resume for start in sent("run", "run") if start.display_name] == [True] * 3
     assert [row["trainer/global_step"] for row in history("run") if "train/loss" in row] == list(range(1, 10))
     assert [row["trainer/global_step"] for row in history("run") if "val/top1" in row] == [3, 6, 9]
 

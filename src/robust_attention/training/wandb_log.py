@@ -86,12 +86,14 @@ class WandbLog(CsvLog):
             "name": "/".join(self.folder.resolve().parts[-2:]),
             "dir": self.folder.resolve(),  # W&B's service may have started in another folder.
             "settings": wandb.Settings(quiet=True, **known),
+            # Offline too: `wandb sync` then appends each restart's file to the run, instead of replacing it.
+            "resume": "allow",
             # Where the run began, it goes on.
             **{key: self._state.get(key) for key in ("id", *self._place)},
         }
         if not self._offline:
             try:
-                self._run = wandb.init(resume="allow", **arguments)
+                self._run = wandb.init(**arguments)
             except Exception as error:
                 log.warning("W&B cannot be reached (%s); it logs offline, for `wandb sync`.", first_line(error))
         self._run = self._run or wandb.init(mode="offline", **arguments)
