@@ -1,4 +1,6 @@
+import eagerpy
 import foolbox
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from robust_attention import load_model
 from robust_attention.cli.suites import build_suites
 from robust_attention.data.splits import ImageData
 from robust_attention.models import ImageClassifier
-from robust_attention.robustness.attacks import gradient
+from robust_attention.robustness.attacks import gradient, libraries
 from robust_attention.robustness.attacks.runner import NORMS, AttackRunner
 from robust_attention.robustness.attacks.target import Target
 from robust_attention.robustness.candidate import Candidate
@@ -65,6 +67,33 @@ def test_fgsm_and_pgd_agree_with_foolbox(subject, batch):
         # A gradient within rounding of zero may take either sign.
         assert ((ours - expected).abs() < 1e-6).float().mean() > 0.999
         assert torch.equal(subject.model(ours).argmax(1), subject.model(expected).argmax(1))
+
+
+def test_sld_gives_foolboxs_images_and_sends_no_gradient_to_numpy(subject, batch, monkeypatch):
+    theirs = foolbox.attacks.SparseL1DescentAttack(quantile=0.99, rel_stepsize=0.2, steps=10)
+    expected = theirs(foolbox.PyTorchModel(subject.model, (0, 1), "cpu"), *batch, epsilons=40)[1]
+    widths, quantile = [], np.quantile
+    monkeypatch.setattr(np, "quantile", lambda a, q, axis: widths.append(a.shape[1]) or quantile(a, q, axis))
+    ours = libraries.sparse_l1_descent(Target(subject.model, *batch, []), 40, steps=10, step_size=0.2, quantile=0.99)
+    assert torch.equal(ours, expected)
+    assert widths == [2] * 10
+
+
+@pytest.mark.parametrize("quantile", [0, 0.3, 0.5, 0.99, 0.9999])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_slds_step_is_foolboxs_on_awkward_gradients(quantile):
+    generator = torch.Generator().manual_seed(0)
+    gradients = torch.randn(6, 3, 9, 9, generator=generator)
+    images = torch.randint(0, 5, gradients.shape, generator=generator) / 4
+    gradients[1] = gradients[1].round()
+    gradients[2] = 0
+    gradients[3] = 1 + torch.randperm(243, generator=generator).view(3, 9, 9) * 2.0**-23  # neighbouring floats
+    gradients[4, 0, 0, 0], images[4, 0, 0, 0] = torch.nan, 1
+    gradients[5, 0, 0, 0], images[5, 0, 0, 0] = torch.inf, 0.5
+    expected = foolbox.attacks.SparseL1DescentAttack(quantile=quantile).normalize(
+        eagerpy.astensor(gradients), x=eagerpy.astensor(images), bounds=foolbox.types.Bounds(0, 1)
+    )
+    assert torch.equal(libraries._sparse_direction(gradients, images, (0, 1), quantile), expected.raw)
 
 
 @pytest.mark.parametrize("name", QUICK)

@@ -1,10 +1,12 @@
 """Attacks that Foolbox and pyautoattack carry out."""
 
 import logging
+import math
 import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -34,9 +36,37 @@ def _run_foolbox(attack: Any, target: Target, radius: float) -> tuple[Tensor, Te
         return attack(model, target.images, target.labels, epsilons=radius)
 
 
+def _row_quantiles(rows: Tensor, quantile: float) -> Tensor:
+    """`np.quantile(rows, quantile, axis=1)`, with the selection done on the rows' device.
+
+    NumPy gets only the two values that each quantile lies between, so that it rounds as it would on the whole row.
+    """
+    position = (rows.shape[1] - 1) * quantile
+    below = math.floor(position)
+    top = rows.topk(rows.shape[1] - below, sorted=False).values
+    neighbours = top.topk(min(2, top.shape[1]), largest=False).values
+    quantiles = torch.from_numpy(np.quantile(neighbours.cpu().numpy(), position - below, axis=1)).to(rows.device)
+    return quantiles.masked_fill(top.isnan().any(1), torch.nan)
+
+
+def _sparse_direction(gradients: Tensor, images: Tensor, bounds: tuple[float, float], quantile: float) -> Tensor:
+    """The signs of each image's largest gradients, scaled to an L1 norm of 1. A pixel cannot move past a bound."""
+    blocked = torch.where(gradients < 0, images == bounds[0], images == bounds[1]) & ~gradients.isnan()
+    rows = gradients.masked_fill(blocked, 0).flatten(1)
+    sizes = rows.abs()
+    signs = torch.where(sizes >= _row_quantiles(sizes, quantile)[:, None], rows.sign(), 0)
+    return (signs / signs.abs().sum(1, keepdim=True).clamp(min=1)).view(gradients.shape)
+
+
 def sparse_l1_descent(target: Target, radius: float, *, steps: int, step_size: float, quantile: float) -> Tensor:
     """Tramèr and Boneh, arXiv:1904.13000. `step_size` is a share of `radius`."""
     attack = _foolbox().attacks.SparseL1DescentAttack(quantile=quantile, rel_stepsize=step_size, steps=steps)
+
+    def normalize(gradients: Any, *, x: Any, bounds: tuple[float, float]) -> Any:
+        return type(gradients)(_sparse_direction(gradients.raw, x.raw, bounds, quantile))
+
+    # Foolbox's own step copies every gradient to the host, and takes its quantile on one core.
+    attack.normalize = normalize
     return _run_foolbox(attack, target, radius)[1].detach()
 
 
