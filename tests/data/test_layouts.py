@@ -2,6 +2,7 @@ import gzip
 import os
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,6 +43,57 @@ def test_a_hub_name_goes_to_the_datasets_library(files, tmp_path):
     layouts.parquet(tmp_path / "someone/imagenet", *files)
     train, validation = ImageData(root="hf:someone/imagenet").for_training()
     assert (len(train), len(validation), validation.classes) == (9, 6, WNIDS)
+
+
+def converted_splits():
+    """Of the sets named `pictures`, in the cache of `datasets`."""
+    return sorted(file.stem.removeprefix("pictures-") for file in Path("cache").rglob("pictures-*.arrow"))
+
+
+@pytest.fixture
+def hub_set(files, tmp_path, monkeypatch):
+    """`hf:pictures`, whose card lists its splits as on the Hub. `datasets` is offline, with an empty cache."""
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    root = layouts.parquet(tmp_path / "pictures", *files)
+    splits = "[{name: train, num_examples: 9}, {name: validation, num_examples: 6}]"
+    (root / "README.md").write_text(f"---\ndataset_info:\n  splits: {splits}\n---\n")
+    return root
+
+
+def test_a_hub_set_is_fetched_one_split_at_a_time_and_then_read_offline(hub_set):
+    import datasets
+
+    expected = content(ImageData(root="hf:pictures").validation())
+    assert (len(expected), converted_splits()) == (6, ["validation"])
+    hub_set.rename("away")
+    assert content(ImageData(root="hf:pictures").validation()) == expected
+    with pytest.raises(UserError, match="check the name and the network"):
+        ImageData(root="hf:pictures").for_training()
+    Path("away").rename(hub_set)
+    assert list(map(len, ImageData(root="hf:pictures").for_training())) == [9, 6]
+    assert converted_splits() == ["train", "validation"]
+    assert datasets.load_dataset("pictures").num_rows == {"train": 9, "validation": 6}
+
+
+def test_a_hub_set_that_was_fetched_whole_is_not_fetched_again(hub_set):
+    import datasets
+
+    before = hub.dataset_stamp(datasets.load_dataset("pictures", split="validation"))
+    assert hub.dataset_stamp(hub.DatasetSplits("hf:pictures").open("validation")) == before
+    hub_set.rename("away")
+    assert list(map(len, ImageData(root="hf:pictures").for_training())) == [9, 6]
+    assert converted_splits() == ["train", "validation"]
+
+
+def test_a_hub_split_is_checked_against_its_card(hub_set):
+    card = hub_set / "README.md"
+    card.write_text(card.read_text().replace("6", "7"))
+    with pytest.raises(UserError, match="cannot be read"):
+        ImageData(root="hf:pictures").validation()
 
 
 def test_imagenets_english_names_become_wordnet_ids(files, tmp_path):

@@ -4,11 +4,13 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from robust_attention.errors import UserError, first_line, some_of
+from robust_attention.files import read_json, write_json
 from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -90,10 +92,8 @@ class DatasetSplits:
         return f"the split '{split}' of {self.root}"
 
     def has(self, split: str) -> bool:
-        import datasets
-
         if HUB_PREFIX.match(self.root):
-            return split in self._ask_hub(datasets.get_dataset_split_names)
+            return split in self._hub_split_names()
         return bool(self.shards(split))
 
     def find(self, names: Sequence[str], key: str) -> str:
@@ -114,7 +114,7 @@ class DatasetSplits:
         import datasets
 
         if HUB_PREFIX.match(self.root):
-            return self._ask_hub(datasets.load_dataset, split=split)
+            return self._open_on_hub(split)
         shards = self.shards(split)
         if len({shard.suffix for shard in shards}) > 1:
             raise UserError(f"{self.root} mixes parquet and tar files; keep one kind in that folder.")
@@ -132,10 +132,52 @@ class DatasetSplits:
                 raise UserError(f"There are no rows in {self.origin(split)}; give a split with some.")
         return self._ask(datasets.load_dataset, builder, version, data_files=files, split="train")
 
-    def _ask_hub(self, function: Any, **options: Any) -> Any:
+    def _hub_split_names(self) -> list[str]:
+        """Asks the Hub, and keeps the answer: offline, `datasets` knows only the splits of a set fetched whole."""
+        import datasets
+
+        file = self._hub_cache() / "splits.json"
+        try:
+            names = list(map(str, self._ask_hub(datasets.get_dataset_split_names)))
+        except UserError:
+            if not file.is_file():
+                raise
+            return read_json(file)["splits"]
+        write_json(file, {"splits": names})
+        return names
+
+    def _open_on_hub(self, split: str) -> Any:
+        """Fetches that split alone, unless the whole set is cached. `load_dataset(split=...)` would fetch them all."""
+        import datasets
+
+        with suppress(UserError):  # Offline, there is no builder for a set that is not cached whole.
+            whole = self._ask_hub(datasets.load_dataset_builder)
+            if Path(whole.cache_dir, datasets.config.DATASET_INFO_FILENAME).is_file():
+                return self._ask(whole.as_dataset, split)
+        # In a cache of its own, or `load_dataset` would later take this split for the whole set.
+        builder = self._ask_hub(datasets.load_dataset_builder, cache_dir=str(self._hub_cache() / digest(split)))
+        for by_split in (builder.config.data_files or {}, builder.info.splits or {}):
+            for other in [name for name in by_split if name != split]:
+                del by_split[other]
+        builder.info.size_in_bytes = None  # Or it would insist on disk space for the whole set.
+        self._ask(builder.download_and_prepare)
+        return self._ask(builder.as_dataset, split)
+
+    def _hub_cache(self) -> Path:
+        import datasets
+
+        name, config = self._hub_name()
+        folder = f"{Path(name).name}-{digest([name, config, self.hub_options.get(name)], 8)}"
+        return Path(datasets.config.HF_DATASETS_CACHE).expanduser() / "single_splits" / folder
+
+    def _hub_name(self) -> tuple[str, str | None]:
+        """The set's name and its config's."""
         name, _, config = HUB_PREFIX.sub("", self.root, count=1).partition(":")
-        config_name = config or self.default_configs.get(name)
-        return self._ask(function, name, config_name, **self.hub_options.get(name, {}), **options)
+        return name, config or self.default_configs.get(name)
+
+    def _ask_hub(self, function: Any, **options: Any) -> Any:
+        name, config = self._hub_name()
+        return self._ask(function, name, config, **self.hub_options.get(name, {}), **options)
 
     def _ask(self, function: Any, *arguments: Any, **options: Any) -> Any:
         try:
