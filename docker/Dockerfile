@@ -16,9 +16,11 @@ ENV PATH=/opt/venv/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 # The dependencies have a layer of their own, so a change of the code does not install them again.
-COPY docker/requirements.txt /opt/robust-attention/docker/
+# CUDA=12 takes torch's CUDA 12.6 build, for drivers before 580 and GPUs before sm_75.
+ARG CUDA=13
+COPY docker/requirements.txt docker/install_requirements.sh /opt/robust-attention/docker/
 RUN python3 -m venv /opt/venv \
-    && pip install --no-cache-dir --no-deps --requirement /opt/robust-attention/docker/requirements.txt
+    && bash /opt/robust-attention/docker/install_requirements.sh "$CUDA"
 
 COPY pyproject.toml README.md LICENSE /opt/robust-attention/
 COPY conf /opt/robust-attention/conf
