@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # One job, which saves and requeues itself before its time is up. Use submit.sh, or:
-#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 slurm/job.sbatch train task=imagenet attention=rpc
+#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=8 --mem=128G slurm/job.sbatch train ...
+# CPUs and memory are not set below, since sbatch would then refuse --cpus-per-gpu and --mem-per-cpu.
 #SBATCH --job-name=robust-attention
 #SBATCH --time=24:00:00
 #SBATCH --signal=USR1@120
@@ -8,9 +9,18 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
+# Not empty if the job has GPUs, whether from --gres, --gpus or --gpus-per-node.
+gpus=${SLURM_JOB_GPUS:-${SLURM_GPUS_PER_NODE:-}}
+if [ "${SLURM_GPUS_ON_NODE:-0}" != 0 ]; then
+  gpus=$SLURM_GPUS_ON_NODE
+fi
+if [ -n "$gpus" ] && [ -n "${SLURM_CPUS_ON_NODE:-}" ] && ((SLURM_CPUS_ON_NODE / ${SLURM_NTASKS_PER_NODE:-1} < 4)); then
+  echo "warning: each GPU has under 4 CPUs to load its data; submit with --cpus-per-task=8." >&2
+fi
+
 python=(python -P)
 if [ -n "${SITE_IMAGE:-}" ]; then
-  python=(apptainer exec ${SLURM_GPUS_PER_NODE:+--nv} "$SITE_IMAGE" python -P)
+  python=(apptainer exec ${gpus:+--nv} "$SITE_IMAGE" python -P)
 fi
 counts=(trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.devices="${SLURM_NTASKS_PER_NODE:-1}")
 

@@ -61,10 +61,14 @@ CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=$host NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000
+GresTypes=gpu
+NodeName=$host NodeAddr=127.0.0.1 CPUs=8 RealMemory=70000 Gres=gpu:a100:2
 PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP PriorityTier=1
 PartitionName=urgent Nodes=ALL MaxTime=INFINITE State=UP PriorityTier=2
 CONF
+# Empty files stand in for GPUs: SLURM hands them out, and tells the jobs of them.
+touch "$home/gpu0" "$home/gpu1"
+echo "Name=gpu Type=a100 File=$home/gpu[0-1]" >"$home/gres.conf"
 
 finish() {
   scancel --user=root 2>/dev/null || true

@@ -1,5 +1,6 @@
 """On the real scheduler that `make test-slurm` starts."""
 
+import os
 import shutil
 import subprocess
 import time
@@ -91,7 +92,7 @@ def test_an_sbatch_job_is_warned_and_preempted_and_finishes():
     wait_until(lambda: "going on from step" in log.read_text())
     first = read("run/status.json")["step"]
     wait_until(lambda: read("run/status.json")["step"] > first)
-    ask("sbatch", "--partition=urgent", "--ntasks=4", "--output=/dev/null", "--wrap=true")
+    ask("sbatch", "--partition=urgent", "--ntasks=8", "--output=/dev/null", "--wrap=true")
     wait_until(lambda: not queue())
     printed = log.read_text()
     expected = {"Stopped by SIGUSR1": 1, "Stopped by SIGTERM": 1, "going on from step": 2, "Traceback": 0}
@@ -114,3 +115,33 @@ def test_a_job_that_fails_on_one_rank_ends_and_is_listed():
     done = subprocess.run(command_line("train", *words), capture_output=True, text=True, timeout=300)
     assert (done.returncode, "ZeroDivisionError" in done.stdout) == (1, True), done.stdout + done.stderr
     assert "ZeroDivisionError" in run("status")
+
+
+def held(*options):
+    """What SLURM notes of the one job in the queue, which is then cancelled."""
+    (job,) = queue()
+    noted = dict(field.split("=", 1) for field in ask("scontrol", "show", "job", job).split() if "=" in field)
+    ask("scancel", job)
+    wait_until(lambda: not queue())
+    return [noted[option] for option in options]
+
+
+@pytest.mark.parametrize(("gpus", "cpus"), [(1, "8"), (2, "1")])
+def test_slurm_takes_the_gpus_type_and_the_defaults_that_fit_its_node(monkeypatch, gpus, cpus):
+    monkeypatch.setenv("SITE_GPU_TYPE", "a100")
+    words = [word for word in TINY if word != "trainer.accelerator=cpu"]
+    expected = [f"gres:gpu:a100:{gpus}", cpus, f"{32 * gpus}G"]
+    ask(CHECKOUT / "slurm/submit.sh", "1", str(gpus), "train", *words)
+    assert held("TresPerNode", "CPUs/Task", "MinMemoryNode") == expected
+    run("train", *words, f"trainer.devices={gpus}", "hydra/launcher=slurm", "hydra.launcher.wait=false")
+    assert held("TresPerNode", "CPUs/Task", "MinMemoryNode") == expected
+
+
+def test_apptainer_gets_the_gpus_of_gres(monkeypatch):
+    Path("apptainer").write_text('#!/bin/sh\necho "$@"\n')
+    Path("apptainer").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
+    monkeypatch.setenv("SITE_IMAGE", "image.sif")
+    monkeypatch.setenv("ROBUST_ATTENTION_CODE", "code")
+    ask("sbatch", "--wait", "--gres=gpu:1", "--cpus-per-gpu=4", "--output=log", CHECKOUT / "slurm/job.sbatch", "train")
+    assert "exec --nv image.sif python" in Path("log").read_text()

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,8 @@ def submitted(monkeypatch):
         "squeue": "cat queue 2>/dev/null; true",
         "sinfo": "echo gpu:4",
         "srun": "",
-        "sbatch": """case "$*" in *--nodes=9*) echo "too many nodes" >&2; exit 1;; --test-only*) exit 0;; esac
+        "sbatch": """case "$*" in *--nodes=9*) echo "too many nodes" >&2; exit 1;; --test-only*)
+            case "$*" in *"${REFUSED:-nothing}"*) echo "no such node" >&2; exit 1;; esac; exit 0;; esac
             n=$(($(cat queue 2>/dev/null | wc -l) + 1)); cp "$1" script$n
             echo "$n PENDING $(sed -n 's/#SBATCH --job-name=//p' "$1")" >> queue; echo "Submitted batch job $n" """,
     }
@@ -68,6 +70,33 @@ def test_nodes_and_gpus_are_set_once_and_the_site_gives_the_rest(submitted, monk
     assert "SITE_PARTITION" not in os.environ
 
 
+def resources(script):
+    return sorted(re.findall(r"^#SBATCH --((?:cpus|mem|gpus).*)", script, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("site", "words", "expected"),
+    [
+        ("", "", "cpus-per-task=8 gpus-per-node=4 mem=128G"),
+        ("SITE_GPU_TYPE=a100", "trainer.accelerator=cpu", ""),
+        ("SITE_GPU_TYPE=a100 SITE_CPUS_PER_GPU=5 SITE_MEMORY_GB=9", "", "cpus-per-task=5 gpus-per-node=a100:4 mem=9G"),
+        ("SITE_GPU_TYPE=a100", "hydra.launcher.gpu_type=3090", "cpus-per-task=8 gpus-per-node=3090:4 mem=128G"),
+        ("", "hydra.launcher.additional_parameters.mem-per-cpu=2G", "cpus-per-task=8 gpus-per-node=4 mem-per-cpu=2G"),
+        ("SBATCH_CPUS_PER_GPU=6 SBATCH_MEM_PER_GPU=9G", "", "gpus-per-node=4"),
+        ("", "hydra.launcher.additional_parameters.exclusive=true", "gpus-per-node=4"),
+        ("REFUSED=--mem", "", "cpus-per-task=8 gpus-per-node=4"),
+    ],
+)
+def test_a_job_on_gpus_asks_for_cpus_memory_and_a_type(submitted, monkeypatch, capsys, site, words, expected):
+    Path("site.sh").write_text(site)
+    monkeypatch.setenv("ROBUST_ATTENTION_SITE", "site.sh")
+    run("train", *SLURM, "trainer.accelerator=gpu", "trainer.devices=4", *words.split())
+    (script,) = submitted()
+    assert resources(script) == expected.split()
+    assert re.findall(r"^srun .*(cpus-per-task=\d+)", script, re.MULTILINE) == re.findall("cpus-per-task=.", expected)
+    assert ("SLURM refuses the default --mem=128G" in capsys.readouterr().err) == ("REFUSED" in site)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -76,6 +105,8 @@ def test_nodes_and_gpus_are_set_once_and_the_site_gives_the_rest(submitted, monk
         ("trainer.num_nodes=9 batch_size=72", "too many nodes"),
         ("seed=0,1 run_dir=one", "would share one"),
         ("hydra.launcher.gpus_per_node=2", "as trainer.num_nodes and trainer.devices"),
+        ("hydra.launcher.gpu_type=a100:4", "without a count"),
+        ("hydra.launcher.gpu_type=a100", "would run on CPUs"),
         ("hydra.launcher.partitions=a", "no option 'partitions'"),
         ("hydra.launcher.timeout_min=2", "told to stop as it starts"),
     ],

@@ -1,12 +1,15 @@
 """Questions to SLURM."""
 
 import getpass
+import logging
 import shutil
 import subprocess
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from robust_attention.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class Queued(NamedTuple):
@@ -38,7 +41,33 @@ def has_gpus(partition: str | None) -> bool:
     return "gpu" in _ask("sinfo", "--noheader", "--format=%G", *[f"--partition={partition}"] * bool(partition))
 
 
+def _as_argv(flags: Mapping[str, Any]) -> list[str]:
+    return [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in flags.items()]
+
+
 def require_possible(flags: Mapping[str, Any]) -> None:
-    words = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in flags.items()]
+    words = _as_argv(flags)
     advice = f"it was asked for {' '.join(words)}. Change trainer.devices, trainer.num_nodes or hydra.launcher.*"
     _ask("sbatch", "--test-only", *words, "--wrap=true", advice=advice)
+
+
+def with_defaults(flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """`flags`, which SLURM must accept, and each of the `defaults` that it accepts too. Warns of the others.
+
+    Some nodes are too small for them, and some clusters forbid asking for memory.
+    """
+    require_possible(flags)
+    accepted = dict(flags)
+    for name, value in defaults.items():
+        try:
+            require_possible(accepted | {name: value})
+        except UserError:
+            log.warning(
+                "SLURM refuses the default %s, so the jobs get the cluster's own, which may be too little; "
+                "set hydra.launcher.%s to what the nodes have.",
+                *_as_argv({name: value}),
+                "mem_gb" if name == "mem" else name,
+            )
+        else:
+            accepted[name] = value
+    return accepted

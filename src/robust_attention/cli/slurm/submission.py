@@ -15,12 +15,13 @@ import submitit
 from robust_attention.cli.composing import Composed
 from robust_attention.cli.planning import Planned, plan
 from robust_attention.cli.slurm import scheduler
-from robust_attention.cli.slurm.options import SlurmOptions
+from robust_attention.cli.slurm.options import SlurmOptions, default_resources
 from robust_attention.cli.slurm.tickets import Ticket
 from robust_attention.cli.worker import run_queued
 from robust_attention.code_version import take_snapshot
 from robust_attention.errors import UserError, explain, first_line
 from robust_attention.hashing import digest
+from robust_attention.placement import check_timeouts
 from robust_attention.plugins import named_plugins, with_imported_plugins
 from robust_attention.runs import RunFolder
 from robust_attention.stopping import MAX_REQUEUES, REQUEUE_MARK
@@ -50,11 +51,12 @@ class _Job:
 
 
 def submit(command: str, composed: list[Composed]) -> None:
+    check_timeouts()
     queue, jobs = scheduler.queue(), _plan_all(command, composed)
     states = {job.name: _state(job, queue) for job in jobs}
     missing = [job for job in jobs if states[job.name][0] == "missing"]
-    for flags in {str(job.flags): job.flags for job in missing}.values():
-        scheduler.require_possible(flags)
+    requests = {str(job.flags): job.flags for job in missing}
+    accepted = {key: scheduler.with_defaults(flags, default_resources(flags)) for key, flags in requests.items()}
 
     options = jobs[0].options
     if missing and not options.dry_run:
@@ -63,7 +65,7 @@ def submit(command: str, composed: list[Composed]) -> None:
         snapshot = take_snapshot(Path(str(configs[0]["runs_root"])).expanduser() / ".code", plugins)
         log.info("The jobs run from a copy of the code, in %s.", snapshot)
         for job in missing:
-            states[job.name] = "submitted", f"job {_submit_one(command, job, snapshot)}"
+            states[job.name] = "submitted", f"job {_submit_one(command, job, accepted[str(job.flags)], snapshot)}"
     _show(jobs, states)
     if options.wait and not options.dry_run:
         _wait(jobs, states)
@@ -80,6 +82,12 @@ def _plan_all(command: str, composed: list[Composed]) -> list[_Job]:
             parts = plan(command, one.config, gpus[options.partition])
         except UserError as error:
             raise UserError(f"Nothing was submitted. {title}: {explain(error)}") from error
+        # The site's type is for whichever jobs use GPUs.
+        if (one.slurm or {}).get("gpu_type") is not None and not parts[0].resources.on_gpus:
+            raise UserError(
+                f"Nothing was submitted. hydra.launcher.gpu_type is {options.gpu_type}, but the job would run on "
+                "CPUs; leave it out, or set trainer.accelerator=gpu and a partition that has GPUs."
+            )
         for part in parts:
             part = part._replace(config=with_imported_plugins(part.config))
             if "%" in str(part.folder.absolute()):
@@ -115,7 +123,7 @@ def _state(job: _Job, queue: dict[str, scheduler.Queued]) -> tuple[str, str]:
     return "missing", ""
 
 
-def _submit_one(command: str, job: _Job, snapshot: Path) -> str:
+def _submit_one(command: str, job: _Job, flags: dict[str, object], snapshot: Path) -> str:
     options, resources = job.options, job.parts[0].resources
     python = [sys.executable]
     if options.image is not None:
@@ -126,6 +134,9 @@ def _submit_one(command: str, job: _Job, snapshot: Path) -> str:
             str(Path(options.image).expanduser().absolute()),
             "python",
         ]
+    srun_args = ["--kill-on-bad-exit=1"]
+    if "cpus_per_task" in flags:  # From SLURM 22.05 on, srun does not inherit it.
+        srun_args.append(f"--cpus-per-task={flags['cpus_per_task']}")
     # -P keeps the working folder, which may be an edited checkout, off the import path.
     executor = submitit.SlurmExecutor(job.folder, options.max_requeues, python=shlex.join([*python, "-P"]))
     executor.update_parameters(
@@ -135,8 +146,8 @@ def _submit_one(command: str, job: _Job, snapshot: Path) -> str:
         ntasks_per_node=resources.per_node,
         signal_delay_s=options.signal_delay_s,
         stderr_to_stdout=True,
-        additional_parameters=job.flags,
-        srun_args=["--kill-on-bad-exit=1", *[f"--cpus-per-task={options.cpus_per_task}"] * bool(options.cpus_per_task)],
+        additional_parameters=flags,
+        srun_args=srun_args,
         setup=list(_before_job(job.folder, snapshot, options.max_requeues)),
         teardown=list(_after_job()),
     )
