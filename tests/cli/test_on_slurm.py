@@ -80,7 +80,7 @@ def test_a_sweep_is_signalled_requeues_resumes_and_finishes():
     assert_same_bits(folders[1], "unbroken")
 
     scoring = "-m", "checkpoint=my runs", "plugins=gated.py", "suite=noise", "trainer.devices=2", "hydra/launcher=slurm"
-    assert run_process("eval", *scoring).count(" done ") == 2
+    assert run_process("eval", *scoring, "trainer.accelerator=cpu").count(" done ") == 2
     assert all(suites(folder)["noise"]["samples"] == 359 for folder in folders)
 
 
