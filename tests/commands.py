@@ -40,14 +40,14 @@ WHOLE_RECIPE = (
 )
 
 
-def _words(words, keys):
+def to_argv(words, keys):
     return [*map(str, words), *(f"{key}={value}" for key, value in keys.items())]
 
 
 def run(command, *words, **keys):
     """What the command printed."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        main(command, _words(words, keys))
+        main(command, to_argv(words, keys))
     return printed.getvalue()
 
 
@@ -61,7 +61,7 @@ def mistake(command, *words, **keys):
 
 
 def command_line(command, *words, **keys):
-    return [sys.executable, str(CHECKOUT / f"{command}.py"), *_words(words, keys)]
+    return [sys.executable, str(CHECKOUT / f"{command}.py"), *to_argv(words, keys)]
 
 
 def run_process(command, *words, **keys):
