@@ -1,6 +1,9 @@
 """Each task's default recipe at the smallest size. Accelerator, precision, backend and `compile` stay at `auto`."""
 
+import importlib.util
 from pathlib import Path
+
+import pytest
 
 from robust_attention.data.wordnet import imagenet_classes
 from tests.commands import CHECKOUT
@@ -29,6 +32,8 @@ def tiny_task(task):
     elif task == "wikitext103":
         own = "model.context=8", "model.cutoffs=[10,20]", f"data.root={corpus(root)}"
     elif task == "ade20k":
+        if importlib.util.find_spec("mmseg") is None:
+            pytest.skip("needs the ade20k extra")
         own = "model.image_size=32", "model.decoder_depth=1", f"data.root={scene_folders(root, (8, 2))}"
     else:
         raise NotImplementedError(f"Add the task {task} to tiny_task, so that it runs on the simulated GPU.")
