@@ -34,10 +34,10 @@ def why_unsupported():
 
 
 def install():
-    import torch._dynamo  # On import it would ask the driver, if it saw a GPU.
     from torch.optim import optimizer
     from torch.utils import _foreach_utils
 
+    torch.compiler.reset()  # Imports Dynamo and Inductor, which inspect what is about to be patched.
     _claim_primary_context()
     torch._C._ensureCUDADeviceGuardSet()  # These two as in FakeTensorMode.
     torch._C._set_only_lift_cpu_tensors(True)
@@ -55,6 +55,7 @@ def install():
     for name in ("_lazy_init", "current_device", "device_count"):  # It has imported them by name.
         setattr(torch.cuda.random, name, getattr(torch.cuda, name))
     torch._C._cuda_clearCublasWorkspaces = _do_nothing
+    torch.ops.image.decode_jpegs_cuda = _decode_jpegs
     torch.Generator = Generator
     torch.compile = _leave_eager
     torch.accelerator.is_available = lambda: False  # So a loader pins nothing.
@@ -82,6 +83,11 @@ def _math_attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, *, 
     return torch.ops.aten._scaled_dot_product_attention_math(
         q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )[0]
+
+
+def _decode_jpegs(files, mode, device):
+    """Stands in for torchvision's nvJPEG decoder."""
+    return [CudaTensor(torch.ops.image.decode_jpeg(file, mode, False), cuda_device(device)) for file in files]
 
 
 def _leave_eager(model=None, **_):

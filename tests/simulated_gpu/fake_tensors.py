@@ -123,10 +123,6 @@ class CudaMode(TorchDispatchMode):
 
 def _dispatch(op, args, kwargs):
     name, leaves = op.overloadpacket.__name__, _leaves([*args, *kwargs.values()])
-    if name == "decode_jpegs_cuda":
-        files, mode, device = args
-        return [CudaTensor(torch.ops.image.decode_jpeg(file, mode, False), cuda_device(device)) for file in files]
-
     on_gpu = [x for x in leaves if isinstance(x, CudaTensor)]
     if on_gpu and op.namespace == "robust_attention":
         with CudaMode():  # A custom operator's Python body has to see CUDA tensors too.

@@ -14,7 +14,6 @@ import sys
 from multiprocessing.connection import Connection
 
 import pytest
-import torch
 
 from robust_attention.cli import main
 from robust_attention.errors import UserError
@@ -48,7 +47,6 @@ def _warm_up():
     for name in _PRELOADED:
         with contextlib.suppress(ImportError, UserError):  # An extra may be missing.
             importlib.import_module(name)
-    torch.compiler.reset()  # It imports Inductor.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
         main("train", ["--cfg", "job"])  # Hydra's parser builds its tables on first use.
     gc.freeze()  # Or each child's first collection would copy all of this process's memory.

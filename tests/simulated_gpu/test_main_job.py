@@ -90,7 +90,7 @@ def test_the_kernel_trains_as_the_reference_does(simulated_gpu, uninterrupted):
     # Adam's first moment is a mean of the gradients, which its steps would hide by normalising them.
     found, expected = (stored(folder)["optimizer_states"][0]["state"] for folder in (uninterrupted.folder, "run"))
     for index, moments in expected.items():
-        assert (found[index]["exp_avg"] - moments["exp_avg"]).norm() <= 0.1 * moments["exp_avg"].norm(), index
+        assert (found[index]["exp_avg"] - moments["exp_avg"]).norm() <= 0.05 * moments["exp_avg"].norm(), index
 
 
 def test_eval_attacks_it_through_the_kernel_in_bf16(simulated_gpu, uninterrupted):
@@ -99,4 +99,4 @@ def test_eval_attacks_it_through_the_kernel_in_bf16(simulated_gpu, uninterrupted
     assert any(torch.bfloat16 in launch.dtypes for launch in result.launches)
     fgsm = suites("run")["fgsm"]
     assert (fgsm["samples"], fgsm["protocol"]["autocast"]) == (2, "bfloat16")
-    assert not [warning for warning in fgsm["warnings"] if "gradient" in warning]
+    assert [cell["zero_gradients"] for cell in fgsm["cells"].values() if not cell.get("reference")] == [0]
