@@ -13,16 +13,49 @@ from robust_attention.attention import registry
 from robust_attention.robustness.suites import base
 from tests.commands import TINY, run
 
+_HAS_GPU = torch.cuda.is_available()
+
+
+def pytest_configure():
+    if _HAS_GPU:
+        torch.cuda.init()  # CUDA reads CUDA_VISIBLE_DEVICES once, which must not be while a test has the GPU hidden.
+
 
 def pytest_collection_modifyitems(items):
     if "ROBUST_ATTENTION_TEST_CLUSTER" not in os.environ:
         for item in items:
             if item.get_closest_marker("slurm"):
                 item.add_marker(pytest.mark.skip(reason="needs the scheduler of `make test-slurm`"))
-    if not torch.cuda.is_available():
+    if not _HAS_GPU:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def _may_use_gpu(item):
+    about_operators = item.path.is_relative_to(Path(__file__).parent / "ops")
+    return about_operators or item.get_closest_marker("gpu") is not None or "device" in item.fixturenames
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Hides the GPU from a test, and from the processes that it starts, so that `auto` means the CPU on any machine.
+
+    The exceptions are tests/ops, tests marked `gpu`, and those that take `device`. This is a hook and not a fixture,
+    because it has to cover the fixtures of wider scope too.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if _HAS_GPU and not _may_use_gpu(item):
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setattr(torch.cuda, "device_count", lambda: 0)
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        return (yield)
+
+
+@pytest.fixture
+def device():
+    """The GPU if there is one. Triton's kernels run on this device, and on no other."""
+    return torch.device("cuda" if _HAS_GPU else "cpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,7 +21,6 @@ from robust_attention.errors import UserError
 from tests.commands import TINY, mistake, read, run
 from tests.layouts import class_folders, picture
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 MEAN, FILL = (0.485, 0.456, 0.406), (124, 116, 104)
 # The levels, and the mean difference that is allowed, of 255. Pillow's bicubic kernel is not quite PyTorch's.
 OPERATIONS = {
@@ -43,13 +42,13 @@ def grainy(seed):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_each_image_takes_timms_operation_at_its_own_level(name):
+def test_each_image_takes_timms_operation_at_its_own_level(name, device):
     levels, allowed = OPERATIONS[name]
     arguments = [() if level is None else (level,) for level in levels]
     images = [grainy(seed) for seed in range(len(levels) + 1)]
-    pixels = torch.stack([pil_to_tensor(image) for image in images]).to(DEVICE)
+    pixels = torch.stack([pil_to_tensor(image) for image in images]).to(device)
     programme = Programme.of([*([Operation(name, *own)] for own in arguments), []])
-    found = programme.run(pixels, torch.tensor(FILL, dtype=torch.uint8, device=DEVICE).view(3, 1, 1)).cpu()
+    found = programme.run(pixels, torch.tensor(FILL, dtype=torch.uint8, device=device).view(3, 1, 1)).cpu()
     for image, own, result in zip(images, arguments, found, strict=False):
         expected = getattr(auto_augment, name)(image, *own, fillcolor=FILL, resample=Image.Resampling.BICUBIC)
         assert (result.float() - pil_to_tensor(expected)).abs().mean() <= allowed
@@ -73,9 +72,9 @@ def test_erasing_takes_timms_boxes_and_fills_them_with_unit_noise():
     assert torch.cat(noise).std().item() == pytest.approx(1, abs=0.05)
 
 
-def batch_of(name, images, augmentation, draws):
+def batch_of(device, name, images, augmentation, draws):
     pipeline = Pipeline(name, images, augmentation, 32, MEAN)
-    return [x.cpu() for x in pipeline.finish(pipeline.collate(pipeline.__getitems__(draws)), DEVICE)]
+    return [x.cpu() for x in pipeline.finish(pipeline.collate(pipeline.__getitems__(draws)), device)]
 
 
 @pytest.fixture
@@ -91,18 +90,18 @@ def odd_files():
 
 @pytest.mark.parametrize("name", ["hybrid", "gpu"])
 @pytest.mark.parametrize("augmentation", [Augmentation(), Augmentation(rand_augment=None, color_jitter=0.4)])
-def test_one_seed_gives_timms_image_in_every_pipeline(odd_files, name, augmentation):
+def test_one_seed_gives_timms_image_in_every_pipeline(odd_files, name, augmentation, device):
     images, draws = read_class_folders(odd_files), [(seed // 12, seed) for seed in range(96)]
-    found, expected = (batch_of(one, images, augmentation, draws) for one in (name, "timm"))
+    found, expected = (batch_of(device, one, images, augmentation, draws) for one in (name, "timm"))
     differences = (found[0].float() - expected[0]).abs().mean((1, 2, 3))
     assert differences.median() < 1
     assert differences.max() < 12  # Other draws would give some 70.
     assert all(map(torch.equal, found[1:], expected[1:]))
 
 
-def test_the_timm_pipeline_is_timms_transform_to_the_bit(odd_files):
+def test_the_timm_pipeline_is_timms_transform_to_the_bit(odd_files, device):
     images, augmentation = read_class_folders(odd_files), Augmentation()
-    pixels, _, boxes = batch_of("timm", images, augmentation, [(seed % 8, seed) for seed in range(24)])
+    pixels, _, boxes = batch_of(device, "timm", images, augmentation, [(seed % 8, seed) for seed in range(24)])
     kept = erase(torch.zeros(pixels.shape), boxes) == 0
     for seed, found in enumerate(pixels / 255 - torch.tensor(MEAN).view(3, 1, 1)):
         seed_cpu(seed)
@@ -111,22 +110,22 @@ def test_the_timm_pipeline_is_timms_transform_to_the_bit(odd_files):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-def test_a_file_that_is_cut_short_is_named(odd_files, name):
+def test_a_file_that_is_cut_short_is_named(odd_files, name, device):
     file = odd_files / "b/large.jpg"
     file.write_bytes(file.read_bytes()[:2000])
     with pytest.raises(UserError, match=r"large\.jpg cannot be read"):
-        batch_of(name, read_class_folders(odd_files), Augmentation(), [(index, 0) for index in range(8)])
+        batch_of(device, name, read_class_folders(odd_files), Augmentation(), [(index, 0) for index in range(8)])
 
 
-def test_pillow_decodes_a_batch_that_torchvision_refuses(odd_files, monkeypatch):
+def test_pillow_decodes_a_batch_that_torchvision_refuses(odd_files, monkeypatch, device):
     def refuse(*_):
         raise RuntimeError("refused")
 
     images, draws, said = read_class_folders(odd_files), [(index, index) for index in range(8)], []
-    expected = batch_of("gpu", images, Augmentation(rand_augment=None), draws)[0].float()
+    expected = batch_of(device, "gpu", images, Augmentation(rand_augment=None), draws)[0].float()
     monkeypatch.setattr("torchvision.io.decode_jpeg", refuse)
     monkeypatch.setattr("robust_attention.data.pipelines.log.warning", lambda *words: said.append(words[1]))
-    assert (batch_of("gpu", images, Augmentation(rand_augment=None), draws)[0] - expected).abs().mean() < 2
+    assert (batch_of(device, "gpu", images, Augmentation(rand_augment=None), draws)[0] - expected).abs().mean() < 2
     assert said == ["refused"]
 
 

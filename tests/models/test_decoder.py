@@ -5,7 +5,6 @@ from torch import nn
 from robust_attention.models.adaptive_softmax import AdaptiveSoftmax
 from robust_attention.models.decoder import Decoder, DecoderShape
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPE = DecoderShape(context=12, width=32, depth=2, heads=2, mlp_ratio=2, cutoffs=[5, 12, 500])
 RPC = {"name": "rpc", "layers": "all", "iterations": 2, "lam": 0.3, "threshold": "pcp"}
 EVERY_ATTENTION = pytest.mark.parametrize(
@@ -15,18 +14,18 @@ EVERY_ATTENTION = pytest.mark.parametrize(
 )
 
 
-def decoder(attention):
+def decoder(attention, device):
     """With weights large enough for attention to matter."""
     torch.manual_seed(0)
-    model = Decoder(SHAPE, 30, attention).to(DEVICE).eval()
+    model = Decoder(SHAPE, 30, attention).to(device).eval()
     for weight in model.parameters():
         nn.init.normal_(weight, std=0.15 if weight.ndim > 1 else 1)
-    return model, torch.randint(30, (1, 12), device=DEVICE)
+    return model, torch.randint(30, (1, 12), device=device)
 
 
 @EVERY_ATTENTION
-def test_later_tokens_change_no_earlier_output(attention):
-    model, tokens = decoder(attention)
+def test_later_tokens_change_no_earlier_output(attention, device):
+    model, tokens = decoder(attention, device)
     assert all(share > 0.05 for share in model.features(tokens)[1].statistics.values())
     before, after = model(tokens), model(torch.cat([tokens[:, :7], (tokens[:, 7:] + 1) % 30], 1))
     assert torch.equal(before[:, :7], after[:, :7])
@@ -35,16 +34,16 @@ def test_later_tokens_change_no_earlier_output(attention):
 
 
 @EVERY_ATTENTION
-def test_padding_on_either_side_changes_nothing(attention):
-    model, tokens = decoder(attention)
-    padding = torch.tensor([[1] * 3 + [0] * 7 + [1] * 2], dtype=torch.bool, device=DEVICE)
+def test_padding_on_either_side_changes_nothing(attention, device):
+    model, tokens = decoder(attention, device)
+    padding = torch.tensor([[1] * 3 + [0] * 7 + [1] * 2], dtype=torch.bool, device=device)
     padded = model(tokens.masked_fill(padding, -100), padding)
     assert padded.isfinite().all()
     torch.testing.assert_close(padded[:, 3:10], model(tokens[:, 3:10]), atol=1e-4, rtol=1e-4)
 
 
 def test_a_block_is_pytorchs_post_norm_layer():
-    block = decoder({"name": "softmax"})[0].blocks[0].cpu()
+    block = decoder({"name": "softmax"}, "cpu")[0].blocks[0]
     theirs = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
     theirs.linear1, theirs.linear2, theirs.norm1, theirs.norm2 = block.mlp.fc1, block.mlp.fc2, block.norm1, block.norm2
     theirs.self_attn.in_proj_weight, theirs.self_attn.out_proj.weight = block.attn.qkv.weight, block.attn.proj.weight

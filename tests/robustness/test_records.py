@@ -155,9 +155,8 @@ def test_macs_equal_a_count_by_hand(trained_run):
     assert read(trained_run / "results.json")["cost"]["macs"] == patches + head + 2 * block + (4 + 1) * attention
 
 
-def test_the_fused_operator_counts_as_its_reference_does():
+def test_the_fused_operator_counts_as_its_reference_does(device):
     pytest.importorskip("triton")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
 
     class Attention(torch.nn.Module):
         def forward(self, x):
