@@ -37,7 +37,8 @@ def install():
     from torch.optim import optimizer
     from torch.utils import _foreach_utils
 
-    torch.compiler.reset()  # Imports Dynamo and Inductor, which inspect what is about to be patched.
+    # `torch.compiler.reset` imports it on a GPU. That is slow, and inspects what is about to be patched.
+    importlib.import_module("torch._inductor.cudagraph_trees")
     _claim_primary_context()
     torch._C._ensureCUDADeviceGuardSet()  # These two as in FakeTensorMode.
     torch._C._set_only_lift_cpu_tensors(True)
