@@ -9,9 +9,11 @@ import sys
 import torch
 
 from robust_attention.benchmarks.registers import compiling_for
+from robust_attention.ops.calls import case_of
 from robust_attention.ops.fourier_fused import fourier_backward, fourier_forward
 from robust_attention.ops.rpc_fused import rpc_backward, rpc_forward
-from robust_attention.ops.schedules import forced, rpc_schedule
+from robust_attention.ops.rpc_threshold import threshold_backward, threshold_forward
+from robust_attention.ops.schedules import forced, shipped_schedule
 
 PLAIN = False, None, 0.0, None
 MASKED = True, torch.zeros(1, 197, dtype=torch.bool), 0.1, torch.tensor([0])
@@ -20,6 +22,8 @@ MASKED = True, torch.zeros(1, 197, dtype=torch.bool), 0.1, torch.tensor([0])
 def launch_rpc(k):
     tau = torch.ones(1, 3, 197)
     rpc_forward(k, k, tau, 1, False, *PLAIN)
+    for causal, padding, *_ in (PLAIN, MASKED):
+        threshold_backward(tau, k, threshold_forward(k, 1.0, not causal, causal, padding)[1], causal)
     for iterations, options in ((3, PLAIN), (1, MASKED)):
         out, _, *saved = rpc_forward(k, k, tau, iterations, True, *options)
         rpc_backward(out, k, *saved, *options)
@@ -32,7 +36,7 @@ def launch_fourier(v):
 
 
 def launch_resident(k):
-    with forced(rpc_schedule(k)._replace(resident=True)):
+    with forced(shipped_schedule(case_of("RPC", k.dtype, k.shape[3], 197, False))._replace(resident=True)):
         out, _, *saved = rpc_forward(k, k, torch.ones(1, 3, 197), 2, True, *PLAIN)
         rpc_backward(out, k, *saved, *PLAIN)
 

@@ -42,7 +42,7 @@ def test_every_launch_compiles_and_fits_shared_memory(operator, capability, dtyp
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     launches = json.loads(done.stdout)
-    assert len(launches) == {"rpc": 14, "resident": 2, "fourier": 6}[operator] * len(widths.split())
+    assert len(launches) == {"rpc": 18, "resident": 2, "fourier": 6}[operator] * len(widths.split())
     assert all(
         launch["registers"] > 0 and launch["shared_bytes"] <= SHARED_MEMORY[capability] for launch in launches
     ), launches

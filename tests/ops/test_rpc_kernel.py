@@ -7,7 +7,7 @@ import torch
 
 from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTShape
-from robust_attention.ops import rpc_attention_with_shrinkage, rpc_fused
+from robust_attention.ops import rpc_attention_with_shrinkage, rpc_fused, rpc_threshold
 from robust_attention.ops.schedules import Schedule, Tiles, forced
 from tests.ops.accuracy import assert_accurate, draw, kernel, reference, with_gradients
 
@@ -86,6 +86,8 @@ def test_the_operator_is_registered_correctly():
     arguments = k.requires_grad_(), v.requires_grad_(), torch.ones(1, 1, 5, device=DEVICE, requires_grad=True), 2, True
     masks = True, torch.arange(5, device=DEVICE)[None] == 0, 0.5, torch.tensor([7], device=DEVICE)
     assert set(torch.library.opcheck(rpc_fused.rpc_forward, (*arguments, *masks)).values()) == {"SUCCESS"}
+    threshold = k, 0.5, True, *masks[:2]
+    assert set(torch.library.opcheck(rpc_threshold.threshold_forward, threshold).values()) == {"SUCCESS"}
 
 
 def _small_model(backend):

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from robust_attention.attention.interface import Attended, Context, Site, Variant
 from robust_attention.attention.registry import register
 from robust_attention.ops import fourier_attention
-from robust_attention.ops.backends import BACKENDS, backend_for_width
+from robust_attention.ops.backends import BACKENDS, backend_for_case
+from robust_attention.ops.calls import case_of
 from robust_attention.options import require_choice, require_flag, require_number
 
 
@@ -26,5 +27,6 @@ class Fourier(Variant):
         return Attended(output, {"r": self.r.mean()})
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> str:
-        backend = backend_for_width(self.backend, device, dtype, self.site.head_dim)
+        case = case_of("Fourier", dtype, self.site.head_dim, self.site.tokens, self.site.causal)
+        backend = backend_for_case(self.backend, device, case)
         return f"Fourier back end: {backend.name} ({backend.reason})"

@@ -39,5 +39,5 @@ class RPC(Variant):
         return Attended(output, {"shrinkage_share": share})
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> str:
-        backend = rpc_backend(self.backend, device, dtype, self.site.head_dim)
+        backend = rpc_backend(self.backend, device, dtype, self.site.head_dim, self.site.tokens, self.site.causal)
         return f"RPC back end: {backend.name} ({backend.reason})"

@@ -12,6 +12,8 @@ from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import CannotRun, Comparison, Rival, agreed, compare, repeated
 from robust_attention.ops import fourier_attention, rpc_attention
 from robust_attention.ops.backends import choose_backend
+from robust_attention.ops.calls import uses_tf32
+from robust_attention.precision import allowing_tf32
 
 Operator = Callable[[Tensor, Tensor], Tensor]
 
@@ -36,32 +38,34 @@ class Case(NamedTuple):
         return "×".join(map(str, self[:4])) + ", causal" * self.causal
 
 
+def task_case(task: str, setting: Setting) -> Case:
+    shape, batch = getattr(setting.size, task)
+    site = shape.site(0)
+    sizes = setting.size.operator_shape or (batch, site.heads, site.tokens, site.head_dim)
+    return Case(*sizes, site.causal)
+
+
 def task_cases(setting: Setting) -> dict[str, Case]:
-    tasks = {task: getattr(setting.size, task) for task in ("images", "scenes", "text")}
-    sites = {task: (batch, shape.site(0)) for task, (shape, batch) in tasks.items()}
-    return {task: Case(batch, at.heads, at.tokens, at.head_dim, at.causal) for task, (batch, at) in sites.items()}
+    return {task: task_case(task, setting) for task in setting.tasks}
 
 
 class Trial:
     """One case's inputs, and what a wider type makes of them."""
 
-    def __init__(self, case: Case, reference: Operator, setting: Setting) -> None:
-        self.case, self._reference, self._setting = case, reference, setting
+    def __init__(self, case: Case, reference: Operator, setting: Setting, dtype: torch.dtype | None = None) -> None:
+        self.case, self._reference, self._setting, self.dtype = case, reference, setting, dtype or setting.dtype
         generator = torch.Generator().manual_seed(0)
         drawn = (std * torch.randn(case[:4], generator=generator) for std in (_KEY_STD, 1, 1))
-        self._inputs = [x.to(setting.device, setting.dtype) for x in drawn]
+        self._inputs = [x.to(setting.device, self.dtype) for x in drawn]
 
     @cached_property
     def _expected(self) -> list[Tensor]:
-        wide = torch.float64 if self._setting.dtype == torch.float32 else torch.float32
+        wide = torch.float64 if self.dtype == torch.float32 else torch.float32
         return _both_ways(self._reference, *(x.to(wide) for x in self._inputs))
 
     def rival(self, name: str, operator: Operator, backward: bool) -> Rival:
         setting, inputs = self._setting, self._inputs
-        if (
-            name.startswith(KERNEL)
-            and (chosen := choose_backend("auto", setting.device, setting.dtype)).name != "triton"
-        ):
+        if name.startswith(KERNEL) and (chosen := choose_backend("auto", setting.device, self.dtype)).name != "triton":
             raise CannotRun(chosen.reason)
         if name.endswith(COMPILED):
             if setting.compile is False:
@@ -74,7 +78,7 @@ class Trial:
         def work() -> list[Tensor]:
             return _both_ways(operator, *inputs) if backward else [operator(*inputs[:2])]
 
-        found, tolerance = work(), 0.01 if setting.dtype == torch.float32 else 0.15
+        found, tolerance = work(), 0.01 if self.dtype == torch.float32 and not uses_tf32(self.dtype) else 0.15
         error = None if name == ONE_CALL else agreed(name, found, self._expected[: len(found)], tolerance)
         return repeated(work, setting, error, graphed=True)
 
@@ -118,10 +122,17 @@ def rpc_at(case: Case, key: str, setting: Setting) -> Iterator[Comparison]:
     trial = Trial(case, operators[REFERENCE], setting)
     yield trial.comparison(f"{key}/forward", "RPC", operators, backward=False)
     yield trial.comparison(f"{key}/both", "RPC", operators)
+    if setting.on_gpu:  # The types of scoring and of attacks, which run eagerly.
+        trial = Trial(case, operators[REFERENCE], setting, torch.float32)
+        backends = {name: operators[name] for name in (REFERENCE, KERNEL)}
+        for precision in ("float32", "tf32"):
+            with allowing_tf32(precision == "tf32"):
+                comparison = trial.comparison(f"{key}/{precision}", f"RPC in {precision}", backends)
+            yield comparison
 
 
 def scaling(setting: Setting) -> Iterator[Comparison]:
-    operators, like = rpc_rivals(causal=False), task_cases(setting)["scenes"]
+    operators, like = rpc_rivals(causal=False), task_case("scenes", setting)
     for tokens in setting.size.token_counts:
         trial = Trial(like._replace(tokens=tokens), operators[REFERENCE], setting)
         yield trial.comparison(f"scaling/{tokens}", "RPC", operators)

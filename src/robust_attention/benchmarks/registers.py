@@ -42,10 +42,12 @@ class _Compiler:
         return self._compile
 
     def _compile(self, *arguments: Any, **settings: Any) -> None:
-        options = {key: settings.pop(key) for key in ("num_warps", "num_stages") if key in settings}
+        options = {key: settings.pop(key) for key in ("num_warps", "num_stages", "maxnreg") if key in settings}
         values = dict(zip(self._kernel.arg_names, arguments, strict=False))
         # As a launch does: None and 1 become constants, and multiples of 16 are marked.
-        constants = settings | {name: x for name, x in values.items() if x is None or (type(x) is int and x == 1)}
+        free = set(self._kernel.do_not_specialize)
+        constants = settings | {name: x for name, x in values.items() if x is None or (_is_one(x) and name not in free)}
+        free.update(self._kernel.do_not_specialize_on_alignment)
         signature, aligned = {}, {}
         for index, name in enumerate(self._kernel.arg_names):
             if name in constants:
@@ -53,12 +55,16 @@ class _Compiler:
                 continue
             value = values[name]
             signature[name] = _POINTERS[value.dtype] if torch.is_tensor(value) else "i32"
-            if torch.is_tensor(value) or value % 16 == 0:
+            if name not in free and (torch.is_tensor(value) or value % 16 == 0):
                 aligned[index,] = [["tt.divisibility", 16]]
         source = ASTSource(self._kernel, signature, constants, aligned)
         compiled = triton.compile(source, target=self._target, options=options)
         usage = _usage(compiled.asm["cubin"])
         self._found.append(Resources(self._kernel.__name__, usage["REG"], usage["STACK"], compiled.metadata.shared))
+
+
+def _is_one(value: object) -> bool:
+    return type(value) is int and value == 1
 
 
 def _usage(cubin: bytes) -> dict[str, int]:

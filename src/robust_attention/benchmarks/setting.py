@@ -25,7 +25,10 @@ class Size:
     steps: int  # that a loop over data is timed for, at least
     rounds: int
     round_seconds: float
+    operator_shape: tuple[int, int, int, int] | None = None  # in place of the models'
 
+
+TASKS = ("images", "scenes", "text")
 
 _TINY: dict[str, Any] = {"width": 16, "depth": 2, "heads": 1}
 _TOKEN_COUNTS = tuple(2**power for power in range(7, 15))
@@ -42,7 +45,8 @@ SIZES = {
         (ViTShape(image_size=32, **_TINY), 4),
         (SegmenterShape(image_size=32, **_TINY), 1),
         (DecoderShape(context=8, cutoffs=[10, 20], **_TINY), 2),
-        *(30, (8, 16), 2, 1, 0.0),
+        *(30, (16, 32), 2, 1, 0.0),
+        operator_shape=(1, 4, 32, 16),  # With fewer rows, rounding to bfloat16 can change a gradient by half.
     ),
 }
 
@@ -54,6 +58,8 @@ class Setting:
     compile: bool | str
     scratch: Path
     images: Path | None = None  # a folder of the user's, in place of made-up JPEGs
+    tasks: tuple[str, ...] = TASKS
+    variants: tuple[str, ...] | None = None  # whose steps are timed; None for all
 
     @property
     def device(self) -> torch.device:

@@ -1,12 +1,15 @@
 """Other schedules of the kernels, beside the shipped ones: timed on a GPU, and compiled anywhere."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
 
 from robust_attention.benchmarks.operators import (
+    COMPILED,
     KERNEL,
     REFERENCE,
     Case,
@@ -14,33 +17,41 @@ from robust_attention.benchmarks.operators import (
     Trial,
     fourier_rivals,
     rpc_rivals,
+    task_case,
     task_cases,
 )
 from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import CannotRun, Comparison, Rival, compare
+from robust_attention.benchmarks.timing import CannotRun, Comparison, Rival, Row, compare
 from robust_attention.errors import first_line
 from robust_attention.ops import fourier_fused, rpc_fused
-from robust_attention.ops.schedules import Schedule, Tiles, forced, fourier_schedule, rpc_schedule
+from robust_attention.ops.calls import case_of
+from robust_attention.ops.kernel_cache import Timings
+from robust_attention.ops.schedules import Schedule, Tiles, forced, shipped_schedule
 
 _CAPABILITIES = (80, 90)
-_RPC_TILES = (
-    Tiles(32, 32),
-    Tiles(64, 32),
-    Tiles(64, 64),
-    Tiles(64, 64, stages=3),
-    Tiles(128, 32, 8),
-    Tiles(128, 64, 8),
-)
+SHIPPED, _RESIDENT = "shipped", "resident"
+# Another schedule replaces the shipped one only if it leads by more than timings vary.
+_CLEAR_LEAD = 0.02
+_FORWARD_TILES = (Tiles(64, 64, 4, 3, 168), Tiles(64, 32, 4, 3, 128), Tiles(128, 64, 8, 3))
+_BACKWARD_TILES = (Tiles(64, 32, 4, 3, 168), Tiles(64, 64, 4, 3), Tiles(128, 32, 8, 3))
 _FOURIER_TILES = (Tiles(16, 16, 2, 1), Tiles(64, 32, 4, 1), Tiles(64, 64, 8, 1))
 
 
-def _candidates(shipped: Schedule, tiles: tuple[Tiles, ...]) -> dict[str, Schedule]:
-    """Each differs from the shipped one in one respect."""
-    return {
-        "shipped": shipped,
-        **{f"forward {one}": shipped._replace(forward=one) for one in tiles if one != shipped.forward},
-        **{f"backward {one}": shipped._replace(backward=one) for one in tiles if one != shipped.backward},
+def _shipped(operator: str, dtype: torch.dtype, case: Case) -> Schedule:
+    return shipped_schedule(case_of(operator, dtype, case.width, case.tokens, case.causal))
+
+
+def _candidates(operator: str, shipped: Schedule) -> dict[str, Schedule]:
+    """Each differs from the shipped one in one way."""
+    forward, backward = (_FORWARD_TILES, _BACKWARD_TILES) if operator == "RPC" else (_FOURIER_TILES, _FOURIER_TILES)
+    candidates = {
+        SHIPPED: shipped,
+        **{f"forward {one}": shipped._replace(forward=one) for one in forward if one != shipped.forward},
+        **{f"backward {one}": shipped._replace(backward=one) for one in backward if one != shipped.backward},
     }
+    if operator == "RPC":
+        candidates[_RESIDENT] = shipped._replace(resident=True)
+    return candidates
 
 
 def _under(schedule: Schedule, trial: Trial, kernel: Operator) -> Rival:
@@ -57,16 +68,39 @@ def _under(schedule: Schedule, trial: Trial, kernel: Operator) -> Rival:
 
 def schedules(setting: Setting) -> Iterator[Comparison]:
     for task, case in task_cases(setting).items():
-        shipped = rpc_schedule(torch.empty(case.width, dtype=setting.dtype))
-        others = {"resident": shipped._replace(resident=True), "float32 sums": shipped._replace(narrow_sums=False)}
-        for name, operators, candidates in (
-            ("RPC", rpc_rivals(case.causal), _candidates(shipped, _RPC_TILES) | others),
-            ("Fourier", fourier_rivals(case.causal), _candidates(fourier_schedule(), _FOURIER_TILES)),
-        ):
+        for name, operators in (("RPC", rpc_rivals(case.causal)), ("Fourier", fourier_rivals(case.causal))):
             trial = Trial(case, operators[REFERENCE], setting)
+            candidates = _candidates(name, _shipped(name, setting.dtype, case))
             rivals = {title: partial(_under, one, trial, operators[KERNEL]) for title, one in candidates.items()}
             title = f"{name}'s schedules at {case}: forward and backward"
             yield Comparison(f"schedules/{name.lower()}/{task}", title, None, compare(rivals, setting))
+
+
+def find_fastest(case: Case, dtype: torch.dtype, setting: Setting) -> tuple[Timings, list[Row]]:
+    """Times RPC's kernel beside its reference: in the type of training, also other schedules and the compiler."""
+    operators, shipped = rpc_rivals(case.causal), _shipped("RPC", dtype, case)
+    trial, trains = Trial(case, operators[REFERENCE], setting, dtype), dtype == setting.dtype
+    candidates = _candidates("RPC", shipped) if trains else {SHIPPED: shipped}
+    rivals = {title: partial(_under, one, trial, operators[KERNEL]) for title, one in candidates.items()}
+    references = [REFERENCE]
+    if trains and setting.launch.compilation.enabled:
+        references.append(f"{REFERENCE}, {COMPILED}")
+    rivals |= {name: partial(trial.rival, name, operators[REFERENCE], True) for name in references}
+    rows = compare(rivals, setting)
+    seconds = {row.name: median(row.seconds) if row.seconds else math.inf for row in rows}
+
+    # The two passes are launched apart, so what each one's best tiles save adds up.
+    best, total = shipped, seconds[SHIPPED]
+    for direction in ("forward", "backward"):
+        name = min(
+            (name for name in candidates if name.startswith(direction)), key=seconds.__getitem__, default=SHIPPED
+        )
+        if seconds[name] < seconds[SHIPPED] * (1 - _CLEAR_LEAD):
+            best = best._replace(**{direction: getattr(candidates[name], direction)})
+            total = min(seconds[name], total + seconds[name] - seconds[SHIPPED]) if total < math.inf else seconds[name]
+    if seconds.get(_RESIDENT, math.inf) < total * (1 - _CLEAR_LEAD):
+        best, total = candidates[_RESIDENT], seconds[_RESIDENT]
+    return Timings(best, total, seconds[REFERENCE], min(seconds[name] for name in references)), rows
 
 
 def _launch_rpc(x: torch.Tensor, case: Case) -> None:
@@ -85,12 +119,12 @@ def resources(setting: Setting) -> Iterator[dict[str, Any]]:
     """The most that any launch of a pass takes, in bfloat16 at the image model's shape."""
     from robust_attention.benchmarks.registers import compiling_for
 
-    case = task_cases(setting)["images"]._replace(batch=1)
+    case = task_case("images", setting)._replace(batch=1)
     x = torch.zeros(case[:4], dtype=torch.bfloat16)
     for name, schedule, launch in (
-        ("RPC", rpc_schedule(x), _launch_rpc),
-        ("RPC, resident", rpc_schedule(x)._replace(resident=True), _launch_rpc),
-        ("Fourier", fourier_schedule(), _launch_fourier),
+        ("RPC", _shipped("RPC", x.dtype, case), _launch_rpc),
+        ("RPC, resident", _shipped("RPC", x.dtype, case)._replace(resident=True), _launch_rpc),
+        ("Fourier", _shipped("Fourier", x.dtype, case), _launch_fourier),
     ):
         for capability in _CAPABILITIES:
             with forced(schedule), compiling_for(capability) as launches:

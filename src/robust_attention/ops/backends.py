@@ -2,11 +2,15 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from robust_attention.errors import UserError
+from robust_attention.ops.calls import Case, KernelCall, case_of
 
 BACKENDS = ("auto", "reference", "triton")
 MAX_HEAD_WIDTH = 128
@@ -18,6 +22,11 @@ _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 class Backend(NamedTuple):
     name: str
     reason: str
+
+
+# The cases in which `auto` takes the reference although the kernel could run, and why. A job fills it in at its start.
+avoided: dict[Case, str] = {}
+_recordings: list[dict[KernelCall, str]] = []
 
 
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, unsupported: str | None = None) -> Backend:
@@ -39,6 +48,43 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, uns
 def backend_for_width(requested: str, device: torch.device, dtype: torch.dtype, width: int) -> Backend:
     too_wide = f"the kernel takes heads up to {MAX_HEAD_WIDTH} wide"
     return choose_backend(requested, device, dtype, too_wide if width > MAX_HEAD_WIDTH else None)
+
+
+def backend_for_case(requested: str, device: torch.device, case: Case) -> Backend:
+    """`backend_for_width`, with what this job has found out about the kernel."""
+    _, dtype, width, *_ = case
+    backend = backend_for_width(requested, device, dtype, width)
+    if avoided and requested == "auto" and backend.name == "triton" and case in avoided:
+        return Backend("reference", avoided[case])
+    return backend
+
+
+def takes_kernel(
+    operator: str, requested: str, v: Tensor, *, causal: bool, key_padding_mask: Tensor | None, dropout: float
+) -> bool:
+    """Whether a call with these values runs on the fused kernel."""
+    _, heads, tokens, width = v.shape
+    if _recordings:
+        if backend_for_width(requested, v.device, v.dtype, width).name == "triton":
+            call = KernelCall(operator, v.dtype, heads, tokens, width, causal, key_padding_mask is not None, dropout)
+            if _recordings[-1].get(call) != "triton":
+                _recordings[-1][call] = requested
+        return False
+    return backend_for_case(requested, v.device, case_of(operator, v.dtype, width, tokens, causal)).name == "triton"
+
+
+@contextmanager
+def recording_calls() -> Iterator[dict[KernelCall, str]]:
+    """Collects the calls that a kernel could serve, with the backend that each asks for. All run on the reference."""
+    _recordings.append({})
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
+def can_run_kernels(device: torch.device) -> bool:
+    return _obstacle(device, torch.float32) is None
 
 
 def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from robust_attention.errors import UserError
 from robust_attention.ops import fourier_fused, fourier_reference
 from robust_attention.ops.arguments import at_least_float32, prepare
-from robust_attention.ops.backends import BACKENDS, backend_for_width
+from robust_attention.ops.backends import BACKENDS, takes_kernel
 from robust_attention.options import require_choice, require_number
 
 
@@ -40,6 +40,6 @@ def fourier_attention(
     # r (q − k) = rq − rk, so the back ends never see r, and autograd finds its gradient from theirs.
     q, k = at_least_float32(q), at_least_float32(k)
     r = r.to(q.dtype) if isinstance(r, Tensor) else r
-    fused = backend_for_width(backend, v.device, v.dtype, v.shape[3]).name == "triton"
+    fused = takes_kernel("Fourier", backend, v, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout)
     attend = fourier_fused.attend if fused else fourier_reference.attend
     return attend(r * q, r * k, v, eps, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout)

@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from robust_attention.ops import fourier_kernels
 from robust_attention.ops.fourier_kernels import FEATURES_AT_ONCE
-from robust_attention.ops.launching import Masks, launch, product_precision
-from robust_attention.ops.schedules import Tiles, fourier_schedule
+from robust_attention.ops.launching import Masks, launch, product_precision, schedule_of
+from robust_attention.ops.schedules import Tiles
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, eps: float, masks: Masks, out: Tensor, normalisers: Tensor) -> None:
@@ -22,7 +22,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, eps: float, masks: Masks, out: Tens
             *tensors,
             *masks.arguments(),
             LOG_EPS=log_eps,
-            **_settings(v, masks, fourier_schedule().forward),
+            **_settings(v, masks, schedule_of("Fourier", v, masks).forward),
         )
 
 
@@ -49,7 +49,7 @@ def backward(
                 v,
                 *arguments,
                 OWNS_KEYS=gradients[1] is not None,
-                **_settings(v, masks, fourier_schedule().backward),
+                **_settings(v, masks, schedule_of("Fourier", v, masks).backward),
             )
 
 

@@ -6,6 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
+from robust_attention.ops.calls import case_of, uses_tf32
+from robust_attention.ops.schedules import Schedule, schedule_for
+
 
 class Masks(NamedTuple):
     """What hides attention weights. `seed` is a tensor, so that a CUDA graph draws anew at each replay."""
@@ -24,14 +27,19 @@ class Masks(NamedTuple):
         return {"CAUSAL": self.causal, "DROPOUT": self.dropout if last else 0.0}
 
 
-def launch(kernel: Any, like: Tensor, *arguments: Any, ROWS: int = 32, resident: bool = False, **settings: Any) -> None:
-    """One program for each tile of each head's rows or, if `resident`, for each head."""
+def launch(kernel: Any, like: Tensor, *arguments: Any, ROWS: int = 32, per_head: bool = False, **settings: Any) -> None:
+    """One program for each tile of each head's rows or, if `per_head`, for each head."""
     batch, heads, tokens, width = like.shape
-    grid = (batch * heads * (1 if resident else triton.cdiv(tokens, ROWS)),)
+    grid = (batch * heads * (1 if per_head else triton.cdiv(tokens, ROWS)),)
     padded = max(16, triton.next_power_of_2(width))
     with torch.cuda.device_of(like):
         kernel[grid](*arguments, heads, tokens, WIDTH=width, PADDED=padded, ROWS=ROWS, **settings)
 
 
+def schedule_of(operator: str, like: Tensor, masks: Masks) -> Schedule:
+    _, _, tokens, width = like.shape
+    return schedule_for(case_of(operator, like.dtype, width, tokens, masks.causal))
+
+
 def product_precision(like: Tensor) -> str:
-    return "tf32" if like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if uses_tf32(like.dtype) else "ieee"

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from robust_attention.ops import rpc_fused, rpc_reference
+from robust_attention.ops import rpc_fused, rpc_reference, rpc_threshold
 from robust_attention.ops.arguments import prepare
-from robust_attention.ops.backends import BACKENDS, Backend, backend_for_width
+from robust_attention.ops.backends import BACKENDS, Backend, backend_for_case, takes_kernel
+from robust_attention.ops.calls import case_of
 from robust_attention.options import require_choice, require_integer, require_number
 
 
@@ -33,17 +34,7 @@ def rpc_attention(
         dropout: on the attention weights of the last iteration.
         backend: "auto" takes the kernel on CUDA where it applies; "triton" raises where it does not.
     """
-    return rpc_attention_with_shrinkage(
-        k,
-        v,
-        iterations=iterations,
-        lam=lam,
-        threshold=threshold,
-        causal=causal,
-        key_padding_mask=key_padding_mask,
-        dropout=dropout,
-        backend=backend,
-    )[0]
+    return _attend(k, v, iterations, lam, threshold, causal, key_padding_mask, dropout, backend)[0]
 
 
 def rpc_attention_with_shrinkage(
@@ -59,20 +50,36 @@ def rpc_attention_with_shrinkage(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`rpc_attention`, and the share of key entries that shrinkage acted on, averaged over iterations."""
-    check_rpc_options(iterations, lam, threshold, backend)
-    if not torch.compiler.is_compiling():
-        require_number("dropout", dropout, "[0, 1)")
-    k, v = prepare(key_padding_mask, k=k, v=v)
-    tau = rpc_reference.shrinkage_threshold(k, lam, threshold, causal=causal, key_padding_mask=key_padding_mask)
-    fused = rpc_backend(backend, k.device, k.dtype, k.shape[-1]).name == "triton"
-    pursue = rpc_fused.pursue if fused else rpc_reference.pursue
-    out, shrunk = pursue(k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout)
-
+    out, shrunk = _attend(k, v, iterations, lam, threshold, causal, key_padding_mask, dropout, backend)
     share = shrunk / (iterations * k.shape[-1])
     if key_padding_mask is None:
         return out, share.mean()
     real = ~key_padding_mask[:, None]
     return out, (share * real).sum() / (real.sum() * k.shape[1]).clamp_min(1)
+
+
+def _attend(
+    k: Tensor,
+    v: Tensor,
+    iterations: int,
+    lam: float,
+    threshold: str,
+    causal: bool,
+    key_padding_mask: Tensor | None,
+    dropout: float,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The output, and how many entries of each row were shrunk over all iterations."""
+    check_rpc_options(iterations, lam, threshold, backend)
+    if not torch.compiler.is_compiling():
+        require_number("dropout", dropout, "[0, 1)")
+    k, v = prepare(key_padding_mask, k=k, v=v)
+    if takes_kernel("RPC", backend, v, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout):
+        find_threshold, pursue = rpc_threshold.shrinkage_threshold, rpc_fused.pursue
+    else:
+        find_threshold, pursue = rpc_reference.shrinkage_threshold, rpc_reference.pursue
+    tau = find_threshold(k, lam, threshold, causal=causal, key_padding_mask=key_padding_mask)
+    return pursue(k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout)
 
 
 def check_rpc_options(iterations: int, lam: float, threshold: str, backend: str, prefix: str = "") -> None:
@@ -84,6 +91,8 @@ def check_rpc_options(iterations: int, lam: float, threshold: str, backend: str,
     require_choice(f"{prefix}backend", backend, BACKENDS)
 
 
-def rpc_backend(requested: str, device: torch.device, dtype: torch.dtype, width: int) -> Backend:
+def rpc_backend(
+    requested: str, device: torch.device, dtype: torch.dtype, width: int, tokens: int = 1, causal: bool = False
+) -> Backend:
     """The back end that such a call runs on, and why."""
-    return backend_for_width(requested, device, dtype, width)
+    return backend_for_case(requested, device, case_of("RPC", dtype, width, tokens, causal))

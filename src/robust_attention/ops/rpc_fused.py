@@ -36,12 +36,12 @@ def _forward_outputs(
     out = k.new_empty(batch, tokens, heads, width).transpose(1, 2)
     shrunk = k.new_empty(batch, heads, tokens, dtype=torch.float32)
     cleaned = k.new_empty(iterations if keep else min(iterations, 2), *k.shape)
-    # The backward pass subtracts gL·L from nearly equal numbers, which a 16-bit L would ruin.
-    low_rank = k.new_empty(kept, *k.shape, dtype=torch.float32)
-    # Each row's largest score and 1/Σexp. One log-sum-exp would lose float32 digits at large scores.
+    # L − V. The backward pass subtracts gL·L from nearly equal numbers, which a 16-bit L would ruin.
+    changes = k.new_empty(kept, *k.shape)
+    # Each row's log₂ Σexp, and in float32 its largest score apart from that.
     normalisers = k.new_empty(kept, batch, heads, 2, tokens, dtype=torch.float32)
     signs = k.new_empty(kept, *k.shape, dtype=torch.int8)
-    return out, shrunk, cleaned, low_rank, normalisers, signs
+    return out, shrunk, cleaned, changes, normalisers, signs
 
 
 def _backward_outputs(grad_out: Tensor, v: Tensor, *saved: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -73,7 +73,7 @@ def rpc_backward(
     grad_out: Tensor,
     v: Tensor,
     cleaned: Tensor,
-    low_rank: Tensor,
+    changes: Tensor,
     normalisers: Tensor,
     signs: Tensor,
     causal: bool,
@@ -86,7 +86,7 @@ def rpc_backward(
 
     gradients = _backward_outputs(grad_out, v)
     masks = rpc_launch.Masks(causal, padding, dropout, seed)
-    rpc_launch.backward(grad_out, v, cleaned, low_rank, normalisers, signs, masks, *gradients)
+    rpc_launch.backward(grad_out, v, cleaned, changes, normalisers, signs, masks, *gradients)
     return gradients
 
 

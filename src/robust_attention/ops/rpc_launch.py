@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
-from robust_attention.ops import rpc_kernels, rpc_resident
-from robust_attention.ops.launching import Masks, launch, product_precision
-from robust_attention.ops.schedules import Tiles, rpc_schedule
+from robust_attention.ops import rpc_kernels, rpc_resident, rpc_threshold_kernels
+from robust_attention.ops.launching import Masks, launch, product_precision, schedule_of
+from robust_attention.ops.rpc_reference import SMALLEST_MAGNITUDE
+from robust_attention.ops.schedules import Tiles
 
 _SMALLEST_TILE = 16
 
@@ -22,7 +24,7 @@ def forward(
     out: Tensor,
     shrunk: Tensor,
     cleaned: Tensor,
-    low_rank: Tensor,
+    changes: Tensor,
     normalisers: Tensor,
     signs: Tensor,
 ) -> None:
@@ -31,15 +33,16 @@ def forward(
         return
     tau = tau.contiguous()
     keys, values = _strided(k), _strided(v)
-    schedule = rpc_schedule(k)
-    w, settings = _state(k, iterations, narrow=False), _step_settings(k, schedule.forward, masks)
+    schedule = schedule_of("RPC", k, masks)
+    w = k.new_empty(k.shape if iterations > 2 else 0, dtype=torch.float32)
+    settings = _step_settings(k, schedule.forward, masks)
     inputs = *keys, *values, out, *out.stride()[:3], tau
-    if schedule.resident:
+    if schedule.resident and not masks.dropout:
         # Without `keep` these are empty, and nothing is written to them; but their addresses are added to.
-        kept = (one if keep else cleaned for one in (low_rank, normalisers, signs))
+        kept = (one if keep else cleaned for one in (changes, normalisers, signs))
         launch(
-            rpc_resident.forward, k, *inputs, cleaned, w, *kept, shrunk, *masks.arguments(), resident=True,
-            ITERATIONS=iterations, BUFFERS=len(cleaned), KEEP=keep, **masks.settings(), **settings,
+            rpc_resident.forward, k, *inputs, cleaned, w, *kept, shrunk, masks.arguments()[0], per_head=True,
+            ITERATIONS=iterations, BUFFERS=len(cleaned), KEEP=keep, CAUSAL=masks.causal, **settings,
         )  # fmt: skip
         return
     launch(rpc_kernels.start_forward, k, None, *keys, tau, cleaned[0], signs[0] if keep else None, shrunk, KEEP=keep)
@@ -47,9 +50,9 @@ def forward(
         last = t == iterations - 1
         launch(
             rpc_kernels.step_forward, k, None, *inputs,
-            cleaned[t % len(cleaned)], w, low_rank[t] if keep else None, normalisers[t] if keep else None,
-            cleaned[(t + 1) % len(cleaned)], signs[t + 1] if keep and not last else None, shrunk,
-            *masks.arguments(last), FIRST=t == 0, LAST=last, KEEP=keep, **masks.settings(last), **settings,
+            cleaned[t % len(cleaned)], w, changes[t] if keep else None, normalisers[t] if keep else None,
+            cleaned[(t + 1) % len(cleaned)], signs[(t + 1) % iterations] if keep else None, shrunk,
+            *masks.arguments(last), t, iterations - 1 - t, KEEP=keep, **masks.settings(last), **settings,
         )  # fmt: skip
 
 
@@ -57,7 +60,7 @@ def backward(
     grad_out: Tensor,
     v: Tensor,
     cleaned: Tensor,
-    low_rank: Tensor,
+    changes: Tensor,
     normalisers: Tensor,
     signs: Tensor,
     masks: Masks,
@@ -68,39 +71,54 @@ def backward(
     """Fill the three gradients. Every program reads all rows of gL and δ, so those have two buffers."""
     if v.numel() == 0:
         return
-    iterations = len(low_rank)
+    iterations = len(changes)
     values = _strided(v)
-    schedule = rpc_schedule(v)
+    schedule = schedule_of("RPC", v, masks)
     grad_l, delta = v.new_empty(2, *v.shape), grad_tau.new_empty(2, *grad_tau.shape)
-    gradients = *(_state(v, iterations, schedule.narrow_sums) for _ in range(3)), grad_k, grad_v, grad_tau
+    gradients = v.new_empty(v.shape), grad_k, grad_v, grad_tau
     settings = _step_settings(v, schedule.backward, masks)
-    if schedule.resident:
+    if schedule.resident and not masks.dropout:
         launch(
-            rpc_resident.backward, v, *_strided(grad_out), *values, cleaned, normalisers, signs, low_rank,
-            grad_l, delta, *gradients, *masks.arguments(),
-            resident=True, ITERATIONS=iterations, **masks.settings(), **settings,
+            rpc_resident.backward, v, *_strided(grad_out), *values, cleaned, normalisers, signs, changes,
+            grad_l, delta, *gradients, masks.arguments()[0],
+            per_head=True, ITERATIONS=iterations, CAUSAL=masks.causal, **settings,
         )  # fmt: skip
         return
-    launch(rpc_kernels.start_backward, v, None, *_strided(grad_out), low_rank[-1], grad_l[0], delta[0])
+    launch(rpc_kernels.start_backward, v, None, *_strided(grad_out), *values, changes[-1], grad_l[0], delta[0])
     for done, t in enumerate(reversed(range(iterations))):
         last, own, other = done == 0, done % 2, 1 - done % 2
         launch(
             rpc_kernels.step_backward, v, None, *values, cleaned[t], normalisers[t], signs[t], grad_l[own], delta[own],
-            low_rank[t - 1], grad_l[other], delta[other], *gradients, *masks.arguments(last),
-            FIRST=t == 0, LAST=last, **masks.settings(last), **settings,
+            changes[t - 1], grad_l[other], delta[other], *gradients, *masks.arguments(last),
+            done, t, **masks.settings(last), **settings,
         )  # fmt: skip
 
 
-def _state(like: Tensor, iterations: int, narrow: bool) -> Tensor | None:
-    """Room for what one iteration hands to the next."""
-    dtype = like.dtype if narrow else torch.float32
-    return like.new_empty(like.shape, dtype=dtype) if iterations > 1 else None
+def threshold_forward(k: Tensor, factor: float, inverse: bool, masks: Masks, tau: Tensor, slope: Tensor) -> None:
+    """Fill `tau` and `slope`."""
+    if k.numel():
+        launch(
+            rpc_threshold_kernels.forward, k, *_strided(k), tau, slope, masks.arguments()[0], factor, per_head=True,
+            INVERSE=inverse, SMALLEST=SMALLEST_MAGNITUDE, CAUSAL=masks.causal, ROWS=256, num_warps=8,
+        )  # fmt: skip
+
+
+def threshold_backward(grad_tau: Tensor, k: Tensor, slope: Tensor, causal: bool, grad_k: Tensor) -> None:
+    """Fill `grad_k`."""
+    if k.numel():
+        tensors = *_strided(k), grad_tau.contiguous(), slope, grad_k
+        launch(rpc_threshold_kernels.backward, k, *tensors, CAUSAL=causal, ROWS=64, COLUMNS=512)
 
 
 def _step_settings(like: Tensor, tiles: Tiles, masks: Masks) -> dict[str, Any]:
     _, _, tokens, width = like.shape
-    short_edge = not masks.causal and tokens % tiles.columns <= _SMALLEST_TILE
-    edge = _SMALLEST_TILE if short_edge else tiles.columns
+    rest = tokens % tiles.columns
+    if masks.causal:
+        edge = tiles.columns
+    elif rest:
+        edge = max(_SMALLEST_TILE, triton.next_power_of_2(rest))
+    else:
+        edge = 0
     return {"SCALE": width**-0.5, "PRECISION": product_precision(like), "EDGE": edge, **tiles.settings()}
 
 

@@ -15,7 +15,7 @@ from robust_attention.ops.softmax import softmax_attention
 THRESHOLDS = ("released", "pcp")
 
 # All-zero keys would give an infinite threshold. Its derivative, which goes as 1/x², still fits float32 here.
-_SMALLEST_MAGNITUDE = 1e-12
+SMALLEST_MAGNITUDE = 1e-12
 
 
 def shrinkage_threshold(
@@ -36,7 +36,7 @@ def shrinkage_threshold(
         total, rows = row_sums.cumsum(-1), counted.cumsum(-1)
     else:
         total, rows = row_sums.sum(-1, keepdim=True), counted.sum(-1, keepdim=True)
-    magnitude = (total / (rows.clamp_min(1) * width)).clamp_min(_SMALLEST_MAGNITUDE)
+    magnitude = (total / (rows.clamp_min(1) * width)).clamp_min(SMALLEST_MAGNITUDE)
 
     tau = lam * heads / (4 * magnitude) if threshold == "released" else 4 * lam * magnitude
     return tau.expand(batch, heads, tokens)

@@ -7,13 +7,20 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def own_rows(tokens: tl.tensor, ROWS: tl.constexpr, stand_in: tl.tensor = None) -> tuple[tl.tensor, tl.tensor]:
-    """The head, counted over B·H, and the row numbers of this program, or another. A head's tiles are neighbours."""
+def own_tile(tokens: tl.tensor, ROWS: tl.constexpr, stand_in: tl.tensor = None) -> tuple[tl.tensor, tl.tensor]:
+    """The head, counted over B·H, and the first row of this program, or another. A head's tiles are neighbours."""
     tiles = tl.cdiv(tokens, ROWS)
     program = tl.program_id(0)
     if stand_in is not None:
         program = stand_in + 0 * program
-    return (program // tiles).to(tl.int64), (program % tiles) * ROWS + tl.arange(0, ROWS)
+    return (program // tiles).to(tl.int64), (program % tiles) * ROWS
+
+
+@triton.jit
+def own_rows(tokens: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The head and the row numbers of this program."""
+    head, first_row = own_tile(tokens, ROWS)
+    return head, first_row + tl.arange(0, ROWS)
 
 
 @triton.jit
@@ -22,17 +29,12 @@ def head_start(head: tl.tensor, heads: tl.tensor, batch_stride: tl.tensor, head_
 
 
 @triton.jit
-def offsets(rows: tl.tensor, row_stride: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
-    """Where some rows lie within a head. PADDED is the head's width, rounded up to a power of two."""
-    return rows[:, None] * row_stride + tl.arange(0, PADDED)[None, :]
-
-
-@triton.jit
 def tile(
     rows: tl.tensor, row_stride: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of some rows, and which of them exist."""
-    return offsets(rows, row_stride, PADDED), (rows[:, None] < tokens) & (tl.arange(0, PADDED)[None, :] < WIDTH)
+    """Where some rows lie within a head, and which entries exist. PADDED is WIDTH, rounded up to a power of two."""
+    features = tl.arange(0, PADDED)[None, :]
+    return rows[:, None] * row_stride + features, (rows[:, None] < tokens) & (features < WIDTH)
 
 
 @triton.jit
@@ -50,6 +52,34 @@ def load_rows(
 
 
 @triton.jit
+def epilogue_tile(
+    first_row: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The rows and features of a [1, ROWS, PADDED] tile for elementwise work, and which entries exist.
+
+    Eight features for each thread give int8, 16-bit and float32 tensors one layout.
+    """
+    rows = first_row + tl.arange(0, ROWS)[None, :, None]
+    features = tl.max_contiguous(tl.arange(0, PADDED)[None, None, :], [1, 1, 8])
+    return rows, features, (rows < tokens) & (features < WIDTH)
+
+
+@triton.jit
+def as_epilogue_tile(x: tl.tensor) -> tl.tensor:
+    """Reshapes a matrix product, which makes Triton convert it once to the layout of the loads and stores.
+
+    Otherwise it converts each of those to the product's layout, through shared memory.
+    """
+    return tl.reshape(x, [1, x.shape[0], x.shape[1]])
+
+
+@triton.jit
+def row_sums(x: tl.tensor) -> tl.tensor:
+    """Of an epilogue's tile."""
+    return tl.sum(x, 2, keep_dims=True)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest value of `dtype`."""
     if INTERPRETED and dtype == tl.bfloat16:
@@ -60,12 +90,12 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """a @ b, summed in float32."""
+def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr, start: tl.tensor = None) -> tl.tensor:
+    """start + a @ b, summed in float32."""
     if INTERPRETED:
         # The interpreter multiplies the raw bits of bfloat16.
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, input_precision=PRECISION)
+    return tl.dot(a, b, start, input_precision=PRECISION)
 
 
 @triton.jit
