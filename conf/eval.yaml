@@ -29,7 +29,7 @@ trainer:
   accelerator: auto
   devices: 1
   num_nodes: 1
-  precision: 32-true
+  precision: 32-true # tf32 and bf16-mixed use a GPU's tensor cores; each is recorded with the score
 
 run_dir: null # null: the checkpoint's own run folder
 runs_root: runs # where a timm model's scores go

@@ -32,6 +32,7 @@ ema:
 
 plugins: [] # Python files that register variants or suites of your own
 suite: clean # one or a list, scored after training; clean always is
+eval_precision: 32-true # of that scoring; tf32 and bf16-mixed use a GPU's tensor cores
 suites: {} # suites.<name>.<option>; the defaults are in conf/suites/
 
 run_dir: null # null: <runs_root>/<task>/<settings>-<hash>/seed<k>

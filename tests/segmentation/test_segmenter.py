@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.nn.functional import interpolate
 
 from robust_attention import load_model
 from robust_attention.attention.rpc import RPC
 from robust_attention.data.ade20k import SceneData
 from robust_attention.data.scene_crops import WholeScenes
 from robust_attention.models import SegmentationModel
-from robust_attention.models.segmenter import Segmenter, SegmenterShape
+from robust_attention.models.segmenter import Segmenter, SegmenterShape, resize_bilinear
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
 from robust_attention.robustness.pictures import draw_row
 from tests.commands import TINY_SEGMENTER, mistake, read, records, run, suites
@@ -177,3 +178,15 @@ def test_mistakes_are_named(own_run):
     assert "does not fit the task ade20k" in mistake("eval", checkpoint=own_run, suite="square")
     assert "decoder_layers names layer 2" in mistake("train", "task=ade20k", "attention.decoder_layers=[2]")
     assert "add init_from=<run>" in mistake("train", "experiment=ade20k_rpc")
+
+
+@pytest.mark.parametrize(("before", "after"), [((4, 4), (64, 64)), ((3, 5), (40, 33))])
+def test_the_resize_agrees_with_interpolate_and_its_gradient_is_matrix_products(before, after):
+    logits = torch.randn(2, 3, *before, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    found, expected = resize_bilinear(logits, *after), interpolate(logits, after, mode="bilinear")
+    torch.testing.assert_close(found, expected, atol=2e-6, rtol=0)
+    upstream = expected.detach()
+    with torch.profiler.profile() as profile:
+        gradient = torch.autograd.grad(found, logits, upstream)
+    assert not [event.name for event in profile.events() if "upsample" in event.name]
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected, logits, upstream), atol=1e-3, rtol=1e-5)

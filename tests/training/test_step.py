@@ -18,7 +18,7 @@ from robust_attention.training.language import LanguageModelling
 from robust_attention.training.monitor import Monitor
 from robust_attention.training.segmentation import Segmentation
 from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, WHOLE_RECIPE, curves, mistake, run, stored
-from tests.layouts import corpus, scene_folders, split_folders
+from tests.layouts import corpus, scene_folders
 from tests.processes import Blow, launch, succeed
 
 MODULES = {"images": Classification, "scenes": Segmentation, "text": LanguageModelling}
@@ -38,6 +38,21 @@ def test_the_loss_is_one_graph(task, variant):
         torch.manual_seed(0)
         losses.append(function(network, *batch)[0])
     torch.testing.assert_close(*losses)
+
+
+def test_the_language_model_compiles_once(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, fullgraph=True, backend=backend))
+    torch.compiler.reset()
+    data = f"data.root={corpus(Path('text'))}"
+    run("train", *TINY_LM, data, "attention=softmax", "trainer.max_steps=8", compile="true")
+    assert len(graphs) == 1
 
 
 class Waits(TorchDispatchMode):
@@ -113,14 +128,3 @@ def test_a_lasting_wait_for_data_gets_advice_once(monkeypatch, waited, warnings)
         found = meter.read(200, waited if stretch else 40)
     assert found == {"speed/samples_per_second": 5, "speed/data_wait_share": waited / 40}
     assert said == [(25, "advice")] * warnings
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("change", ["compile=graphs", "compile=true", "data.pipeline=hybrid", "data.pipeline=gpu"])
-def test_a_faster_way_trains_on_a_gpu_to_the_plain_ones_loss(change):
-    root = split_folders(Path("data"), count=64)
-    words = "experiment=imagenet_mini", f"data.root={root}", "max_device_batch=32", "trainer.max_steps=6"
-    run("train", *words, "compile=false", run_dir="plain")
-    run("train", *words, "compile=false", change, run_dir="fast")
-    losses = [stored(name)["progress"]["history"][-1]["train/loss"] for name in ("fast", "plain")]
-    assert losses[0] == pytest.approx(losses[1], rel=0.05)

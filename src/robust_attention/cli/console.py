@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from robust_attention.errors import ReportedElsewhere, UserError, explain
-from robust_attention.placement import Placement
+from robust_attention.placement import Placement, RankTimeout
 from robust_attention.stopping import Stopped, handling_signals, received, requeue_if_warned
 
 log = logging.getLogger("robust_attention")
@@ -107,7 +107,8 @@ class Failures:
         except Exception as error:
             expected = isinstance(error, UserError | OSError)
             # The other ranks may still be inside the job, and could not follow to the next.
-            if received() or (Placement.given() and not (expected and self._shared)):
+            in_step = expected and self._shared and not isinstance(error, RankTimeout)
+            if received() or (Placement.given() and not in_step):
                 raise
             if not expected:
                 traceback.print_exception(error)

@@ -4,8 +4,6 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from robust_attention.cli.composing import Config
 from robust_attention.cli.console import Failures, quieten_libraries
 from robust_attention.cli.suites import build_suites
@@ -137,10 +135,9 @@ def plan(checkpoint: str, config: Config, *, in_sweep: bool) -> EvalJob:
 
 
 def _score(job: EvalJob, config: Config, devices: Devices) -> None:
-    if devices.device.type == "cuda":
-        torch.cuda.set_device(devices.device)
+    devices.make_current()
     workers = count_workers(config["data"]["workers"], devices.device, devices.per_node)
-    scorer = Scorer(Ranks.current(devices.device), config["batch_size"], workers, devices.dtype)
+    scorer = Scorer(Ranks.current(devices.device), config["batch_size"], workers, devices.dtype, devices.tf32)
     evaluation = Evaluation(job.candidate, job.book, scorer)
     log.info("\n".join([_describe_weights(job.candidate), *evaluation.backends]))
     records = evaluation.run(job.trials)

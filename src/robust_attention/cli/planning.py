@@ -45,7 +45,7 @@ def plan(command: str, config: Config, cluster_has_gpus: bool) -> list[Planned]:
     config["one_of_many"] = len(checkpoints) > 1
     for checkpoint in checkpoints:
         one = eval_job.plan(checkpoint, config, in_sweep=config["one_of_many"])
-        state = "done" if is_scored(one.candidate, one.book, one.trials, devices.dtype) else "missing"
+        state = "done" if is_scored(one.candidate, one.book, one.trials, devices.dtype, devices.tf32) else "missing"
         planned.append(Planned(config | {"checkpoint": checkpoint}, one.book.folder.path, resources, state, None))
     return planned
 
@@ -58,14 +58,10 @@ def _fix_hardware(trainer: Config, cluster_has_gpus: bool) -> tuple[Resources, D
         "On a cluster, trainer.accelerator", trainer.get("accelerator"), ("auto", "gpu", "cuda", "cpu")
     )
     on_gpus = cluster_has_gpus if accelerator == "auto" else accelerator != "cpu"
-    wanted = trainer.get("precision", "auto")
-    precision = choose_precision(
-        "bf16-mixed" if on_gpus and wanted == "auto" else wanted, torch.device("cuda" if on_gpus else "cpu")
-    )
+    device = torch.device("meta" if on_gpus else "cpu")
+    precision = choose_precision(trainer.get("precision", "auto"), device)
     trainer |= {"accelerator": "gpu" if on_gpus else "cpu", "precision": precision}
-    return Resources(nodes, per_node, on_gpus), Devices(
-        torch.device("meta" if on_gpus else "cpu"), 0, nodes * per_node, per_node, precision
-    )
+    return Resources(nodes, per_node, on_gpus), Devices(device, 0, nodes * per_node, per_node, precision)
 
 
 def _plan_training(config: Config, resources: Resources, devices: Devices) -> Planned:
@@ -81,5 +77,6 @@ def _plan_training(config: Config, resources: Resources, devices: Devices) -> Pl
         branch_state(module)
     elif (folder.status() or {}).get("state") == "finished":
         candidate = Candidate.load(str(folder.last_checkpoint), backend=job.backend)
-        state = "done" if is_scored(candidate, ScoreBook(folder), job.trials) else state
+        if is_scored(candidate, ScoreBook(folder), job.trials, job.scoring.dtype, job.scoring.tf32):
+            state = "done"
     return Planned(config, folder.path, resources, state, identity)

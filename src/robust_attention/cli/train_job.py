@@ -28,7 +28,7 @@ from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import Trial
 from robust_attention.runs import RunFolder
 from robust_attention.settings import folder_name, spell
-from robust_attention.training.devices import Devices
+from robust_attention.training.devices import Devices, choose_precision
 from robust_attention.training.fit import fit
 from robust_attention.training.launch import Launch
 from robust_attention.training.loggers import LoggerOptions
@@ -44,6 +44,7 @@ class TrainJob(NamedTuple):
     logger: LoggerOptions
     trials: list[Trial]
     backend: str
+    scoring: Devices  # those of training, at `eval_precision`
 
 
 def train(config: Config) -> None:
@@ -88,6 +89,8 @@ def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
         diagnostics=config.get("diagnostics", False),
         **{key: config[key] for key in shared},
     )
+    precision = choose_precision(config.get("eval_precision", "32-true"), launch.devices.device, "eval_precision")
+    scoring = replace(launch.devices, precision=precision)
     plan = recipe.shape.plan(recipe.attention)
     for variant in plan.variants(recipe.shape.site) if launch.devices.device.type != "meta" else ():
         variant.describe(launch.devices.device, launch.devices.dtype)  # A back end that cannot run here says so now.
@@ -102,7 +105,7 @@ def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
         log.warning("%s", text)  # Better known before a long training than after it.
     folder = _run_folder(config, module, task.architecture)
     config |= {"attention": module.network.plan.settings(), "run_dir": str(folder.path)}
-    return TrainJob(module, folder, logger, trials, config["attention"].get("backend", "auto"))
+    return TrainJob(module, folder, logger, trials, config["attention"].get("backend", "auto"), scoring)
 
 
 def _load_parent(config: Config, plan: AttentionPlan) -> Parent | None:
@@ -152,11 +155,10 @@ def _run_folder(config: Config, module: TaskModule, architecture: str) -> RunFol
 
 
 def _score(job: TrainJob, destination: RunLog) -> None:
-    """From the saved file and in float32, so that `eval` repeats the numbers."""
+    """From the saved file, so that `eval` at the same precision repeats the numbers."""
     candidate, launch = Candidate.load(str(job.folder.last_checkpoint), backend=job.backend), job.module.launch
-    scorer = Scorer(
-        Ranks.current(launch.devices.device), min(launch.batch.per_device, Scorer.batch_size), launch.workers
-    )
+    batch_size = min(launch.batch.per_device, Scorer.batch_size)
+    scorer = Scorer(Ranks.current(job.scoring.device), batch_size, launch.workers, job.scoring.dtype, job.scoring.tf32)
     evaluation = Evaluation(candidate, ScoreBook(job.folder), scorer)
     records = evaluation.run(job.trials)
     if evaluation.cells_scored:

@@ -20,6 +20,12 @@ def tail_rows(edges: Sequence[int], targets: Tensor, padded: bool = False) -> li
     return [pad(rows, (0, unit - len(rows) % unit), value=_PADDING) for rows in found] if padded else found
 
 
+def mark_tails_dynamic(rows: Sequence[Tensor]) -> None:
+    """Tells `torch.compile` that these lengths vary. It would find that out one tail at a time, compiling for each."""
+    for tail in rows:
+        torch._dynamo.maybe_mark_dynamic(tail, 0)
+
+
 class AdaptiveSoftmax(nn.Module):
     """Frequent words and one entry for each cluster of rarer ones make the head. The softmax is taken in float32."""
 

@@ -13,6 +13,7 @@ from robust_attention.attention import AttentionLayer, AttentionPlan, Site
 from robust_attention.attention.plan import EncoderDecoderPlan
 from robust_attention.models.blocks import Block, Extras, run_blocks
 from robust_attention.models.vit import VisionTransformer, ViTShape, initialise_linear_layers
+from robust_attention.ops.arguments import at_least_float32
 from robust_attention.options import require_integer, require_number
 
 
@@ -68,6 +69,23 @@ class MaskTransformer(nn.Module):
         return self.mask_norm(cosines).mT.unflatten(2, features.shape[2:]), extras
 
 
+def resize_bilinear(logits: Tensor, height: int, width: int) -> Tensor:
+    """`interpolate`, as two matrix products where a gradient is needed.
+
+    On a GPU the gradient of `interpolate` is four atomic additions for each output, which is slow and not repeatable.
+    """
+    if not logits.requires_grad:
+        return interpolate(logits, (height, width), mode="bilinear")
+    logits = at_least_float32(logits)
+
+    def weights(before: int, after: int) -> Tensor:
+        identity = torch.eye(before, dtype=logits.dtype, device=logits.device)
+        return interpolate(identity[None], after, mode="linear")[0]
+
+    with torch.autocast(logits.device.type, enabled=False):
+        return weights(logits.shape[2], height).T @ logits @ weights(logits.shape[3], width)
+
+
 class Segmenter(nn.Module):
     """From normalised windows [B, 3, S, S] to logits [B, classes, S, S]."""
 
@@ -87,7 +105,7 @@ class Segmenter(nn.Module):
         statistics = encoder.statistics | {f"decoder/{name}": value for name, value in decoder.statistics.items()}
         losses = [part.auxiliary_loss for part in (encoder, decoder) if part.auxiliary_loss is not None]
         extras = Extras(statistics, torch.stack(losses).sum(0) if losses else None)
-        return interpolate(logits, images.shape[2:], mode="bilinear"), extras
+        return resize_bilinear(logits, *images.shape[2:]), extras
 
     def forward(self, images: Tensor) -> Tensor:
         return self.forward_with_extras(images)[0]

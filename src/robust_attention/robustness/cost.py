@@ -6,15 +6,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from robust_attention.models import LanguageModel, Model
+from robust_attention.ops.backends import recording_calls
 
 
 def _attention_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
     batch, heads, queries, width = q
     return 2 * batch * heads * queries * k[2] * (width + v[3])
-
-
-def _rpc_flops(k: torch.Size, v: torch.Size, tau: torch.Size, iterations: int, *_: Any, **__: Any) -> int:
-    return iterations * _attention_flops(k, k, v)
 
 
 def _fourier_score_flops(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> int:
@@ -24,11 +21,20 @@ def _fourier_score_flops(q: torch.Size, k: torch.Size, *_: Any, **__: Any) -> in
 
 # PyTorch counts an operator without a formula as zero, its own attention on a CPU among them.
 _FORMULAS = {
-    torch.ops.robust_attention.rpc_forward: _rpc_flops,
-    torch.ops.robust_attention.fourier_forward: _attention_flops,
     torch.ops.robust_attention.fourier_log_weights: _fourier_score_flops,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
 }
+
+
+@torch.no_grad()
+def run_on_blank_sample(model: Model, device: torch.device) -> None:
+    """A forward pass on one black image, or on one whole context of the most frequent word."""
+    if isinstance(model, LanguageModel):
+        tokens = torch.zeros(1, model.network.shape.context, dtype=torch.int64, device=device)
+        model.network.losses(tokens, tokens)
+    else:
+        size = model.preprocessing.image_size
+        model(torch.zeros(1, 3, size, size, device=device))
 
 
 def model_cost(model: Model, device: torch.device) -> dict[str, int]:
@@ -36,11 +42,7 @@ def model_cost(model: Model, device: torch.device) -> dict[str, int]:
 
     They are for one image, or for one whole context of frequent words, with causal attention counted in full.
     """
-    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter:
-        if isinstance(model, LanguageModel):
-            tokens = torch.zeros(1, model.network.shape.context, dtype=torch.int64, device=device)
-            model.network.losses(tokens, tokens)
-        else:
-            size = model.preprocessing.image_size
-            model(torch.zeros(1, 3, size, size, device=device))
+    # Recording keeps the calls off the fused kernels, which may not have been checked in this type.
+    with recording_calls(), FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter:
+        run_on_blank_sample(model, device)
     return {"parameters": sum(weight.numel() for weight in model.parameters()), "macs": counter.get_total_flops() // 2}

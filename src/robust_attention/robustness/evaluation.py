@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 
+from robust_attention.errors import UserError
 from robust_attention.hashing import digest
+from robust_attention.models import Model
 from robust_attention.models.blocks import describe_attention
+from robust_attention.precision import allowing_tf32
 from robust_attention.provenance import environment, now
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.cost import model_cost
 from robust_attention.robustness.hidden_gradients import peers_of, with_warnings
+from robust_attention.robustness.kernel_choice import choose_kernels
 from robust_attention.robustness.records import Record, ScoreBook, protocol_hash
 from robust_attention.robustness.scorer import Scorer
 from robust_attention.robustness.titles import score_title
-from robust_attention.robustness.trials import Cell, Trial
+from robust_attention.robustness.trials import Cell, Outcome, Trial
 from robust_attention.robustness.worst_case import worst_cases
 from robust_attention.settings import canonical
 
@@ -31,9 +35,9 @@ class Evaluation:
         device = scorer.ranks.device
         self._ranks.on_first(lambda: book.require_owner(candidate.run))
         self._model = candidate.model.to(device).eval().requires_grad_(False)
+        self._choose_kernels(self._model)
         self._head = candidate.run | {"cost": model_cost(self._model, device)}
-        self.backends = describe_attention(self._model, device, scorer.dtype)
-        self._environment = environment(device) | {"attention": self.backends}
+        self._environment = environment(device)
         self.cells_scored = self.cells_reused = 0
         self._edited_variant = candidate.weights.get("edited_plugin")
         self._seen: set[str] = set()
@@ -41,16 +45,24 @@ class Evaluation:
     def run(self, trials: Sequence[Trial]) -> list[Record]:
         """The trials' records, then the earlier ones that they cast doubt on, and their worst cases."""
         records = []
+        for source in dict.fromkeys(trial.source for trial in trials if trial.source is not None):
+            self._choose_kernels(source)
         for trial in trials:
             records.append(self._record(trial, {cell.name: self._finished(trial, cell) for cell in trial.cells}))
             self._ranks.on_first(partial(self._save, records[-1]))
         return self._ranks.on_first(lambda: self._compare_attacks(records))
 
+    def _choose_kernels(self, model: Model) -> None:
+        with allowing_tf32(self._scorer.tf32):
+            choose_kernels(model, self._ranks, self._scorer.dtype, training=False)
+        # A transfer attack's source may rule out a kernel that the scored model would have used.
+        self.backends = describe_attention(self._model, self._ranks.device, self._scorer.dtype)
+
     def _finished(self, trial: Trial, cell: Cell) -> dict[str, Any]:
         """A cell's `outcome`, and the `environment` in which it was scored."""
 
         def look_up() -> tuple[str, dict[str, Any] | None]:
-            key = _cell_key(self._candidate, trial, cell, self._scorer.dtype)
+            key = _cell_key(self._candidate, trial, cell, self._scorer.dtype, self._scorer.tf32)
             return key, self._book.read_cell(key)
 
         key, saved = self._ranks.on_first(look_up)
@@ -59,8 +71,9 @@ class Evaluation:
         if saved is not None:
             return saved
         title = score_title(trial.suite, trial.protocol) + f": {cell.name}" * (len(trial.cells) > 1)
-        outcome = cell.score(self._model, self._scorer, title)
-        fresh: dict[str, Any] = {"outcome": outcome.stored(), "environment": self._environment | {"time": now()}}
+        outcome = self._score(cell, title)
+        scored_in = self._environment | {"attention": self.backends, "time": now()}
+        fresh: dict[str, Any] = {"outcome": outcome.stored(), "environment": scored_in}
         if (picture := outcome.picture) is not None:
             name = f"{trial.suite}/{cell.name.replace('/', '-')}" if not cell.reference else f"clean/{cell.name}"
             fresh["picture"] = self._ranks.on_first(lambda: self._book.write_picture(f"{name}-{key[:8]}", picture))
@@ -69,12 +82,25 @@ class Evaluation:
         log.info("Scored %s on %s %s.", title, f"{outcome.samples:,}", cell.unit)
         return fresh
 
+    def _score(self, cell: Cell, title: str) -> Outcome:
+        try:
+            with allowing_tf32(self._scorer.tf32):
+                return cell.score(self._model, self._scorer, title)
+        except torch.OutOfMemoryError as error:
+            size = self._scorer.batch_size
+            fix = f"run eval with batch_size={size // 2}" if size > 1 else "run eval with trainer.precision=bf16-mixed"
+            raise UserError(
+                f"The device ran out of memory in {title}; {fix}. The weights and the finished cells are kept."
+            ) from error
+
     def _record(self, trial: Trial, finished: dict[str, dict[str, Any]]) -> Record:
         outcomes = {cell.name: cell.outcome_type(**finished[cell.name]["outcome"]) for cell in trial.cells}
         counted = {cell.name: outcomes[cell.name] for cell in trial.cells if not cell.reference}
         protocol = trial.protocol | {"data": digest({name: one.data for name, one in counted.items()}, 8)}
         if self._scorer.dtype != torch.float32:
             protocol["autocast"] = str(self._scorer.dtype).removeprefix("torch.")
+        if self._scorer.tf32:
+            protocol["tf32"] = True
         if self._edited_variant:
             protocol["edited_variant"] = self._edited_variant
         weights = self._candidate.weights
@@ -122,19 +148,23 @@ class Evaluation:
 
 
 def is_scored(
-    candidate: Candidate, book: ScoreBook, trials: Sequence[Trial], dtype: torch.dtype = torch.float32
+    candidate: Candidate,
+    book: ScoreBook,
+    trials: Sequence[Trial],
+    dtype: torch.dtype = torch.float32,
+    tf32: bool = False,
 ) -> bool:
     """Whether an evaluation would find nothing left to do."""
     recorded = {record["suite"] for record in book.records() if record["weights"]["hash"] == candidate.weights["hash"]}
     return all(
         trial.suite in recorded
-        and all(book.read_cell(_cell_key(candidate, trial, cell, dtype)) for cell in trial.cells)
+        and all(book.read_cell(_cell_key(candidate, trial, cell, dtype, tf32)) for cell in trial.cells)
         for trial in trials
     )
 
 
-def _cell_key(candidate: Candidate, trial: Trial, cell: Cell, dtype: torch.dtype) -> str:
-    how = [candidate.weights["hash"], candidate.backend, str(dtype)]
+def _cell_key(candidate: Candidate, trial: Trial, cell: Cell, dtype: torch.dtype, tf32: bool = False) -> str:
+    how = [candidate.weights["hash"], candidate.backend, "tf32" if tf32 else str(dtype)]
     how += filter(None, [candidate.weights.get("edited_plugin")])
     if "plugin" in trial.protocol:  # A stranger's cells cannot be relied on to tell themselves apart.
         how.append([trial.suite, trial.protocol, cell.name])

@@ -19,6 +19,7 @@ class Scorer:
     batch_size: int = 128
     workers: int = 0
     dtype: torch.dtype = torch.float32
+    tf32: bool = False
 
     def own_batches(self, samples: Dataset[Any], indices: Sequence[int], title: str) -> Iterable[Any]:
         """This rank's share of those samples. None is repeated to even out the ranks."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from PIL import Image
 
+from robust_attention.models import Model
 from robust_attention.robustness.scorer import Scorer
 
 
@@ -69,6 +70,7 @@ class Trial:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     on_chosen_split: bool = False  # whether its data derives from the split that chose `best.ckpt`
+    source: Model | None = None  # another model that its cells run, as a transfer attack does
 
     def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:
         scored = [outcomes[cell.name].metrics for cell in self.cells if not cell.reference]

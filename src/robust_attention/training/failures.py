@@ -8,19 +8,20 @@ from torch._dynamo.exc import TorchDynamoException
 
 from robust_attention import stopping
 from robust_attention.errors import ReportedElsewhere, UserError, explain, first_line
+from robust_attention.gpus import compiler_problem
 
 
-def for_the_user(error: BaseException) -> BaseException:
+def for_the_user(error: BaseException, device: torch.device) -> BaseException:
     if isinstance(error, torch.OutOfMemoryError):
         return UserError(
             "The device ran out of memory; lower max_device_batch, which keeps the global batch, "
             "or set activation_checkpointing=true."
         )
     if isinstance(error, TorchDynamoException):
-        return UserError(
-            f"The step does not compile ({first_line(error)}); install a C++ compiler if there is none, "
-            "or set compile=false."
-        )
+        if device.type == "cuda" and (problem := compiler_problem()):
+            return UserError(f"{problem}. Or use plain PyTorch, with compile=false.")
+        fix = "set compile=false" if device.type == "cuda" else "install a C++ compiler, or set compile=false"
+        return UserError(f"The step does not compile ({first_line(error)}); {fix}.")
     if isinstance(error, MisconfigurationException):
         return UserError(f"Lightning refuses the trainer.* options: {first_line(error)}.")
     # Where no handler of ours is set, Lightning turns Ctrl-C into an exit without a word.

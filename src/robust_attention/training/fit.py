@@ -16,7 +16,9 @@ from robust_attention.errors import ReportedElsewhere, UserError, explain, some_
 from robust_attention.files import write_text
 from robust_attention.models.blocks import describe_attention
 from robust_attention.models.checkpoints import read_checkpoint
+from robust_attention.precision import allowing_tf32
 from robust_attention.provenance import environment, hardware_name
+from robust_attention.robustness.kernel_choice import choose_kernels
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.runs import RunFolder, write_versioned
 from robust_attention.settings import canonical, differences
@@ -46,12 +48,14 @@ def fit(
     `when_finished` is called while the run still holds its folder and its logger.
     """
     run, launch = _Start(module, folder, config), module.launch
+    launch.devices.make_current()
     try:
         with ExitStack() as stack:
             run.require_same_on_all_ranks()
             run.ranks.together(lambda: run.leads and stack.enter_context(claim(folder, **run.identity)))
             destination = stack.enter_context(logger.open(folder.path, launch.devices.rank))
-            run.train(destination)
+            with allowing_tf32(launch.devices.tf32):
+                run.train(destination)
             if when_finished is not None and run.saved.finished:
                 when_finished(destination)
     except StoppedTogether:
@@ -95,6 +99,9 @@ class _Start:
             log.info("%s has finished training, and is not trained again.", self.folder.path)
             self._set_state("finished")
             return
+        launch = self.module.launch
+        compiled = launch.compilation.enabled
+        choose_kernels(self.module.model, self.ranks, launch.devices.dtype, training=True, compiled=compiled)
         _announce(self.module, self.folder, self.saved.step)
         if self.folder.last_checkpoint.is_file():
             warn_of_other_bits(self.saved, self.monitor.progress)
@@ -131,7 +138,8 @@ class _Start:
     def _run_lightning(self, checkpoint: dict[str, Any] | None, destination: RunLog) -> None:
         module, launch = self.module, self.module.launch
         # Outside a run's folder, a checkpoint must still say how it was made.
-        run_entry = {**self.identity, "config": self.config, "environment": environment(launch.devices.device)}
+        trained_in = environment(launch.devices.device) | {"attention": _backends(module)}
+        run_entry = {**self.identity, "config": self.config, "environment": trained_in}
         checkpoints = Checkpoints(self.folder, module, self.monitor, run_entry, self._on_saved)
         callbacks: list[Callback] = [Interruptions(module, self.monitor, checkpoints), self.monitor, checkpoints]
         arguments = launch.trainer_arguments()
@@ -146,7 +154,7 @@ class _Start:
             trainer.fit(module, ckpt_path=None if checkpoint is None else self.folder.status_file)
 
     def _record_end(self, cause: BaseException) -> BaseException:
-        error = for_the_user(cause)
+        error = for_the_user(cause, self.ranks.device)
         failed = isinstance(error, Exception)
         if failed and self.module.launch.devices.ranks > 1:
             error = among_ranks(error, self.folder.first_error, self.module.launch.devices.rank)
@@ -171,16 +179,19 @@ class _Start:
         write_versioned(self.folder.status_file, {"state": state, "error": error, **steps, **self.identity})
 
 
+def _backends(module: TaskModule) -> list[str]:
+    return describe_attention(module.network, module.launch.devices.device, module.launch.devices.dtype)
+
+
 def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
     launch, order, optimiser = module.launch, module.order, module.optimiser_options
     devices = launch.devices
-    backends = describe_attention(module.network, devices.device, devices.dtype)
     parameters = sum(weight.numel() for weight in module.network.parameters())
     warmup = optimiser.count_warmup_steps(order.steps_per_epoch)
     lines = [
         f"Run folder: {folder.path}",
         f"Model: {parameters:,} parameters, {devices.precision} on {hardware_name(devices.device)}",
-        *backends,
+        *_backends(module),
         f"Step: {launch.compilation}",
         *([f"Start: {module.start}"] if module.start and not folder.last_checkpoint.is_file() else []),
         f"Data: {module.summary}",

@@ -29,6 +29,8 @@ class Interruptions(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning's handler talks to the other ranks from wherever it interrupts this one, which hangs them.
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        # It would also broadcast its own flag before each batch, which makes the host wait for the GPU.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stopping.defer(True)

@@ -16,7 +16,7 @@ from robust_attention.data.tokens import TokenStream, encode, encode_for_trainin
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.models import LanguageModel
-from robust_attention.models.adaptive_softmax import tail_rows
+from robust_attention.models.adaptive_softmax import mark_tails_dynamic, tail_rows
 from robust_attention.models.blocks import Extras
 from robust_attention.models.decoder import Decoder, DecoderShape
 from robust_attention.models.parents import Parent
@@ -111,6 +111,8 @@ class LanguageModelling(TaskModule):
         ).mean(), extras
 
     def loss(self, batch: Sequence[Tensor]) -> tuple[Tensor, Extras]:
+        if self.launch.compilation.enabled:
+            mark_tails_dynamic(batch[2:])
         return self.objective(self.model.network, *batch)
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import Timer
-from lightning.pytorch.strategies import DDPStrategy
 
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
 from robust_attention.options import require_flag, require_integer, require_known, require_number
 from robust_attention.training.batches import BatchPlan
 from robust_attention.training.compiling import choose_compilation
+from robust_attention.training.ddp import SameStreamDDP
 from robust_attention.training.devices import Devices, find_devices
 
 _NOT_OFFERED = {
@@ -97,7 +97,7 @@ class Launch:
             "num_sanity_val_steps": 0,
             "enable_model_summary": False,
             **self._options,
-            "precision": self.devices.precision,
+            "precision": "32-true" if self.devices.tf32 else self.devices.precision,
             "accumulate_grad_batches": self.batch.accumulation,
             "use_distributed_sampler": False,
             "enable_checkpointing": False,
@@ -106,7 +106,7 @@ class Launch:
             arguments["val_check_interval"] *= self.batch.accumulation
         if self.devices.ranks > 1 and arguments.get("strategy", "auto") in ("auto", "ddp"):
             # Ranks validate on unequal numbers of batches, so a forward pass must not communicate.
-            arguments["strategy"] = DDPStrategy(broadcast_buffers=False)
+            arguments["strategy"] = SameStreamDDP(broadcast_buffers=False)
         return arguments
 
 

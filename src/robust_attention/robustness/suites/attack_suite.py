@@ -1,7 +1,7 @@
 """What the attack suites share: budgets, the space that they are in, and transfer from another model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -9,7 +9,6 @@ from torch import Tensor
 from robust_attention.errors import UserError, some_of
 from robust_attention.models import ImageClassifier, SegmentationModel, load_model
 from robust_attention.models.checkpoints import weights_hash
-from robust_attention.models.classifier import ImageModel
 from robust_attention.options import require_choice, require_flag, require_integer, require_number
 from robust_attention.robustness.attacks.budgets import parse_budget
 from robust_attention.robustness.attacks.runner import AttackRunner
@@ -70,7 +69,7 @@ class AttackSuite(ImageSuite):
         source = None if self.source is None else self._load_source(subject)
         return [self._trial(subject, budget, source) for budget in self.budgets()]
 
-    def _trial(self, subject: Subject, budget: float, source: ImageModel | None) -> Trial:
+    def _trial(self, subject: Subject, budget: float, source: ImageClassifier | SegmentationModel | None) -> Trial:
         normalised, access = self.protocol == "normalised", self.access if source is None else "transfer"
         protocol = {
             "eps" if self.norm == "Linf" else "radius": budget,
@@ -98,9 +97,9 @@ class AttackSuite(ImageSuite):
             self.validation_cell(subject, "clean", reference=True),
         ]
         notes = [_NORMALISED_NOTE] * normalised + [f"Transferred from {self.source}."] * (source is not None)
-        return self.validation_trial(subject, protocol, cells, notes)
+        return replace(self.validation_trial(subject, protocol, cells, notes), source=source)
 
-    def _load_source(self, subject: Subject) -> ImageModel:
+    def _load_source(self, subject: Subject) -> ImageClassifier | SegmentationModel:
         source = load_model(str(self.source))
         if not isinstance(source, ImageClassifier | SegmentationModel) or type(source) is not type(subject.model):
             kind = "image classifier" if isinstance(subject.model, ImageClassifier) else "segmenter"
