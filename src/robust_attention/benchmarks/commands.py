@@ -1,6 +1,7 @@
 """The commands as users run them, beside bare loops."""
 
 import csv
+import gc
 import io
 import subprocess
 import sys
@@ -47,6 +48,8 @@ def _run(*words: str, succeeds: bool = True) -> float:
 def _train(pipeline: str, root: Path, setting: Setting) -> float:
     (shape, batch), launch = setting.size.images, setting.launch
     stretch = setting.timed_steps
+    gc.collect()
+    torch.cuda.empty_cache()  # The child needs the memory that this process's allocator only keeps for reuse.
     with tempfile.TemporaryDirectory(dir=setting.scratch) as folder:
         options = {
             "task": "imagenet",

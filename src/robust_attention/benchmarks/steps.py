@@ -14,7 +14,7 @@ from robust_attention.benchmarks.published import timm_twin
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import Comparison, Rival, agreed, compare, repeated
 from robust_attention.models import Segmenter, VisionTransformer
-from robust_attention.models.adaptive_softmax import tail_rows
+from robust_attention.models.adaptive_softmax import mark_tails_dynamic, tail_rows
 from robust_attention.models.decoder import Decoder
 from robust_attention.training.classification import Classification
 from robust_attention.training.compiling import Compilation, compiled
@@ -22,14 +22,14 @@ from robust_attention.training.language import LanguageModelling
 from robust_attention.training.optimiser import OptimiserOptions, SgdOptions
 from robust_attention.training.segmentation import Segmentation
 
-Step = Callable[..., None]
+Step = Callable[..., Tensor]  # it returns the loss
 
 PUBLISHED_STYLE, TIMM = "RPC in the published style", "timm's softmax ViT"
 CLASSES = 1000
 
 _SCENE_CLASSES = 150
 _TITLES = {"images": "The ViT's", "scenes": "Segmenter's", "text": "The language model's"}
-_OBJECTIVES: dict[str, Any] = {"images": Classification, "scenes": Segmentation, "text": LanguageModelling}
+OBJECTIVES: dict[str, Any] = {"images": Classification, "scenes": Segmentation, "text": LanguageModelling}
 
 
 def network_for(task: str, variant: str, setting: Setting) -> Any:
@@ -58,11 +58,13 @@ def batch_for(task: str, network: Any, setting: Setting, seed: int = 0) -> Seque
         masks = task == "scenes"
         labels = torch.randint(_SCENE_CLASSES, (count, side, side)) if masks else torch.randn(count, CLASSES).softmax(1)
         batch = [torch.randn(count, 3, side, side), labels]
-    return [x.to(setting.device) for x in batch]
+    batch = [x.to(setting.device) for x in batch]
+    mark_tails_dynamic(batch[2:])
+    return batch
 
 
 def _step(network: nn.Module, objective: Any, optimiser: Any, setting: Setting, waits: bool = False) -> Step:
-    def step(*batch: Tensor) -> None:
+    def step(*batch: Tensor) -> Tensor:
         with setting.autocast():
             loss, _ = objective(network, *batch)
         if waits:
@@ -72,6 +74,7 @@ def _step(network: nn.Module, objective: Any, optimiser: Any, setting: Setting, 
         optimiser.zero_grad()
         if waits:
             setting.wait()
+        return loss.detach()
 
     return step
 
@@ -80,7 +83,7 @@ def own_step(task: str, network: Any, setting: Setting, compilation: Compilation
     """What a run does, without Lightning."""
     launch, options = setting.launch, SgdOptions() if task == "scenes" else OptimiserOptions()
     optimiser = options.build(network, network.no_weight_decay(), launch.batch.size, fused=launch.fuses_optimiser)
-    return _step(network, compiled(_OBJECTIVES[task].objective, compilation or launch.compilation), optimiser, setting)
+    return _step(network, compiled(OBJECTIVES[task].objective, compilation or launch.compilation), optimiser, setting)
 
 
 def _timm_objective(network: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, None]:
@@ -120,13 +123,14 @@ def _other(name: str, setting: Setting) -> Rival:
 
 
 def steps(setting: Setting) -> Iterator[Comparison]:
-    for task, title in _TITLES.items():
+    variants = setting.variants or variant_names()
+    for task in setting.tasks:
         rivals = {name: partial(_other, name, setting) for name in (PUBLISHED_STYLE, TIMM) if task == "images"}
         compilation = setting.launch.compilation
-        rivals |= {variant: partial(_own, task, variant, setting, compilation) for variant in variant_names()}
-        if setting.on_gpu and compilation.mode == "on":
+        rivals |= {variant: partial(_own, task, variant, setting, compilation) for variant in variants}
+        if setting.on_gpu and compilation.mode == "on" and "rpc" in variants:
             rivals["compile=graphs, rpc"] = partial(_own, task, "rpc", setting, Compilation("graphs"))
         count = getattr(setting.size, task)[1]
         with torch._dynamo.config.patch(recompile_limit=4 * len(rivals)):  # The variants share one function.
             rows = compare(rivals, setting)
-        yield Comparison(f"step/{task}", f"{title} step at batch {count}", count, rows)
+        yield Comparison(f"step/{task}", f"{_TITLES[task]} step at batch {count}", count, rows)

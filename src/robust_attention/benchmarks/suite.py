@@ -4,20 +4,21 @@ import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import PackageNotFoundError, version
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from robust_attention.attention import variant_names
 from robust_attention.benchmarks import commands, feeding, operators, scoring, showing, steps, targets, tuning
-from robust_attention.benchmarks.setting import SIZES, Setting
+from robust_attention.benchmarks.setting import SIZES, TASKS, Setting
 from robust_attention.data.listing import list_images
 from robust_attention.errors import UserError
 from robust_attention.files import atomic_write
-from robust_attention.options import require_choice
+from robust_attention.options import as_list, require_choice, require_integer
 from robust_attention.placement import usable_cores
-from robust_attention.provenance import environment, now
+from robust_attention.provenance import environment, now, triton_version
 from robust_attention.runs import write_versioned
 from robust_attention.training.launch import Launch
 
@@ -36,33 +37,50 @@ _TIMED = {
 }
 USUAL_PARTS = tuple(part for part in _TIMED if part != "schedules")
 PARTS = (*_TIMED, "registers")
+_USED_BY = {"tasks": ("operator", "fourier", "step", "schedules"), "variants": ("step",)}
 
 
 @contextmanager
 def setting_here(
-    size: str = "auto", compile: bool | str = "auto", workers: int | str = "auto", images: Path | None = None
+    size: str = "auto",
+    compile: bool | str = "auto",
+    workers: int | str = "auto",
+    images: Path | None = None,
+    *,
+    rounds: int | None = None,
+    tasks: Sequence[str] | str | None = None,
+    variants: Sequence[str] | str | None = None,
+    gpu: int = 0,
 ) -> Iterator[tuple[str, Setting]]:
     """And the name of its size."""
     on_gpu = torch.cuda.is_available()
     if require_choice("size", size, ["auto", *SIZES]) == "auto":
         size = "full" if on_gpu else "small"
-    trainer, batch = {"max_steps": 1, "devices": 1, "accelerator": "cuda" if on_gpu else "cpu"}, SIZES[size].images[1]
-    launch = Launch(trainer, seed=0, batch_size=batch, workers=workers, compile=compile)
+    trainer = {"max_steps": 1, "devices": [gpu] if on_gpu else 1, "accelerator": "cuda" if on_gpu else "cpu"}
+    launch = Launch(trainer, seed=0, batch_size=SIZES[size].images[1], workers=workers, compile=compile)
+    launch.devices.make_current()
+    sizes = SIZES[size] if rounds is None else replace(SIZES[size], rounds=require_integer("rounds", rounds))
+    tasks = tuple(require_choice("Each of tasks", task, TASKS) for task in as_list(tasks or TASKS))
+    if variants is not None:
+        variants = tuple(require_choice("Each of variants", name, variant_names()) for name in as_list(variants))
     with tempfile.TemporaryDirectory() as scratch:
-        yield size, Setting(SIZES[size], launch, compile, Path(scratch), images)
+        yield size, Setting(sizes, launch, compile, Path(scratch), images, tasks, variants)
 
 
 def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str, Any]:
     """`options` are those of `setting_here`."""
     for part in parts:
         require_choice("A part", part, PARTS)
-    if "registers" in parts and _triton_version() is None:
+    for option, users in _USED_BY.items():
+        if options.get(option) is not None and not set(users) & set(parts):
+            raise UserError(f"{option} is only for {', '.join(users)}; leave it out.")
+    if "registers" in parts and triton_version() is None:
         raise UserError("Counting registers needs Triton; install it, or leave that part out.")
     if (images := options.get("images")) is not None and not (images.is_dir() and len(list_images(images))):
         raise UserError(f"There are no images in {images}; give a folder that has some, or leave it out.")
     with setting_here(**options) as (size, setting):
         launch, results = setting.launch, environment(setting.device)
-        results["versions"] |= {"triton": _triton_version(), "cuda": torch.version.cuda}
+        results["versions"] |= {"triton": triton_version(), "cuda": torch.version.cuda}
         results |= {
             "started": now(),
             "device": setting.device.type,
@@ -96,10 +114,3 @@ def draw(results: dict[str, Any], file: Path, keys: list[str] | None = None) -> 
         with atomic_write(file) as stream:
             stream.write(content)
     return content is not None
-
-
-def _triton_version() -> str | None:
-    try:
-        return version("triton")
-    except PackageNotFoundError:
-        return None

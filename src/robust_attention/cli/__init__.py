@@ -15,6 +15,7 @@ _COMMANDS = {
     "analyze": ("analyze", "test whether a model's attention is kernel PCA"),
     "pca": ("pca", "train rank-one attention that does PCA, beside its theory"),
     "status": ("status", "list runs and SLURM jobs as done, running or failed"),
+    "doctor": ("doctor", "check that this machine can train, and find its fastest kernels"),
     "check": ("check", "look for hidden faults in an attention variant"),
     "export": ("export", "write a model as safetensors, with a config and a model card"),
     "import": ("importing", "read a checkpoint of the RPC authors' code"),

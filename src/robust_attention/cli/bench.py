@@ -12,7 +12,8 @@ _USAGE = """usage: robust-attention bench [PART ...] [key=value ...]
 
 Times rivals in turns on one device, after checking that they agree. Writes the figures as JSON, and a plot beside it.
 
-  operator     RPC beside the published loop, that loop compiled, and one library call, at the tasks' shapes
+  operator     RPC beside the published loop, that loop compiled, and one library call, at the tasks' shapes;
+               on a GPU also in float32 and TF32
   scaling      the same, from 128 to 16,384 tokens
   fourier      Fourier attention beside its compiled reference
   step         the training step of every variant and task, beside the published style and timm
@@ -26,14 +27,19 @@ Times rivals in turns on one device, after checking that they agree. Writes the 
   size=auto       full on a GPU; small, with smaller batches and up to 4,096 tokens, on a CPU; or smoke
   compile=auto    as in train; false also leaves the compiled operators out
   workers=auto    as data.workers in train
+  rounds=null     how often each rival is timed; by default 7 at full size
+  tasks=null      some of [images,scenes,text], for operator, fourier, step and schedules
+  variants=null   those whose step is timed, as [rpc,symmetric]
   images=null     a folder of your JPEGs, in place of made-up ones
   out=runs/bench/<time>.json
   show=null       a JSON file to print and draw again, in place of timing; PART may then be any comparison's key"""
 
+_NULL_BY_DEFAULT = ("rounds", "tasks", "variants", "images")
+
 
 def main(words: Sequence[str]) -> None:
     parts = list(dict.fromkeys(word for word in words if "=" not in word and not word.startswith("-")))
-    timing = {"size": "auto", "compile": "auto", "workers": "auto", "images": None}
+    timing = dict.fromkeys(("size", "compile", "workers"), "auto") | dict.fromkeys(_NULL_BY_DEFAULT)
     given = parse_words([w for w in words if w not in parts], _USAGE, [], timing | {"out": None, "show": None})
     paths = {key: Path(str(given[key])).expanduser() for key in ("images", "out", "show") if given[key] is not None}
     if "show" in paths:

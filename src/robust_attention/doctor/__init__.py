@@ -1,0 +1,1 @@
+"""`robust-attention doctor`: checks that a machine can train, and finds its fastest kernels. It needs no data."""

@@ -1,0 +1,38 @@
+"""Checks that the ranks of a launcher reach each other."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import distributed
+
+from robust_attention.doctor.findings import FAILED, OK, SKIPPED, Finding
+from robust_attention.errors import first_line
+from robust_attention.robustness.ranks import Ranks, cpu_group
+
+_ELEMENTS = 2**22  # about a bucket of DDP's gradients
+
+
+def check_collectives(ranks: Ranks) -> Iterator[Finding]:
+    if ranks.count == 1:
+        how = "torchrun --nproc-per-node=gpu -m robust_attention doctor"
+        yield Finding("Gloo and NCCL", SKIPPED, f"this is one process; for several, run `{how}`, or use srun")
+        return
+    yield _all_reduce("Gloo", ranks, torch.device("cpu"), cpu_group(), "set GLOO_SOCKET_IFNAME to the nodes' network")
+    if ranks.device.type != "cuda":
+        yield Finding("NCCL", SKIPPED, "the ranks run on CPUs")
+        return
+    fix = "run with NCCL_DEBUG=INFO, and set NCCL_SOCKET_IFNAME to the nodes' network or try NCCL_P2P_DISABLE=1"
+    yield _all_reduce("NCCL", ranks, ranks.device, None, fix)
+
+
+def _all_reduce(name: str, ranks: Ranks, device: torch.device, group: Any, fix: str) -> Finding:
+    total = torch.full((_ELEMENTS,), ranks.index + 1.0, device=device)
+    try:
+        distributed.all_reduce(total, group=group)
+        right = bool((total == ranks.count * (ranks.count + 1) / 2).all())
+    except RuntimeError as error:
+        return Finding(name, FAILED, f"an all-reduce fails ({first_line(error)}); {fix}")
+    if not right:
+        return Finding(name, FAILED, f"an all-reduce gives a wrong sum; {fix}")
+    return Finding(name, OK, f"an all-reduce over {ranks.count} ranks gives the right sum")

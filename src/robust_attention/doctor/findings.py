@@ -1,0 +1,23 @@
+"""One line of the doctor's report."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+OK, SKIPPED, WARNING, FAILED = STATUSES = "ok", "skipped", "warning", "FAILED"
+
+
+class Finding(NamedTuple):
+    name: str
+    status: str  # a warning costs speed, and a failure stops a run
+    detail: str  # what was found; after a warning or a failure, also the fix
+    data: Any = None  # for the JSON file alone
+
+    def __str__(self) -> str:
+        return f"{self.status:8}{self.name}: {self.detail}"
+
+
+def worst(of_ranks: Sequence[Finding]) -> Finding:
+    """The finding that stands for all ranks: the first of the worst status."""
+    rank = max(range(len(of_ranks)), key=lambda index: STATUSES.index(of_ranks[index].status))
+    finding = of_ranks[rank]
+    return finding._replace(detail=f"on rank {rank}, {finding.detail}") if rank else finding

@@ -1,0 +1,82 @@
+"""Runs the doctor's checks, and keeps their findings in a JSON file as they come."""
+
+import logging
+import os
+import platform
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robust_attention.benchmarks.suite import setting_here
+from robust_attention.doctor import collectives, kernels, steps, system
+from robust_attention.doctor.findings import FAILED, SKIPPED, Finding, worst
+from robust_attention.errors import UserError, explain
+from robust_attention.placement import Placement
+from robust_attention.provenance import environment, now, triton_version
+from robust_attention.robustness.ranks import Ranks
+from robust_attention.runs import write_versioned
+from robust_attention.training.process_group import joined
+
+log = logging.getLogger(__name__)
+
+_ON_THE_DEVICE = {"kernels": kernels.check_kernels, "speed": kernels.time_kernels, "steps": steps.check_steps}
+PARTS = ("system", "ranks", *_ON_THE_DEVICE)
+_ROUNDS = 3
+# The variables that steer the GPU's libraries. No others go into the file, since they may hold secrets.
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "TRITON_INTERPRET")
+
+
+def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: bool | str = "auto") -> list[Finding]:
+    """Under a launcher every rank checks its own GPU, and rank 0 reports the worst finding of each line."""
+    report: dict[str, Any] = {"started": now(), "machine": _machine(), "findings": []}
+    findings, placement, clock = [], Placement.given(), time.monotonic()
+    with ExitStack() as stack:
+        unconnected = None
+        try:
+            stack.enter_context(joined(placement, {}))
+        except UserError as error:
+            unconnected = Finding("Gloo and NCCL", FAILED, explain(error))
+        ranks = Ranks.of_job() if unconnected is None else Ranks(torch.device("cpu"))
+        for own in _check(parts, ranks, unconnected, size, compile):
+            finding = worst(ranks.on_each(lambda own=own: own))  # type: ignore[misc]
+            findings.append(finding)
+            log.info("%s", finding)
+            seconds, clock = time.monotonic() - clock, time.monotonic()
+            report["findings"].append(finding._asdict() | {"seconds": round(seconds, 1)})
+            if placement is None or placement.rank == 0:
+                write_versioned(out, report)
+    return findings
+
+
+def _check(
+    parts: Sequence[str], ranks: Ranks, unconnected: Finding | None, size: str, compile: bool | str
+) -> Iterator[Finding]:
+    found = list(system.check_system())
+    unusable = [finding for finding in found if finding.status == FAILED and finding.name in ("driver", "GPUs")]
+    yield from found if "system" in parts or any(ranks.on_each(lambda: unusable)) else []
+    if unconnected is not None:
+        yield unconnected
+    if unconnected is not None or any(ranks.on_each(lambda: unusable)):
+        yield Finding("the other checks", SKIPPED, "mend what failed above, and run this again")
+        return
+
+    if size == "auto" and not torch.cuda.is_available():
+        size = "smoke"
+    placement = Placement.given()
+    with setting_here(size, compile, rounds=_ROUNDS, gpu=placement.local_rank if placement else 0) as (_, setting):
+        if "ranks" in parts:
+            yield from collectives.check_collectives(Ranks.current(setting.device))
+        for part, check in _ON_THE_DEVICE.items():
+            if part in parts:
+                yield from check(setting)
+
+
+def _machine() -> dict[str, Any]:
+    versions = environment(torch.device("cpu"))
+    versions["versions"] |= {"triton": triton_version(), "cuda": torch.version.cuda, "driver": system.driver_version()}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
+    return versions | {"platform": platform.platform(), "variables": variables}

@@ -1,0 +1,130 @@
+"""Checks of the machine: the driver, the GPUs, the compiler, cores, shared memory and the cache folders."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from robust_attention.doctor.findings import FAILED, OK, SKIPPED, WARNING, Finding
+from robust_attention.errors import first_line
+from robust_attention.files import cache_folder
+from robust_attention.gpus import architecture_problem, compiler_problem, driver_problem
+from robust_attention.placement import Placement, cores_per_rank
+
+_GIB = 2**30
+_CORES_FOR_A_GPU = 8
+# Eight loader workers keep two batches each, of 256 images of 224 × 224 bytes, for training and for validation.
+_SHARED_BYTES_FOR_A_GPU = 8 * 2 * 2 * 256 * 3 * 224 * 224
+_CACHE_BYTES = _GIB
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+def check_system() -> Iterator[Finding]:
+    driver = _driver()
+    yield driver
+    gpus = torch.cuda.device_count() if driver.status == OK else 0
+    placement = Placement.given()
+    ranks_here = placement.per_node if placement else max(gpus, 1)
+    yield _architecture(gpus)
+    yield _compiler(gpus)
+    yield _cores(gpus, ranks_here)
+    yield _shared_memory(ranks_here)
+    yield _cache(gpus)
+
+
+def driver_version() -> str | None:
+    """None where there is no NVIDIA driver."""
+    if shutil.which("nvidia-smi") is None:
+        return None
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.stdout.partition("\n")[0] if done.returncode == 0 else None
+
+
+def _driver() -> Finding:
+    driver, wheel = driver_version(), f"PyTorch {torch.__version__}"
+    if torch.cuda.device_count() == 0:
+        if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            return Finding("driver", SKIPPED, f"CUDA_VISIBLE_DEVICES hides all GPUs, so {wheel} runs on the CPU")
+        if driver is None:
+            return Finding("driver", SKIPPED, f"there is no NVIDIA GPU, so {wheel} runs on the CPU")
+    if problem := driver_problem():
+        return Finding("driver", FAILED, f"version {driver or 'unknown'}. {problem}")
+    return Finding("driver", OK, f"version {driver or 'unknown'} runs {wheel}, built for CUDA {torch.version.cuda}")
+
+
+def _architecture(gpus: int) -> Finding:
+    if not gpus:
+        return Finding("GPUs", SKIPPED, "none can be used")
+    for index in range(gpus):
+        if problem := architecture_problem(torch.device("cuda", index)):
+            return Finding("GPUs", FAILED, problem)
+    found = [torch.cuda.get_device_properties(index) for index in range(gpus)]
+    names = [f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / _GIB:.0f} GiB)" for gpu in found]
+    detail = ", ".join(f"{names.count(name)} × {name}" for name in dict.fromkeys(names))
+    if min(gpu.major for gpu in found) < 8:
+        return Finding("GPUs", WARNING, f"{detail} trains eagerly in float16; the fused kernels need sm_80 or later")
+    return Finding("GPUs", OK, detail)
+
+
+def _compiler(gpus: int) -> Finding:
+    """Builds a file as Triton does, since a compiler can be there and broken."""
+    if not gpus:
+        return Finding("C compiler", SKIPPED, "only Triton needs one, on a GPU")
+    if problem := compiler_problem():
+        return Finding("C compiler", FAILED, problem)
+    program = os.environ.get("CC") or shutil.which("gcc") or "clang"
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.c")
+        source.write_text("#include <Python.h>\n")
+        options = "-shared", "-fPIC", f"-I{sysconfig.get_config_var('INCLUDEPY')}", "-o", f"{folder}/probe.so"
+        done = subprocess.run([program, str(source), *options], capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().partition("\n")[0] or f"exit code {done.returncode}"
+        return Finding("C compiler", FAILED, f"{program} builds no Python module ({cause}); set CC to one that does")
+    return Finding("C compiler", OK, program)
+
+
+def _cores(gpus: int, ranks_here: int) -> Finding:
+    cores = cores_per_rank(ranks_here)
+    if not gpus:
+        return Finding("cores", OK, f"{cores} for each process")
+    if cores < _CORES_FOR_A_GPU:
+        fix = f"ask for {_CORES_FOR_A_GPU} to 12, under SLURM with --cpus-per-task"
+        return Finding("cores", WARNING, f"{cores} for each GPU, which will wait for images; {fix}")
+    return Finding("cores", OK, f"{cores} for each GPU")
+
+
+def _shared_memory(ranks_here: int) -> Finding:
+    if not _SHARED_MEMORY.is_dir():
+        return Finding("shared memory", SKIPPED, f"this system has no {_SHARED_MEMORY}")
+    free, needed = shutil.disk_usage(_SHARED_MEMORY).free, ranks_here * _SHARED_BYTES_FOR_A_GPU
+    detail = f"{free / _GIB:.1f} GiB free in {_SHARED_MEMORY}"
+    if free < needed:
+        fix = "give Docker --ipc=host or --shm-size, or lower data.workers"
+        return Finding("shared memory", WARNING, f"{detail}, and ImageNet's loaders take {needed / _GIB:.1f}; {fix}")
+    return Finding("shared memory", OK, detail)
+
+
+def _cache(gpus: int) -> Finding:
+    folders = {"ROBUST_ATTENTION_CACHE": cache_folder()}
+    if gpus:
+        home = Path(os.environ.get("TRITON_HOME") or Path.home())
+        folders["TRITON_CACHE_DIR"] = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
+    for variable, folder in folders.items():
+        fix = f"set {variable} to another folder"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            return Finding(
+                "cache", FAILED, f"{folder} cannot be written ({error.strerror or first_line(error)}); {fix}"
+            )
+        if (free := shutil.disk_usage(folder).free) < _CACHE_BYTES:
+            return Finding("cache", WARNING, f"{folder} has only {free / _GIB:.1f} GiB free; {fix}")
+    return Finding("cache", OK, " and ".join(map(str, folders.values())))
