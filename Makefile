@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install quickstart test test-quick test-long test-slurm lint format hooks study
+.PHONY: install quickstart test test-quick test-long test-gpu test-slurm lint format hooks study
 
 install: .venv/installed
 
@@ -21,6 +21,10 @@ test-quick: .venv/installed-dev
 
 test-long: .venv/installed-dev
 	$(PYTEST) -m long
+
+# PARTS is some of: kernels main ratios tasks pipelines graphs. REHEARSE=1 runs it at tiny sizes on the CPU.
+test-gpu: .venv/installed-dev
+	$(BIN)/python -m tests.gpu $(PARTS) $(if $(REHEARSE),--rehearse)
 
 # As root, with SLURM installed: see the script.
 test-slurm: .venv/installed-dev

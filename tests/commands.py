@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ import torch
 from robust_attention.cli import main
 
 CHECKOUT = Path(__file__).parents[1]
+SAMPLES = Path(folder).resolve() if (folder := os.environ.get("ROBUST_ATTENTION_SAMPLES")) else None
+REHEARSAL = "ROBUST_ATTENTION_REHEARSAL" in os.environ  # of `make test-gpu`, on the CPU
 TINY = ("model.width=16", "model.depth=2", "model.heads=1", "trainer.accelerator=cpu", "data.workers=0")
 TINY_LM = (*TINY, "experiment=wikitext103_mini", "model.context=8", "model.cutoffs=[10,20]", "batch_size=4")
 TINY_SEGMENTER = (

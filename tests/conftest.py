@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 
 from robust_attention.attention import registry
 from robust_attention.robustness.suites import base
-from tests.commands import TINY, run
+from tests.commands import REHEARSAL, SAMPLES, TINY, run
 
 _HAS_GPU = torch.cuda.is_available()
 
@@ -28,7 +28,8 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs the scheduler of `make test-slurm`"))
     if not _HAS_GPU:
         for item in items:
-            if item.get_closest_marker("gpu"):
+            rehearsed = REHEARSAL and item.path.parent.name == "gpu"
+            if item.get_closest_marker("gpu") and not rehearsed:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
@@ -92,16 +93,11 @@ def forget_plugins(monkeypatch):
     return start_afresh
 
 
-_SAMPLES = (
-    Path(os.environ["ROBUST_ATTENTION_SAMPLES"]).resolve() if os.environ.get("ROBUST_ATTENTION_SAMPLES") else None
-)
-
-
 @pytest.fixture(scope="session")
 def sample_data():
-    if _SAMPLES is None:
+    if SAMPLES is None:
         pytest.skip("set ROBUST_ATTENTION_SAMPLES to a folder with data/imagenet_samples and data/tiny_imagenet_10")
-    return _SAMPLES / "data"
+    return SAMPLES / "data"
 
 
 @pytest.fixture(scope="session")

@@ -66,24 +66,16 @@ def test_the_small_language_recipe_beats_a_unigram_model(sample_data):
     assert "This text is WikiText-2" in printed
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_published_language_model_steps_with_the_whole_vocabulary(tmp_path, accelerator):
+def test_the_published_language_model_steps_with_the_whole_vocabulary(tmp_path):
     words = [f"w{index}" for index in range(267_733)]
     for split, kept in (("train", words), ("valid", words[::2000]), ("test", words[1::2000])):
         (tmp_path / f"{split}.txt").write_text(" ".join(kept))
-    short = "batch_size=2", "trainer.max_steps=2", f"trainer.accelerator={accelerator}"
+    short = "batch_size=2", "trainer.max_steps=2", "trainer.accelerator=cpu"
     printed = run("train", "task=wikitext103", f"data.root={tmp_path}", *short, run_dir="run")
     assert "a vocabulary of 267,735, cut at [20000, 40000, 200000]" in printed
-    assert ("back end: triton" in printed, "bf16-mixed" in printed) == (accelerator == "cuda",) * 2
+    assert "back end: reference" in printed
+    assert "32-true" in printed
     assert 1e4 < suites("run")["clean"]["metrics"]["perplexity"] < 1e10
-
-
-@pytest.mark.gpu
-def test_deit_tiny_trains_on_the_kernel_in_bfloat16(tmp_path):
-    root = layouts.split_folders(tmp_path / "data", count=40)
-    printed = run("train", "task=imagenet", f"data.root={root}", "batch_size=32", "trainer.max_steps=5")
-    assert "bf16-mixed" in printed
-    assert "RPC back end: triton" in printed
 
 
 def test_the_wheel_trains_outside_the_checkout(tmp_path):

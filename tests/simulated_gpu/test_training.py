@@ -73,16 +73,17 @@ def test_a_planted_sync_is_found(simulated_gpu):
     assert sync.startswith(f"_local_scalar_dense at {__name__}:")
 
 
-# The main job's tests have two ranks on ImageNet.
-@pytest.mark.parametrize("task", [task for task in TASKS if task not in ("imagenet", "digits")])
-def test_a_task_trains_on_two_gpus_without_a_sync_of_its_own(simulated_gpu, task):
-    syncs = syncs_of_a_step(train(simulated_gpu, task, REFERENCE, ranks=2))
-    assert [sync for sync in syncs if "lightning.pytorch.loops.training_epoch_loop" not in sync] == []
+@pytest.mark.parametrize("task", TASKS)
+def test_a_step_on_two_gpus_never_syncs(simulated_gpu, task):
+    assert syncs_of_a_step(train(simulated_gpu, task, REFERENCE, ranks=2)) == []
 
 
-@pytest.mark.xfail(strict=True, reason="Lightning broadcasts its SIGTERM flag through the GPU before each batch")
-def test_a_step_on_two_gpus_never_syncs(simulated_gpu):
-    assert syncs_of_a_step(train(simulated_gpu, "digits", REFERENCE, ranks=2)) == []
+def forbid_side_streams(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *_: pytest.exit("A side stream was made."))
+
+
+def test_ddp_is_built_on_the_stream_that_trains(simulated_gpu):
+    train(simulated_gpu, "digits", REFERENCE, ranks=2, patch=forbid_side_streams)
 
 
 def has_kernel(variant):

@@ -1,0 +1,43 @@
+"""`bench` on a GPU, where it runs in bf16 and has rows that a CPU lacks."""
+
+import subprocess
+
+import pytest
+import torch
+
+from robust_attention.benchmarks import commands, operators
+from robust_attention.benchmarks.suite import setting_here
+from tests.commands import read
+
+pytestmark = pytest.mark.slow
+
+
+def fake_measurements(monkeypatch):
+    monkeypatch.setattr("triton.testing.do_bench_cudagraph", lambda *_, **__: 1.0)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 1)
+
+
+def test_every_rival_agrees_at_the_smoke_size(simulated_gpu):
+    parts = "operator", "step"
+    options = "size=smoke", "compile=false", "workers=0", "tasks=text", "variants=symmetric", "out=bench.json"
+    simulated_gpu.run("bench", *parts, *options, patch=fake_measurements)
+    found = {one["key"]: one["rows"] for one in read("bench.json")["comparisons"]}
+    assert {row["not_run"] for rows in found.values() for row in rows} == {None, "compile=false"}
+    for precision in ("float32", "tf32"):
+        assert [row["name"] for row in found[f"operator/text/{precision}"]] == [operators.REFERENCE, operators.KERNEL]
+    assert [row["name"] for row in found["step/text"]] == ["symmetric"]
+    assert "step/scenes" not in found
+
+
+def order_of_freeing_and_starting():
+    calls = []
+    with pytest.MonkeyPatch.context() as patch, setting_here("smoke") as (_, setting):
+        patch.setattr(torch.cuda, "empty_cache", lambda: calls.append("free"))
+        patch.setattr(subprocess, "run", lambda *_, **__: calls.append("start") or subprocess.CompletedProcess([], 0))
+        patch.setattr(commands, "_logged_seconds", lambda *_: 1.0)
+        commands._train("timm", setting.scratch, setting)
+    return calls
+
+
+def test_memory_is_freed_before_a_child_trains(simulated_gpu):
+    assert simulated_gpu.call(order_of_freeing_and_starting).value == ["free", "start"]
