@@ -1,8 +1,9 @@
 """The software and hardware that a number came from."""
 
+import importlib.util
 import platform
 from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -22,10 +23,12 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def triton_version() -> str | None:
-    try:
-        return version("triton")
-    except PackageNotFoundError:
+    """Asks the module, because some builds of PyTorch ship it under another package name."""
+    if importlib.util.find_spec("triton") is None:
         return None
+    import triton
+
+    return triton.__version__
 
 
 def now() -> str:

@@ -35,6 +35,7 @@ PARTS = {
     "tasks": Part(("triton", "hydra"), ("tests/gpu/test_tasks.py",)),
     "pipelines": Part(("hydra",), ("tests/gpu/test_pipelines.py",)),
     "graphs": Part(("triton", "hydra"), ("tests/gpu/test_graphs.py",)),
+    "ranks": Part(("triton", "hydra"), ("tests/gpu/test_ranks.py",)),
 }
 # The same code as the ratios time, in pieces that compile side by side.
 _WARM_UPS = (

@@ -17,13 +17,15 @@ SHORT = "model.depth=2", "trainer.max_steps=3"
 
 def test_the_language_model_trains_with_the_whole_vocabulary(tmp_path):
     words = [f"w{index}" for index in range(60 if REHEARSAL else 267_733)]
-    for split, kept in (("train", words), ("valid", words[:600]), ("test", words[-600:])):
+    # As in real text, most tokens are frequent words. Logits for so many rare ones would not fit a small GPU.
+    train = [token for word in words for token in (word, *words[:9])]
+    for split, kept in (("train", train), ("valid", words[:600]), ("test", words[-600:])):
         (tmp_path / f"{split}.txt").write_text(" ".join(kept))
     size = sized(["data.workers=2"], ["model.context=8", "model.cutoffs=[10,20]"])
     printed = run("train", "task=wikitext103", f"data.root={tmp_path}", *SHORT, *size, *on_the_kernel(), run_dir="run")
     assert "RPC back end: triton" in printed
     assert "bf16-mixed" in printed
-    assert training_loss("run") > math.log(len(words)) - 2
+    assert training_loss("run") > 3
     assert 10 < suites("run")["clean"]["metrics"]["perplexity"] < 1e10
 
 

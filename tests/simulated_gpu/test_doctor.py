@@ -1,15 +1,17 @@
 """`doctor` on a GPU, and what a job makes of its findings."""
 
 import itertools
+import time
 from functools import partial
 
 import pytest
 import torch
 
 from robust_attention.benchmarks import operators
-from robust_attention.benchmarks.timing import Rival
+from robust_attention.benchmarks.setting import SIZES
+from robust_attention.benchmarks.timing import Rival, agreed
 from robust_attention.doctor import collectives
-from robust_attention.ops import comparison, schedules
+from robust_attention.ops import comparison, kernel_cache, schedules
 from robust_attention.ops.calls import case_of
 from tests.commands import read
 from tests.simulated_gpu.tiny_tasks import tiny_task
@@ -91,6 +93,11 @@ def set_clocks(monkeypatch):
     monkeypatch.setattr(operators.Trial, "rival", rival)
 
 
+def set_clocks_at_full_size(monkeypatch):
+    set_clocks(monkeypatch)
+    monkeypatch.setitem(SIZES, "full", SIZES["smoke"])
+
+
 def train_and_get_schedule(*argv):
     from robust_attention.cli import main
 
@@ -99,7 +106,7 @@ def train_and_get_schedule(*argv):
 
 
 def test_auto_takes_what_won(simulated_gpu):
-    _, found = doctor(simulated_gpu, "speed", patch=set_clocks)
+    _, found = doctor(simulated_gpu, "speed", patch=set_clocks_at_full_size)
     assert found["RPC for ImageNet in bfloat16"]["detail"].endswith("4000.00 ms; auto takes the kernel")
     assert found["RPC for ImageNet in float32"]["detail"].endswith("auto takes the reference")
 
@@ -109,3 +116,57 @@ def test_auto_takes_what_won(simulated_gpu):
     assert result.value.backward.rows == 128
     (scored_with,) = read("run/results.json")["suites"]["clean"]["environment"]["attention"]
     assert scored_with == "RPC back end: reference (doctor found it faster than the kernel on this GPU)"
+
+
+def test_timings_of_tiny_shapes_decide_nothing(simulated_gpu, tmp_path):
+    _, found = doctor(simulated_gpu, "speed", patch=set_clocks)
+    assert found["RPC for ImageNet in float32"]["detail"].endswith("auto ignores timings at this size")
+    assert not list(tmp_path.glob("cache/kernels/timings-*"))
+
+
+def fail_one_schedule(monkeypatch):
+    def rival(trial, name, operator, backward):
+        if not name.startswith(operators.REFERENCE) and schedules.schedule_for(()).resident:
+            agreed(name, [torch.zeros(1)], [torch.ones(1)], 0.1)
+        return Rival(itertools.repeat(1.0).__next__, lambda: None)
+
+    monkeypatch.setattr(operators.Trial, "rival", rival)
+
+
+def test_a_kernel_that_is_wrong_only_at_full_size_is_not_used(simulated_gpu):
+    _, found = doctor(simulated_gpu, "speed", patch=fail_one_schedule, code=1)
+    assert "100.00% off its reference" in found["RPC for ImageNet in bfloat16"]["detail"]
+    job = *tiny_task("imagenet"), "attention.iterations=1", "trainer.max_steps=1"
+    result = simulated_gpu.run("train", *job, patch=fail_float16)
+    assert "failed at full size in `doctor speed`, so the reference is used" in result.stderr
+    assert (
+        "failed at full size" in simulated_gpu.run("train", *job, "attention.backend=triton", "seed=1", code=1).stderr
+    )
+
+
+def crash(monkeypatch):
+    monkeypatch.setattr(comparison, "kernel_errors", lambda *_: 1 / 0)
+    monkeypatch.setattr(kernel_cache, "_has_crashed", lambda _: True)
+
+
+def test_a_crash_is_in_the_file_and_ends_the_checks(simulated_gpu):
+    _, found = doctor(simulated_gpu, "kernels", "steps", patch=crash, code=1)
+    assert [one["status"] for one in found.values()] == ["FAILED", "skipped"]
+    assert "crashed the GPU" in found["RPC kernel in 32-true"]["detail"]
+
+
+def hang_nccl(monkeypatch):
+    all_reduce = collectives.distributed.all_reduce
+
+    def hanging(tensor, *arguments, **options):
+        return time.sleep(100) if tensor.is_cuda else all_reduce(tensor, *arguments, **options)
+
+    monkeypatch.setattr(collectives.distributed, "all_reduce", hanging)
+    monkeypatch.setattr(collectives, "_HEAD_START_SECONDS", 1)
+    monkeypatch.setenv("ROBUST_ATTENTION_CONNECT_TIMEOUT", "4")
+
+
+def test_a_hanging_nccl_ends_with_its_fix(simulated_gpu):
+    _, found = doctor(simulated_gpu, "ranks", ranks=2, patch=hang_nccl, code=1)
+    assert "has not ended after 4 s" in found["NCCL"]["detail"]
+    assert "NCCL_P2P_DISABLE=1" in found["NCCL"]["detail"]

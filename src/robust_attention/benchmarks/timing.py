@@ -18,6 +18,7 @@ from robust_attention.errors import UserError, explain
 Work = Callable[[], object]
 
 FAILED = "failed: "
+OFF_ITS_REFERENCE = "off its reference"
 
 # Fourier attention on a CPU takes so long for one step that it gets fewer rounds.
 _ENOUGH_SECONDS = 15
@@ -88,7 +89,7 @@ def agreed(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], toler
     error = torch.stack([(one - other).norm() / other.norm() for one, other in pairs]).max().item()
     if not error <= tolerance:
         raise UserError(
-            f"'{name}' is {error:.2%} off its reference, so its time would mean nothing; "
+            f"'{name}' is {error:.2%} {OFF_ITS_REFERENCE}, so its time would mean nothing; "
             "please report this, with your hardware and versions."
         )
     return error

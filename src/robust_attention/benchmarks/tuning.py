@@ -21,7 +21,7 @@ from robust_attention.benchmarks.operators import (
     task_cases,
 )
 from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import CannotRun, Comparison, Rival, Row, compare
+from robust_attention.benchmarks.timing import OFF_ITS_REFERENCE, CannotRun, Comparison, Rival, Row, compare
 from robust_attention.errors import first_line
 from robust_attention.ops import fourier_fused, rpc_fused
 from robust_attention.ops.calls import case_of
@@ -100,7 +100,10 @@ def find_fastest(case: Case, dtype: torch.dtype, setting: Setting) -> tuple[Timi
             total = min(seconds[name], total + seconds[name] - seconds[SHIPPED]) if total < math.inf else seconds[name]
     if seconds.get(_RESIDENT, math.inf) < total * (1 - _CLEAR_LEAD):
         best, total = candidates[_RESIDENT], seconds[_RESIDENT]
-    return Timings(best, total, seconds[REFERENCE], min(seconds[name] for name in references)), rows
+    # The schedules share their code, so a wrong result under one casts doubt on all.
+    if any(OFF_ITS_REFERENCE in (row.not_run or "") for row in rows if row.name in candidates):
+        total = math.inf
+    return Timings(best, total, seconds[REFERENCE], seconds.get(f"{REFERENCE}, {COMPILED}", math.inf)), rows
 
 
 def _launch_rpc(x: torch.Tensor, case: Case) -> None:

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import torch
 
 from robust_attention.benchmarks import tuning
-from robust_attention.benchmarks.operators import task_case, task_cases
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.doctor.findings import FAILED, OK, SKIPPED, Finding
+from robust_attention.benchmarks.operators import Case, task_case, task_cases
+from robust_attention.benchmarks.setting import SIZES, Setting
+from robust_attention.benchmarks.timing import FAILED as FAILED_ROW
+from robust_attention.doctor.findings import FAILED, OK, SKIPPED, WARNING, Finding
+from robust_attention.errors import UserError, explain
 from robust_attention.ops.backends import choose_backend
 from robust_attention.ops.calls import KernelCall, case_of
 from robust_attention.ops.comparison import tolerance
@@ -30,7 +32,11 @@ def check_kernels(setting: Setting) -> Iterator[Finding]:
             name = f"{operator} kernel in {precision}"
             with allowing_tf32(precision == "tf32"):
                 call = KernelCall(operator, dtype, heads, tokens, width)
-                problem, errors = check_kernel(call, setting.device, use_cache=False)
+                try:
+                    problem, errors = check_kernel(call, setting.device, use_cache=False)
+                except UserError as error:
+                    yield Finding(name, FAILED, explain(error), fatal=True)
+                    return
                 allowed = tolerance(dtype)
             if problem:
                 yield Finding(name, FAILED, f"it {problem}; {_USE_REFERENCE}", errors)
@@ -47,21 +53,33 @@ def time_kernels(setting: Setting) -> Iterator[Finding]:
         for dtype in dict.fromkeys([setting.dtype, torch.float32]):
             name = f"RPC for {TASK_NAMES[task]} in {str(dtype).removeprefix('torch.')}"
             with allowing_tf32(False):
-                timings, rows = tuning.find_fastest(shape, dtype, setting)
-                data = [row.as_data() for row in rows]
-                if math.isinf(timings.kernel) or math.isinf(timings.reference):
-                    reason = next(row.not_run for row in rows if row.not_run)
-                    yield Finding(name, FAILED, f"it cannot be timed ({reason}); see the lines above", data)
-                    continue
-                write_timings(case_of("RPC", dtype, shape.width, shape.tokens, shape.causal), setting.device, timings)
-            seconds = {"kernel": timings.kernel, "reference": timings.reference, "compiled": timings.compiled_reference}
-            figures = ", ".join(f"{key} {1000 * value:.2f} ms" for key, value in seconds.items() if value < math.inf)
-            if timings.reference_wins(compiled=False):
-                choice = "the reference"
-            elif timings.reference_wins(compiled=True):
-                choice = "the reference in a compiled step, and otherwise the kernel"
-            else:
-                choice = "the kernel"
-            yield Finding(
-                name, OK, f"{figures}; auto takes {choice}", {"schedule": str(timings.schedule), "rows": data}
-            )
+                finding = _time_kernel(name, shape, dtype, setting)
+            yield finding
+
+
+def _time_kernel(name: str, shape: Case, dtype: torch.dtype, setting: Setting) -> Finding:
+    timings, rows = tuning.find_fastest(shape, dtype, setting)
+    data = {"schedule": str(timings.schedule), "rows": [row.as_data() for row in rows]}
+    problems = "; ".join(f"{row.name}: {row.not_run}" for row in rows if (row.not_run or "").startswith(FAILED_ROW))
+    if math.isinf(timings.reference):
+        return Finding(name, WARNING, f"the reference does not run ({problems or 'out of memory'}); free the GPU", data)
+    # A tiny shape says nothing about the speed of a real one.
+    is_kept = setting.size.images == SIZES["full"].images or math.isinf(timings.kernel)
+    if is_kept:
+        write_timings(case_of("RPC", dtype, shape.width, shape.tokens, shape.causal), setting.device, timings)
+    if math.isinf(timings.kernel):
+        return Finding(name, FAILED, f"the kernel fails at this size ({problems}); {_USE_REFERENCE}", data)
+
+    seconds = {"kernel": timings.kernel, "reference": timings.reference, "compiled": timings.compiled_reference}
+    figures = ", ".join(f"{key} {1000 * value:.2f} ms" for key, value in seconds.items() if value < math.inf)
+    if not is_kept:
+        outcome = "auto ignores timings at this size"
+    elif timings.reference_wins(compiled=False):
+        outcome = "auto takes the reference"
+    elif timings.reference_wins(compiled=True):
+        outcome = "auto takes the reference in a compiled step, and otherwise the kernel"
+    else:
+        outcome = "auto takes the kernel"
+    if problems:
+        return Finding(name, WARNING, f"{figures}; {outcome}. Not timed were {problems}; please report this", data)
+    return Finding(name, OK, f"{figures}; {outcome}", data)

@@ -4,7 +4,7 @@ import logging
 import os
 import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _ON_THE_DEVICE = {"kernels": kernels.check_kernels, "speed": kernels.time_kernels, "steps": steps.check_steps}
 PARTS = ("system", "ranks", *_ON_THE_DEVICE)
 _ROUNDS = 3
+_REST_SKIPPED = Finding("the other checks", SKIPPED, "mend what failed above, and run this again")
 # The variables that steer the GPU's libraries. No others go into the file, since they may hold secrets.
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_", "TORCH_NCCL_", "PYTORCH_CUDA_ALLOC_CONF", "TRITON_INTERPRET")
 
@@ -33,35 +34,50 @@ _VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_", "TORCH_NCCL_", "PYTORCH_
 def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: bool | str = "auto") -> list[Finding]:
     """Under a launcher every rank checks its own GPU, and rank 0 reports the worst finding of each line."""
     report: dict[str, Any] = {"started": now(), "machine": _machine(), "findings": []}
-    findings, placement, clock = [], Placement.given(), time.monotonic()
+    findings: list[Finding] = []
+    placement, clock = Placement.given(), time.monotonic()
+
+    def record(finding: Finding) -> None:
+        nonlocal clock
+        findings.append(finding)
+        log.info("%s", finding)
+        seconds, clock = time.monotonic() - clock, time.monotonic()
+        report["findings"].append(finding._asdict() | {"seconds": round(seconds, 1)})
+        if placement is None or placement.rank == 0:
+            write_versioned(out, report)
+
+    def record_and_exit(finding: Finding) -> None:
+        record(finding)
+        log.info("The findings are in %s.", out)
+        os._exit(1)
+
     with ExitStack() as stack:
-        unconnected = None
         try:
             stack.enter_context(joined(placement, {}))
         except UserError as error:
-            unconnected = Finding("Gloo and NCCL", FAILED, explain(error))
-        ranks = Ranks.of_job() if unconnected is None else Ranks(torch.device("cpu"))
-        for own in _check(parts, ranks, unconnected, size, compile):
-            finding = worst(ranks.on_each(lambda own=own: own))  # type: ignore[misc]
-            findings.append(finding)
-            log.info("%s", finding)
-            seconds, clock = time.monotonic() - clock, time.monotonic()
-            report["findings"].append(finding._asdict() | {"seconds": round(seconds, 1)})
-            if placement is None or placement.rank == 0:
-                write_versioned(out, report)
+            for finding in system.check_system() if "system" in parts else ():
+                record(finding)
+            record(Finding("Gloo and NCCL", FAILED, explain(error)))
+            record(_REST_SKIPPED)
+            return findings
+        ranks = Ranks.of_job()
+        for own in _check(parts, ranks, size, compile, record_and_exit):
+            of_ranks = ranks.on_each(lambda own=own: own)  # type: ignore[misc]
+            record(worst(of_ranks))
+            if any(finding.fatal for finding in of_ranks):
+                record(_REST_SKIPPED)
+                break
     return findings
 
 
 def _check(
-    parts: Sequence[str], ranks: Ranks, unconnected: Finding | None, size: str, compile: bool | str
+    parts: Sequence[str], ranks: Ranks, size: str, compile: bool | str, on_hang: Callable[[Finding], None]
 ) -> Iterator[Finding]:
     found = list(system.check_system())
     unusable = [finding for finding in found if finding.status == FAILED and finding.name in ("driver", "GPUs")]
     yield from found if "system" in parts or any(ranks.on_each(lambda: unusable)) else []
-    if unconnected is not None:
-        yield unconnected
-    if unconnected is not None or any(ranks.on_each(lambda: unusable)):
-        yield Finding("the other checks", SKIPPED, "mend what failed above, and run this again")
+    if any(ranks.on_each(lambda: unusable)):
+        yield _REST_SKIPPED
         return
 
     if size == "auto" and not torch.cuda.is_available():
@@ -69,7 +85,7 @@ def _check(
     placement = Placement.given()
     with setting_here(size, compile, rounds=_ROUNDS, gpu=placement.local_rank if placement else 0) as (_, setting):
         if "ranks" in parts:
-            yield from collectives.check_collectives(Ranks.current(setting.device))
+            yield from collectives.check_collectives(Ranks.current(setting.device), on_hang)
         for part, check in _ON_THE_DEVICE.items():
             if part in parts:
                 yield from check(setting)

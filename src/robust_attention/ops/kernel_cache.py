@@ -6,7 +6,6 @@ jobs can write at once.
 
 import logging
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from robust_attention.hashing import digest
 from robust_attention.ops import comparison
 from robust_attention.ops.calls import Case, KernelCall, uses_tf32
 from robust_attention.ops.schedules import Schedule, Tiles, schedule_for
+from robust_attention.provenance import triton_version
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,10 @@ class Verdict(NamedTuple):
 
 
 class Timings(NamedTuple):
-    """The seconds of a forward and backward pass, infinite for what did not run."""
+    """The seconds of a forward and backward pass, infinite for what was not timed.
+
+    An infinite `kernel` means that it failed at the task's full size.
+    """
 
     schedule: Schedule  # the kernel's fastest
     kernel: float
@@ -37,7 +40,7 @@ class Timings(NamedTuple):
     compiled_reference: float
 
     def reference_wins(self, compiled: bool) -> bool:
-        return (self.compiled_reference if compiled else self.reference) < self.kernel
+        return self.reference < self.kernel or (compiled and self.compiled_reference < self.kernel)
 
 
 def check_kernel(call: KernelCall, device: torch.device, *, use_cache: bool = True) -> Verdict:
@@ -53,7 +56,7 @@ def check_kernel(call: KernelCall, device: torch.device, *, use_cache: bool = Tr
         if _has_crashed(device):
             _write(file, Verdict(f"crashed the GPU ({explain(error)})", {})._asdict())
             raise UserError(
-                f"The {call} crashed the GPU ({explain(error)}); run this again, and backend=auto takes the reference."
+                f"The {call} crashed the GPU ({explain(error)}); from now on, backend=auto takes the reference."
             ) from error
         cause = compiler_problem() if device.type == "cuda" else None
         return Verdict(f"does not build ({cause or explain(error)})", {})
@@ -94,7 +97,7 @@ def source_hash() -> str:
 
 def _file(kind: str, device: torch.device, dtype: torch.dtype, subject: object) -> Path:
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
-    key = [gpu, torch.__version__, torch.version.cuda, version("triton"), source_hash(), uses_tf32(dtype), subject]
+    key = [gpu, torch.__version__, torch.version.cuda, triton_version(), source_hash(), uses_tf32(dtype), subject]
     return cache_folder() / "kernels" / f"{kind}-{digest(key)}.json"
 
 

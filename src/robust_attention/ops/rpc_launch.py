@@ -42,7 +42,7 @@ def forward(
         kept = (one if keep else cleaned for one in (changes, normalisers, signs))
         launch(
             rpc_resident.forward, k, *inputs, cleaned, w, *kept, shrunk, masks.arguments()[0], per_head=True,
-            ITERATIONS=iterations, BUFFERS=len(cleaned), KEEP=keep, CAUSAL=masks.causal, **settings,
+            iterations=iterations, buffers=len(cleaned), KEEP=keep, CAUSAL=masks.causal, **settings,
         )  # fmt: skip
         return
     launch(rpc_kernels.start_forward, k, None, *keys, tau, cleaned[0], signs[0] if keep else None, shrunk, KEEP=keep)
@@ -81,7 +81,7 @@ def backward(
         launch(
             rpc_resident.backward, v, *_strided(grad_out), *values, cleaned, normalisers, signs, changes,
             grad_l, delta, *gradients, masks.arguments()[0],
-            per_head=True, ITERATIONS=iterations, CAUSAL=masks.causal, **settings,
+            per_head=True, iterations=iterations, CAUSAL=masks.causal, **settings,
         )  # fmt: skip
         return
     launch(rpc_kernels.start_backward, v, None, *_strided(grad_out), *values, changes[-1], grad_l[0], delta[0])

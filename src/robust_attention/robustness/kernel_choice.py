@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from functools import partial
 
 import torch
@@ -41,7 +42,9 @@ def choose_for_calls(calls: dict[KernelCall, str], ranks: Ranks, *, compiled: bo
         if timed is not None:
             schedules.tuned[case] = timed.schedule
 
-    slower = {case for case, timed in timings.items() if timed is not None and timed.reference_wins(compiled)}
+    # A kernel that `doctor` saw fail at full size goes on to `_failures`, which says so.
+    working = {case: timed for case, timed in timings.items() if timed is not None and math.isfinite(timed.kernel)}
+    slower = {case for case, timed in working.items() if timed.reference_wins(compiled)}
     for case in set().union(*ranks.on_each(lambda: slower)):
         backends.avoided[case] = "doctor found it faster than the kernel on this GPU"
 
@@ -74,7 +77,12 @@ def _kernel_calls(model: Model, device: torch.device, dtype: torch.dtype, traini
 def _failures(calls: dict[KernelCall, str], device: torch.device) -> dict[Case, str]:
     failures = {}
     for call, requested in calls.items():
-        if problem := check_kernel(call, device).problem:
+        timed = read_timings(call.case, device)
+        if timed is not None and math.isinf(timed.kernel):
+            problem: str | None = "failed at full size in `doctor speed`"
+        else:
+            problem = check_kernel(call, device).problem
+        if problem:
             if requested == "triton":
                 raise UserError(f"The {call} {problem}; use attention.backend=auto or reference.")
             failures[call.case] = f"{call} {problem}"
