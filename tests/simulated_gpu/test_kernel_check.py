@@ -105,7 +105,7 @@ def test_a_failure_to_build_is_tried_again_and_a_pass_is_not(simulated_gpu, job)
 
 
 def test_a_kernel_that_crashes_the_gpu_does_so_once(simulated_gpu, job):
-    assert "run this again" in simulated_gpu.run("train", *job, run_dir="run", patch=crash, code=1).stderr
+    assert "from now on" in simulated_gpu.run("train", *job, run_dir="run", patch=crash, code=1).stderr
     assert "crashed the GPU" in simulated_gpu.run("train", *job, run_dir="run", patch=crash).stderr
     assert read("run/status.json")["state"] == "finished"
 
