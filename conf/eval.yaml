@@ -2,6 +2,7 @@ defaults:
   - _self_
   - logger: csv # tensorboard and wandb also get the scores and pictures
   - hydra/quiet@hydra: default
+  - override hydra/sweeper: grid
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -19,6 +20,7 @@ data: # null: as in training
   val_split: null
   test_split: null # text only
   holdout: null # 0 scores the validation split of a run that held out a part of train
+  exif_rotation: null # image classification only
   images: null # ADE20K only: a number, or all
   workers: auto
 attention:

@@ -12,6 +12,7 @@ defaults:
   - experiment: null
   - debug: null
   - hydra/quiet@hydra: default
+  - override hydra/sweeper: grid
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -20,6 +21,7 @@ attention:
 
 seed: 0
 init_from: null # a run, a checkpoint or timm/<name>; or a folder of runs, for the one of this variant and seed
+resume_from: null # a checkpoint of this run, for when its last.ckpt is missing or damaged
 init_state: weights # or all: also its optimiser, moving average and step
 batch_size: 1024 # over all devices and accumulation steps
 max_device_batch: 256 # a device accumulates gradients above this

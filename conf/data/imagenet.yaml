@@ -5,6 +5,8 @@ val_split: null # null: val, validation or valid
 classes: null # a number of classes, a list, or a file with one on each line
 fraction: 1.0 # of each class's training images
 holdout: 0.0 # this share of train is validated on, in place of the validation split
+exif_rotation: false # true turns photographs as their EXIF tag says; the benchmarks leave it off
+replace_broken: false # true trains on another image of its class in place of a broken one, and lists those
 crop_fraction: 0.875 # for scoring: resize to image_size / crop_fraction, and crop the centre
 pipeline: timm # or hybrid: RandAugment on the device; or gpu: decoding and cropping too
 workers: auto # for each device

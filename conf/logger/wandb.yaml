@@ -1,5 +1,5 @@
 name: wandb
-project: robust-attention
-entity: null
-group: null # null: the sweep, if the job is part of one
+project: null # null: $WANDB_PROJECT, or robust-attention
+entity: null # null: $WANDB_ENTITY, or your default one
+group: null # null: $WANDB_RUN_GROUP, or the sweep, if the job is part of one
 offline: false

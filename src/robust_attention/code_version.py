@@ -5,12 +5,16 @@ import json
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from robust_attention.files import ABANDONED_SECONDS
 from robust_attention.hashing import digest
+from robust_attention.plugin_helpers import Helper, find_helpers
 
 PACKAGE = Path(__file__).resolve().parent
 # A wheel or a snapshot has the configs inside the package; a checkout has them at its top.
@@ -68,16 +72,28 @@ def _git(*arguments: str) -> str:
 
 
 def take_snapshot(parent: Path, plugins: Sequence[Path]) -> Path:
-    """A folder for PYTHONPATH, with the package, its configs and those plug-ins. Equal code shares one folder."""
+    """A folder for PYTHONPATH, with the package, its configs and those plug-ins with their helpers.
+
+    Equal code shares one folder.
+    """
     files = {f"{PACKAGE.name}/{name}": content for name, content in _files(PACKAGE).items()}
     files |= {f"{PACKAGE.name}/conf/{name}": content for name, content in _files(CONF).items()}
     copies = {str(file): f"plugins/{index}/{file.name}" for index, file in enumerate(dict.fromkeys(plugins))}
     files |= {copy: frozen_copy(Path(file)).read_bytes() for file, copy in copies.items()}
-    files[_RECORD] = json.dumps({**code_version()._asdict(), "plugins": copies}, indent=2).encode()
+    helpers: dict[str, dict[str, Any]] = {file: {} for file in copies}
+    for file, copy in copies.items():
+        for name, helper in frozen_helpers(Path(file)).items():
+            helpers[file][name] = {"file": str(helper.file), "copy": f"{copy}.helpers/{name}.py"}
+            files[helpers[file][name]["copy"]] = helper.source
+    files[_RECORD] = json.dumps({**code_version()._asdict(), "plugins": copies, "helpers": helpers}, indent=2).encode()
 
     folder = parent.absolute() / _hash(files)
     if not folder.is_dir():
         parent.mkdir(parents=True, exist_ok=True)
+        for leftover in parent.glob(".partial*"):
+            with suppress(OSError):
+                if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
+                    shutil.rmtree(leftover)
         partial = Path(tempfile.mkdtemp(dir=parent, prefix=".partial"))
         try:
             for name, content in files.items():
@@ -96,3 +112,13 @@ def frozen_copy(plugin: Path) -> Path:
     """When running from a snapshot, its copy of that file."""
     copy = _own_record().get("plugins", {}).get(str(plugin))
     return PACKAGE.parent / copy if copy else plugin
+
+
+def frozen_helpers(plugin: Path) -> dict[str, Helper]:
+    """When running from a snapshot, its copies of that plug-in's helpers. Otherwise the files as they are now."""
+    copies = _own_record().get("helpers", {}).get(str(plugin))
+    if copies is None:
+        return find_helpers(plugin)
+    return {
+        name: Helper(Path(one["file"]), (PACKAGE.parent / one["copy"]).read_bytes()) for name, one in copies.items()
+    }

@@ -9,10 +9,14 @@ class ReportedElsewhere(UserError):
     """Another rank prints it."""
 
 
+class DamagedFile(UserError):
+    """One of our own files is cut short or incomplete. Callers may go on without it, once they have named it."""
+
+
 def explain(error: BaseException) -> str:
     """An error in one line. A loader's worker sends ours back as the last line of its traceback."""
     if isinstance(error, UserError):
-        return " ".join(str(error).rpartition(f"{UserError.__name__}: ")[2].strip().splitlines())
+        return " ".join(str(error).rpartition(f"{type(error).__name__}: ")[2].strip().splitlines())
     return f"{type(error).__name__}: {first_line(error)}"
 
 

@@ -10,13 +10,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from robust_attention.code_version import frozen_copy
+from robust_attention.code_version import frozen_copy, frozen_helpers
 from robust_attention.errors import UserError, explain
 from robust_attention.hashing import digest
 from robust_attention.options import as_list
+from robust_attention.plugin_helpers import Helper, find_helpers, loaded_helper, make_importable
 
 # A file may be edited while a job runs, so its hash is taken as it is loaded.
 _sources: dict[str, str] = {}
+_helpers: dict[str, dict[str, Helper]] = {}  # by the name of the module that imports them
 # The files of what a program has registered without `plugins=`.
 _imported: dict[Path, None] = {}
 _MODULE_PREFIX = "robust_attention_plugin_"
@@ -32,15 +34,25 @@ def named_plugins(plugins: Any) -> list[Path]:
 
 def load_plugins(plugins: Any) -> None:
     """Runs each file, unless this process has imported it."""
-    for file in map(frozen_copy, named_plugins(plugins)):
-        if not any(_is_from(module, file) for module in list(sys.modules.values())):
+    for file in named_plugins(plugins):
+        if _module_name(file) in sys.modules:
+            continue
+        if not any(
+            _is_from(module, file) or _is_from(module, frozen_copy(file)) for module in list(sys.modules.values())
+        ):
             _run(file)
 
 
 def note_definition(definition: type) -> None:
-    if not definition.__module__.startswith(("robust_attention.", _MODULE_PREFIX)):
+    module = definition.__module__
+    if not module.startswith(("robust_attention.", _MODULE_PREFIX)):
         with suppress(OSError, TypeError):
-            _imported[Path(inspect.getfile(definition)).absolute()] = None
+            file = Path(inspect.getfile(definition)).absolute()
+            if helper := loaded_helper(module):
+                _sources[module] = helper.hash
+            else:
+                _imported[file] = None
+            _helpers[module] = find_helpers(file, sys.modules[module].__package__ or "")
 
 
 def with_imported_plugins(config: dict[str, Any]) -> dict[str, Any]:
@@ -66,6 +78,12 @@ def plugin_of(definition: type) -> dict[str, str] | None:
         return {"file": "unknown", "source": "unknown"}
 
 
+def helpers_of(definition: type) -> dict[str, str]:
+    """The hash of each of the user's own modules that a plug-in imports, by the module's name."""
+    helpers = _helpers.get(definition.__module__, {})
+    return {name: (loaded_helper(name) or helper).hash for name, helper in helpers.items()}
+
+
 def _source_hash(file: Path) -> str:
     return digest(file.read_text(encoding="utf-8", errors="surrogateescape"), 10)
 
@@ -75,9 +93,26 @@ def _is_from(module: object, file: Path) -> bool:
     return isinstance(origin, str) and origin.endswith(file.name) and Path(origin).resolve() == file.resolve()
 
 
-def _run(file: Path) -> None:
-    # Not the file's own name, which may be that of a library.
-    name = _MODULE_PREFIX + digest(str(file), 8)
+def _module_name(file: Path) -> str:
+    """Not the file's own name, which may be that of a library."""
+    return _MODULE_PREFIX + digest(str(frozen_copy(file)), 8)
+
+
+def _require_distinct_helpers(helpers: dict[str, Helper], plugin: Path) -> None:
+    """Python has one module of each name, so a second plug-in would get the first one's."""
+    for others in (others for module, others in _helpers.items() if module in sys.modules):
+        for name in helpers.keys() & others.keys():
+            if helpers[name].source != others[name].source and helpers[name].file != others[name].file:
+                raise UserError(
+                    f"The plug-in {plugin} imports {helpers[name].file}, and another has imported "
+                    f"{others[name].file} under the same name; rename one."
+                )
+
+
+def _run(original: Path) -> None:
+    name, file, helpers = _module_name(original), frozen_copy(original), frozen_helpers(original)
+    _require_distinct_helpers(helpers, original)
+    make_importable(helpers, original.parent)
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -92,6 +127,8 @@ def _run(file: Path) -> None:
         raise UserError(
             f"The plug-in {file} fails to import{place} ({explain(error).rstrip('.')}); mend it."
         ) from error
+    # Again, since the file may have put further folders on the path.
+    _helpers[name] = frozen_helpers(original) | helpers
 
 
 @contextmanager

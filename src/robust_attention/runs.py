@@ -1,17 +1,24 @@
 """Where things lie in a run's folder, and how to find such folders."""
 
 import glob
+import inspect
+import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from robust_attention.errors import UserError, some_of
+from robust_attention import schemas
+from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import read_json, write_json
 from robust_attention.settings import differences
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 
@@ -23,11 +30,14 @@ def require_format_version(file: Path, found: object, readable: int) -> None:
         )
 
 
-def read_versioned(file: Path) -> dict[str, Any]:
+def read_versioned(file: Path, schema: Any = dict) -> dict[str, Any]:
+    """Reads one of our JSON files. `schema` is one of those in `schemas`, or a function that returns one."""
     content = read_json(file)
-    if "format_version" not in content:
-        raise UserError(f"{file} was not written by robust-attention; move it away, or choose another folder.")
+    if not isinstance(content.get("format_version"), int):
+        raise DamagedFile(f"{file} was not written by robust-attention; move it away, or choose another folder.")
     require_format_version(file, content["format_version"], FORMAT_VERSION)
+    if field := schemas.first_misfit(content, schema(content) if inspect.isfunction(schema) else schema):
+        raise DamagedFile(f"{file} is incomplete (it has no valid '{field}'); restore or delete it.")
     return content
 
 
@@ -75,6 +85,13 @@ class RunFolder:
     def epoch_checkpoint(self, epoch: int) -> Path:
         return self.last_checkpoint.with_name(f"epoch{epoch}.ckpt")
 
+    def checkpoints(self) -> list[Path]:
+        """The ones that training has written and that are still there, `last.ckpt` first."""
+        snapshots = sorted(
+            self.last_checkpoint.parent.glob("epoch[0-9]*.ckpt"), key=lambda file: (len(file.name), file)
+        )
+        return [file for file in (self.last_checkpoint, self.best_checkpoint, *snapshots) if file.is_file()]
+
     def exists(self) -> bool:
         files = self.status_file, self.results_file, self.last_checkpoint, *self.slurm_folder.glob("*.job.json")
         return any(file.is_file() for file in files)
@@ -88,7 +105,7 @@ class RunFolder:
         except Timeout:
             return True
         except OSError:  # Somebody else's folder: its own word must do.
-            return (self.status() or {}).get("state") == "running"
+            return (unless_damaged(self.status) or {}).get("state") == "running"
 
     def require_same_run(self, owner: dict[str, Any], run: dict[str, Any], shown: int = 3, advice: str = "") -> None:
         """Two runs never share a folder. Both are given by their `seed` and `settings`."""
@@ -98,10 +115,19 @@ class RunFolder:
 
     def status(self) -> dict[str, Any] | None:
         """How far training got. A folder that only holds scores has none."""
-        return read_versioned(self.status_file) if self.status_file.is_file() else None
+        return read_versioned(self.status_file, schemas.STATUS) if self.status_file.is_file() else None
 
     def results(self) -> dict[str, Any] | None:
-        return read_versioned(self.results_file) if self.results_file.is_file() else None
+        return read_versioned(self.results_file, schemas.results_schema) if self.results_file.is_file() else None
+
+
+def unless_damaged(read: Callable[[], T]) -> T | None:
+    """For a file that the caller can do without. A damaged one is named in a warning, and gives None."""
+    try:
+        return read()
+    except DamagedFile as error:
+        log.warning("Left out: %s", error)
+        return None
 
 
 def expand(pattern: str) -> list[Path]:

@@ -15,8 +15,12 @@ def split_lines(text: str) -> Iterator[str]:
     return io.StringIO(text, newline=None)
 
 
+class LinePart(str):
+    """Whole words from a long line that continues."""
+
+
 def tokenise(line: str) -> list[str]:
-    return [*line.split(), END]
+    return line.split() if isinstance(line, LinePart) else [*line.split(), END]
 
 
 class Vocabulary:

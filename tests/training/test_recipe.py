@@ -56,7 +56,7 @@ def test_random_masks_differ_between_seeds_and_steps(monkeypatch):
 
     def watched(self, x):
         out = forward(self, x)
-        if self.training and self.drop_prob:
+        if self.training and self.drop_prob and len(x) > 1:  # The kernel check runs one sample.
             masks.append(tuple(out.flatten(1).any(1).tolist()))
         return out
 

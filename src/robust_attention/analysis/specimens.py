@@ -15,7 +15,7 @@ from robust_attention.data.crops import evaluation_crop
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.models import ImageClassifier, LanguageModel, Model, load_model
 from robust_attention.models.checkpoints import names_timm_model
-from robust_attention.models.pretrained import TIMM_PREFIX, download_timm_network
+from robust_attention.models.pretrained import TIMM_PREFIX, download_timm_network, timm_folder
 from robust_attention.robustness.subject import model_crop
 
 HF_PREFIX = "hf/"
@@ -89,7 +89,11 @@ def _from_timm(checkpoint: str) -> Specimen:
     network = download_timm_network(checkpoint).eval()
     transform = create_transform(**resolve_model_data_config(network))
     name = checkpoint.removeprefix(TIMM_PREFIX)
-    return Specimen(network, lambda: timm.create_model(name), lambda image: transform(image)[None])
+    return Specimen(
+        network,
+        lambda: timm.create_model(f"local-dir:{folder}" if (folder := timm_folder(checkpoint)) else name),
+        lambda image: transform(image)[None],
+    )
 
 
 def _from_hf(checkpoint: str, tokens: int | None) -> Specimen:

@@ -10,7 +10,7 @@ from robust_attention.attention.registry import HOST_SETTINGS, variant_class, va
 from robust_attention.attention.softmax import Softmax
 from robust_attention.errors import UserError
 from robust_attention.options import as_list, require_flag, require_integer, require_known
-from robust_attention.plugins import blaming, plugin_of
+from robust_attention.plugins import blaming, helpers_of, plugin_of
 
 Layers = Sequence[int] | int | str
 
@@ -70,6 +70,9 @@ class AttentionPlan:
 
     def plugin(self) -> dict[str, str] | None:
         return plugin_of(self._variant)
+
+    def plugin_helpers(self) -> dict[str, str]:
+        return helpers_of(self._variant)
 
     def changed_settings(self) -> dict[str, Any]:
         """The settings that differ from the variant's defaults."""

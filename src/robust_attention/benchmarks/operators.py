@@ -41,8 +41,8 @@ class Case(NamedTuple):
 def task_case(task: str, setting: Setting) -> Case:
     shape, batch = getattr(setting.size, task)
     site = shape.site(0)
-    sizes = setting.size.operator_shape or (batch, site.heads, site.tokens, site.head_dim)
-    return Case(*sizes, site.causal)
+    batch, heads, tokens, width = setting.size.operator_shape or (batch, site.heads, site.tokens, site.head_dim)
+    return Case(batch, heads, tokens, width, site.causal)
 
 
 def task_cases(setting: Setting) -> dict[str, Case]:

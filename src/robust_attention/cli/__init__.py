@@ -1,6 +1,8 @@
 """The commands. Only this package knows Hydra, and it imports torch late, so that `--help` is instant."""
 
 import importlib
+import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -30,6 +32,8 @@ def main(command: str | None = None, arguments: Sequence[str] | None = None) -> 
     if is_loading():  # A user's script is being read as a plug-in, in a job that it has started.
         return
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if "LOCAL_RANK" in os.environ:  # torch.distributed.launch and DeepSpeed also pass it as an argument.
+        words = [word for word in words if not re.fullmatch(r"--local[-_]rank=\d+", word)]
     with mistakes_as_messages():
         if command is None:
             command = words.pop(0) if words else "--help"

@@ -1,36 +1,34 @@
 """Has Hydra compose a command's jobs as plain data, and puts Hydra's errors into one line."""
 
+import copy
 import difflib
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from robust_attention.cli.config_files import reading_config_files, require_not_hidden
 from robust_attention.cli.console import mistakes_as_messages, open_console
+from robust_attention.cli.overrides import for_hydra, parses, require_shallow
 from robust_attention.code_version import CONF
 from robust_attention.errors import UserError, first_line
-from robust_attention.options import require_known
+from robust_attention.options import as_list, require_known
 from robust_attention.settings import flatten
 
 Config = dict[str, Any]
 
 _LOCAL, _SLURM = "hydra._internal.core_plugins.basic_launcher", "hydra_plugins.robust_attention_launcher"
 _GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger", "experiment", "debug")
-# Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
-_OPEN_KEY = re.compile(r"(attention|trainer|suites|hydra\.launcher)\.[\w.-]+=")
-_PATH_KEY = re.compile(
-    r"(\+{0,2}(?:checkpoint|init_from|plugins|run_dir|runs_root|[\w.]+\.(?:root|source|classes))=)(.*)", re.DOTALL
-)
 
 
 class Composed(NamedTuple):
@@ -39,10 +37,12 @@ class Composed(NamedTuple):
     sweep: str | None  # its name, with -m
     slurm: dict[str, Any] | None  # the `hydra.launcher.*` options, with hydra/launcher=slurm
 
-    def title_among(self, jobs: Sequence["Composed"]) -> str:
-        """What sets it apart in the sweep."""
-        own = [word for word in self.overrides if not all(word in other.overrides for other in jobs)]
-        return " ".join(own) or "the job"
+
+def with_titles(jobs: Sequence[Composed]) -> Iterator[tuple[str, Composed]]:
+    """Each job after the overrides that set it apart in the sweep."""
+    shared = set.intersection(*(set(job.overrides) for job in jobs))
+    for job in jobs:
+        yield " ".join(word for word in job.overrides if word not in shared) or "the job", job
 
 
 def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], None] | None = None) -> list[Composed]:
@@ -65,9 +65,11 @@ def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], N
             escaped.append(error)  # Raised through Hydra, it would get a line of Hydra's in front.
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print its own account of an error, and exit.
-    sys.argv = [command_line[0], *map(_for_hydra, _for_command(name, words))]
+    is_sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(words))
+    sys.argv = [command_line[0], *(for_hydra(word, is_sweep) for word in _for_command(name, words))]
     try:
-        hydra.main(str(CONF), name, version_base="1.3")(collect)()
+        with reading_config_files():
+            hydra.main(str(CONF), name, version_base="1.3")(collect)()
         if escaped:
             raise escaped[0]
     except (HydraException, OmegaConfBaseException) as error:
@@ -81,6 +83,8 @@ def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], N
 def _for_command(name: str, words: Sequence[str]) -> Iterator[str]:
     for word in words:
         key = word.partition("=")[0]
+        require_shallow(word)
+        _require_known_choice(word)
         if name == "eval" and key in ("attention", "model", "experiment"):
             raise UserError(f"eval takes the model from the checkpoint; leave {word} out.")
         if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in words):
@@ -91,8 +95,13 @@ def _for_command(name: str, words: Sequence[str]) -> Iterator[str]:
             yield word
 
 
-def read_config(file: str) -> Config:
-    return OmegaConf.to_container(OmegaConf.load(CONF / file), resolve=True)  # type: ignore[return-value]
+def read_config(file: str, resolve: bool = True) -> Config:
+    return copy.deepcopy(_shipped_config(file, resolve))
+
+
+@cache
+def _shipped_config(file: str, resolve: bool) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(CONF / file), resolve=resolve)
 
 
 def group_choices(group: str) -> list[str]:
@@ -101,38 +110,40 @@ def group_choices(group: str) -> list[str]:
 
 def _plain(config: DictConfig, name: str) -> Config:
     content: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    own = OmegaConf.load(CONF / f"{name}.yaml")
+    own = read_config(f"{name}.yaml", resolve=False)
+    _require_effect(content, HydraConfig.get().runtime.choices)
     groups = _GROUPS if name == "train" else ("logger",)
     require_known(name, content, [*groups, *(str(key) for key in own if key not in ("defaults", "hydra"))])
     return content
 
 
-def _for_hydra(word: str) -> str:
-    """No key needs a `+`, and no path needs quotes for its brackets, signs or accents."""
+def _require_effect(content: Config, choices: Any) -> None:
+    """These keys choose a file in a `defaults` list. Anywhere else in a file, they would do nothing."""
+    for group in ("experiment", "debug"):
+        if group in content:
+            raise UserError(
+                f"The {group} '{choices.get(group)}' has no effect under the key `{group}`; give its file "
+                f"`# @package _global_`, and name another {group} in its `defaults` list."
+            )
+    shipped = group_choices("task")
+    if choices.get("task") in shipped and content.get("task") in shipped and content["task"] != choices["task"]:
+        raise UserError(
+            f"The experiment '{choices.get('experiment')}' has `task: {content['task']}`, which only renames the task "
+            f"{choices['task']}; write `- override /task: {content['task']}` in its `defaults` list."
+        )
+    for suite in ("clean", *as_list(content.get("suite"))):
+        require_not_hidden(f"suites/{suite}.yaml")
+
+
+def _require_known_choice(word: str) -> None:
     key, _, value = word.partition("=")
-    if key and word == f"{key}=":
-        raise UserError(f"{key}= has no value; give one, or leave it out.")
     if (
-        key in _GROUPS
-        and _parses(word)
-        and not re.fullmatch(r"(?!(true|false|null)\b)[\"'a-z_].*", value, re.IGNORECASE)
+        value
+        and key in _GROUPS
+        and parses(word)
+        and not re.fullmatch(r"(?!(true|false|null)\b)[\"'a-z_].*", value, re.I)
     ):
         raise UserError(f"There is no {key} '{value}'; choose from {', '.join(group_choices(key))}.")
-    if path := _PATH_KEY.fullmatch(word):
-        key, value = path.groups()
-        # An existing path is taken as it stands, even if it has commas.
-        exists = value not in ("", "null") and not value.isdecimal() and os.path.exists(value)  # noqa: PTH110
-        if exists or not _parses(word):
-            word = key + "'" + re.sub(r"(\\*)('|$)", lambda end: 2 * end[1] + ("\\'" if end[2] else ""), value) + "'"
-    return "++" + word if _OPEN_KEY.match(word) else word
-
-
-def _parses(word: str) -> bool:
-    try:
-        OverridesParser.create().parse_overrides([word])
-    except HydraException:
-        return False
-    return True
 
 
 def _explain(error: Exception, name: str) -> str:

@@ -7,15 +7,16 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO
 
 from robust_attention.errors import ReportedElsewhere, UserError, explain
-from robust_attention.placement import Placement, RankTimeout
+from robust_attention.placement import Placement, RankTimeout, is_first_rank
 from robust_attention.stopping import Stopped, handling_signals, received, requeue_if_warned
 
 log = logging.getLogger("robust_attention")
 
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 _INTERRUPTED = 130
 
 
@@ -28,13 +29,51 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES) or message in self._warned:
+        if not is_first_rank() or message in self._warned:
             return
         if record.levelno < logging.WARNING:
             print(message, flush=True)
         else:
             self._warned.add(message)
             print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+class _Output:
+    """Wraps stdout or stderr. Once its reader has gone, as after `| head`, the command goes on and prints nowhere."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except BrokenPipeError:
+            self._discard()
+            return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            self._discard()
+
+    def _discard(self) -> None:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def _surviving_closed_pipes() -> Iterator[None]:
+    stdout: Any = _Output(sys.stdout)
+    stderr: Any = _Output(sys.stderr)
+    with redirect_stdout(stdout), redirect_stderr(stderr):
+        try:
+            yield
+        finally:
+            stdout.flush()
 
 
 def open_console() -> None:
@@ -64,6 +103,12 @@ def quieten_libraries() -> None:
 @contextmanager
 def mistakes_as_messages(announce_stop: bool = True) -> Iterator[None]:
     open_console()
+    with _surviving_closed_pipes(), _as_messages(announce_stop):
+        yield
+
+
+@contextmanager
+def _as_messages(announce_stop: bool) -> Iterator[None]:
     try:
         try:
             with handling_signals():

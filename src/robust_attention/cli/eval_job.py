@@ -9,7 +9,8 @@ from robust_attention.cli.console import Failures, quieten_libraries
 from robust_attention.cli.suites import build_suites
 from robust_attention.cli.tasks import task_named
 from robust_attention.data.loading import count_workers
-from robust_attention.errors import UserError
+from robust_attention.errors import UserError, explain
+from robust_attention.files import require_writable
 from robust_attention.models.checkpoints import names_timm_model
 from robust_attention.models.exports import WEIGHTS_NAME
 from robust_attention.options import as_list, from_options, require_integer, require_known
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 _GROUP_KEYS = {
     "attention": ("backend",),
     "trainer": ("accelerator", "devices", "num_nodes", "precision"),
-    "data": ("root", "val_split", "test_split", "holdout", "images", "workers"),
+    "data": ("root", "val_split", "test_split", "holdout", "exif_rotation", "images", "workers"),
 }
 
 
@@ -70,7 +71,7 @@ def _evaluate_sweep(checkpoints: list[str], config: Config, devices: Devices) ->
     for checkpoint in checkpoints:
         try:
             plan(checkpoint, config, in_sweep=True)
-        except UserError as error:
+        except (UserError, OSError) as error:
             problems[checkpoint] = error
     if len(problems) == len(checkpoints):
         raise problems[checkpoints[0]]
@@ -96,14 +97,18 @@ def _find_checkpoints(pattern: str) -> list[str]:
     exports |= {run.path for run in runs if (run.path / WEIGHTS_NAME).is_file()}
     found += map(str, sorted(exports))
     for run in (run for run in runs if run.path not in exports):
-        state = (run.status() or {}).get("state", "finished")
+        try:
+            state = (run.status() or {}).get("state", "finished")
+        except (UserError, OSError) as error:
+            log.warning("%s is left out: %s", run.path, explain(error))
+            continue
         if state == "finished" and run.last_checkpoint.is_file():
             found.append(str(run.path))
         else:
             log.warning(
                 "%s is left out: %s.",
                 run.path,
-                "it has no checkpoint" if state == "finished" else f"its state is '{state}'",
+                "it has no last.ckpt" if state == "finished" else f"its state is '{state}'",
             )
     if not found:
         raise UserError(f"There is no finished run in {pattern}; give a run folder, a checkpoint or timm/<name>.")
@@ -131,6 +136,8 @@ def plan(checkpoint: str, config: Config, *, in_sweep: bool) -> EvalJob:
     else:
         book = ScoreBook(RunFolder(Path(str(config["run_dir"])).expanduser()))
     book.require_owner(candidate.run)
+    for folder in (book.folder.path / name for name in (".", "cells", "records")):
+        require_writable(folder, "run_dir for the scores")
     return EvalJob(candidate, book, trials_of(suites, subject))
 
 

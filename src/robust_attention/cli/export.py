@@ -6,7 +6,7 @@ from pathlib import Path
 
 from robust_attention.cli.words import parse_words
 from robust_attention.errors import UserError
-from robust_attention.files import read_json, write_text
+from robust_attention.files import remove_partial_files, visible_files, write_text
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ def main(words: Sequence[str]) -> None:
     found = (record for book in books for record in book.records())
     same = (one for one in found if all(one["weights"].get(key) == weights[key] for key in ("hash", "chosen_by")))
     records = list({str([one["suite"], one["protocol"]]): one for one in same}.values())
+    remove_partial_files(out)
     write_export(out, checkpoint, candidate.model.network.state_dict(), weights["kind"])
     write_text(out / "README.md", model_card(candidate, records, checkpoint["model"].get("plugin")))
     log.info(
@@ -49,9 +50,8 @@ def main(words: Sequence[str]) -> None:
 
 
 def _require_free(out: Path, weights_hash: str) -> None:
-    """An export of the same weights is written again, to bring its card up to date."""
-    if out.is_dir() and any(not file.name.startswith(".") for file in out.iterdir()):
-        config = out / "config.json"
-        stored = read_json(config).get("weights") if config.is_file() else None
-        if not isinstance(stored, dict) or stored.get("hash") != weights_hash:
-            raise UserError(f"{out} holds other files; give a new or empty folder.")
+    """An export of the same weights is written again, to finish it or to bring its card up to date."""
+    from robust_attention.models.exports import exported_hash
+
+    if any(visible_files(out)) and exported_hash(out) != weights_hash:
+        raise UserError(f"{out} holds other files; give a new or empty folder.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from robust_attention.cli.words import parse_words
 from robust_attention.errors import UserError
-from robust_attention.files import atomic_write
+from robust_attention.files import remove_partial_files, visible_files
 from robust_attention.runs import RunFolder
 from robust_attention.settings import spell
 
@@ -21,18 +21,17 @@ For other classes than ImageNet's 1,000, classes= names the folder of class fold
 
 def main(words: Sequence[str]) -> None:
     given = parse_words(words, _USAGE, ["checkpoint", "out"], {"classes": None})
-    import torch
-
     from robust_attention.data.listing import subfolders
     from robust_attention.models.authors_format import convert
+    from robust_attention.models.checkpoints import write_checkpoint_file
 
     folder = RunFolder(Path(given["out"]).expanduser())
-    if folder.path.is_dir() and any(folder.path.iterdir()):
+    if any(visible_files(folder.path)):
         raise UserError(f"{folder.path} holds other files; give a new or empty folder.")
     classes = None if given["classes"] is None else subfolders(Path(str(given["classes"])).expanduser())
     checkpoint = convert(Path(given["checkpoint"]).expanduser(), classes)
-    with atomic_write(folder.last_checkpoint) as stream:
-        torch.save(checkpoint, stream)
+    remove_partial_files(folder.last_checkpoint.parent)
+    write_checkpoint_file(folder.last_checkpoint, checkpoint)
 
     model = checkpoint["model"]
     settings = " ".join(f"{key}={spell(value)}" for key, value in model["attention"].items() if key != "backend")

@@ -5,18 +5,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from robust_attention.cli import eval_job, train_job
 from robust_attention.cli.composing import Config
 from robust_attention.cli.console import quieten_libraries
+from robust_attention.errors import UserError, explain
 from robust_attention.options import require_choice, require_integer
-from robust_attention.robustness.candidate import Candidate
-from robust_attention.robustness.evaluation import is_scored
-from robust_attention.robustness.records import ScoreBook
+from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.settings import canonical
 from robust_attention.training.devices import Devices, choose_precision
 from robust_attention.training.ownership import DivergedBefore, require_own_folder
+from robust_attention.training.recovery import find_checkpoint, looks_resumable
 from robust_attention.training.resuming import branch_state
+
+# Those of torch.nn, and the steps of timm's truncated normal.
+_INITIALISERS = ("kaiming_uniform_", "uniform_", "normal_", "erfinv_", "mul_", "add_", "clamp_")
 
 
 class Resources(NamedTuple):
@@ -29,8 +34,20 @@ class Planned(NamedTuple):
     config: Config  # with nothing left to the machine that runs it
     folder: Path
     resources: Resources
-    state: str  # "missing", "done" or "diverged"
     identity: Any  # equal for the jobs that may share the folder
+    is_done: bool = False
+    problem: str | None = None  # why it would fail, if its folder's state is the cause
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """Planning needs a model's shape and never its weights, whose random numbers take most of the time."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if isinstance(target, nn.Parameter) and getattr(function, "__name__", "") in _INITIALISERS:
+            return target
+        return function(*args, **kwargs)
 
 
 def plan(command: str, config: Config, cluster_has_gpus: bool) -> list[Planned]:
@@ -45,8 +62,8 @@ def plan(command: str, config: Config, cluster_has_gpus: bool) -> list[Planned]:
     config["one_of_many"] = len(checkpoints) > 1
     for checkpoint in checkpoints:
         one = eval_job.plan(checkpoint, config, in_sweep=config["one_of_many"])
-        state = "done" if is_scored(one.candidate, one.book, one.trials, devices.dtype, devices.tf32) else "missing"
-        planned.append(Planned(config | {"checkpoint": checkpoint}, one.book.folder.path, resources, state, None))
+        is_done = StoredCells(one.candidate, one.book, devices.dtype, devices.tf32).cover(one.trials)
+        planned.append(Planned(config | {"checkpoint": checkpoint}, one.book.folder.path, resources, None, is_done))
     return planned
 
 
@@ -65,18 +82,22 @@ def _fix_hardware(trainer: Config, cluster_has_gpus: bool) -> tuple[Resources, D
 
 
 def _plan_training(config: Config, resources: Resources, devices: Devices) -> Planned:
-    job = train_job.prepare(config, devices)
+    with _SkipInitialisation():
+        job = train_job.prepare(config, devices)
     module, folder = job.module, job.folder
     identity = module.launch.seed, canonical(module.settings)
-    config["run_dir"], state = str(folder.path.absolute()), "missing"
+    config["run_dir"] = str(folder.path.absolute())
+    planned = Planned(config, folder.path, resources, identity)
     try:
         require_own_folder(folder, *identity, module.parent_record)
     except DivergedBefore:
-        state = "diverged"
-    if not folder.last_checkpoint.is_file():
+        return planned._replace(problem="it diverged, and is not tried again")
+    if job.resume_from is None and train_job.is_complete(job):
+        return planned._replace(is_done=True)
+    try:
+        is_new = not looks_resumable(folder) and find_checkpoint(folder, module, job.resume_from) is None
+    except UserError as error:
+        return planned._replace(problem=explain(error))
+    if is_new:
         branch_state(module)
-    elif (folder.status() or {}).get("state") == "finished":
-        candidate = Candidate.load(str(folder.last_checkpoint), backend=job.backend)
-        if is_scored(candidate, ScoreBook(folder), job.trials, job.scoring.dtype, job.scoring.tf32):
-            state = "done"
-    return Planned(config, folder.path, resources, state, identity)
+    return planned

@@ -4,8 +4,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from robust_attention.caching import reading_data_once
 from robust_attention.cli.words import parse_words
 from robust_attention.errors import UserError
+from robust_attention.files import require_writable
+from robust_attention.hashing import digest
 from robust_attention.placement import usable_cores
 
 _USAGE = """usage: robust-attention prepare DATA OUT [shorter_side=PIXELS] [key=value ...]
@@ -32,6 +35,9 @@ def main(words: Sequence[str]) -> None:
     out = Path(given["out"]).expanduser()
     if data.shorter_side is not None:
         raise UserError(f"{given['data']} has been shrunk already; prepare the original images.")
-    train, validation = data.for_training()
-    pack({"train": train, "val": validation}, out, **{key: given[key] for key in defaults})
+    require_writable(out, "folder")
+    with reading_data_once():
+        train, validation = data.for_training()
+        origin = digest(str(Path(given["data"]).expanduser().resolve()))
+        pack({"train": train, "val": validation}, out, origin=origin, **{key: given[key] for key in defaults})
     print(f"To train on it:\n  {shlex.join(['robust-attention', 'train', 'task=imagenet', f'data.root={out}'])}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from robust_attention.caching import reading_data_once
 from robust_attention.cli.composing import compose
 from robust_attention.code_version import take_snapshot
 from robust_attention.errors import UserError
@@ -24,8 +25,10 @@ def main(words: Sequence[str]) -> None:
         raise UserError(f"snapshot takes one job; {_USAGE.splitlines()[0]}")
     from robust_attention.cli.planning import plan
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), reading_data_once():
         (job,) = compose(words[0], words[1:])
-        plan(words[0], job.config, cluster_has_gpus=True)
+        for planned in plan(words[0], job.config, cluster_has_gpus=True):
+            if planned.problem:
+                raise UserError(f"{planned.folder}: {planned.problem}")
     root = Path(str(job.config["runs_root"])).expanduser()
     print(take_snapshot(root / ".code", named_plugins(job.config["plugins"])))

@@ -34,12 +34,14 @@ def _rows(run: RunFolder, tickets: list[Ticket], queue: Mapping[str, scheduler.Q
     try:
         status = run.status()
     except UserError as error:
-        yield [str(run.path), "train", "failed", "", explain(error)]
+        yield [str(run.path), "train", "unknown", "", explain(error)]
         return
     training = next((ticket for ticket in tickets if ticket.command == "train"), None)
     step = f"{status['step']:,} of {status['total_steps']:,}" if status else ""
-    # A job's word stands, unless the run has been worked on since.
-    if training and (training.name in queue or not status or training.last_news() >= run.status_file.stat().st_mtime):
+    # A job's word stands, unless the run has been worked on since, or is complete whatever a later job said.
+    is_complete = status and status["state"] == "finished" and run.results_file.is_file()
+    is_news = training and (not status or training.last_news() >= run.status_file.stat().st_mtime)
+    if training and (training.name in queue or (is_news and (run.last_checkpoint.is_file() or not is_complete))):
         state, detail = training.state(queue)
         yield [str(run.path), "train", state, step, detail]
     elif status:
@@ -56,7 +58,9 @@ def _own_state(run: RunFolder, state: str, error: str | None) -> tuple[str, str]
     if run.is_being_trained():
         return "running", "scoring" * (state == "finished")
     if state == "finished":
-        return ("done", "") if run.results_file.is_file() else ("stopped", "trained, but not scored")
+        if not run.results_file.is_file():
+            return "stopped", "trained, but not scored"
+        return "done", "" if run.last_checkpoint.is_file() else "last.ckpt is gone"
     if state == "running":
         return "failed", "it was killed; the same command goes on"
     return ("stopped", "") if state == "stopped" else ("failed", error or "")

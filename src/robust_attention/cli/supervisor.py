@@ -17,7 +17,7 @@ import yaml
 from robust_attention import stopping
 from robust_attention.errors import ReportedElsewhere, UserError
 from robust_attention.options import require_integer
-from robust_attention.placement import MEETING_FILE, STEP_TIMEOUT, Placement, check_timeouts, usable_cores
+from robust_attention.placement import LAUNCHER, MEETING_FILE, STEP_TIMEOUT, Placement, check_timeouts, usable_cores
 from robust_attention.plugins import with_imported_plugins
 
 # For the others to report and to close their logs, after one rank has failed.
@@ -57,7 +57,7 @@ def supervise(command: str, config: dict[str, Any], per_node: int, nodes: int) -
         try:
             stopping.defer(True)
             for local in range(per_node):
-                ranks.append(_start(Placement(first + local, local, per_node, nodes, "train"), folder))
+                ranks.append(_start(Placement(first + local, local, per_node, nodes, "trainer.devices"), folder))
             for rank in ranks:
                 assert rank.stdin is not None
                 with suppress(BrokenPipeError):
@@ -75,7 +75,6 @@ def _own_node(nodes: int) -> int:
     node = os.environ["NODE_RANK"]
     if not node.isdecimal() or int(node) >= nodes:
         raise UserError(f"NODE_RANK is '{node}'; with trainer.num_nodes={nodes}, give 0 to {nodes - 1}.")
-    print(f"Node {node} of {nodes} waits for the others, at {os.environ['MASTER_ADDR']}.", flush=True)
     return int(node)
 
 
@@ -83,6 +82,7 @@ def _start(placement: Placement, folder: str) -> subprocess.Popen[bytes]:
     # A rank may be neither under the scheduler's eye nor in reach of the terminal: this process speaks for it.
     environment = {name: value for name, value in os.environ.items() if name != "SLURM_JOB_ID"}
     environment |= placement.variables() | placement.meeting_point() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment[LAUNCHER] = placement.launcher
     environment.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // placement.per_node)))
     if placement.nodes == 1:
         environment[MEETING_FILE] = os.path.join(folder, "meeting")  # noqa: PTH118

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from robust_attention.cli.composing import group_choices
+from robust_attention.cli.yaml_files import explaining_yaml_errors, read_yaml_text
 from robust_attention.code_version import CONF
-from robust_attention.errors import UserError, first_line
-from robust_attention.files import read_text
+from robust_attention.errors import UserError
 
 Line = dict[str, str]  # each word, under its key
 
@@ -74,11 +74,9 @@ def _read(name: str) -> tuple[Line, list[Line]]:
 
 def _entries(file: Path) -> tuple[list[Any], list[Any]]:
     """Those of `shared`, and those of `jobs`."""
-    text = read_text(file)
-    try:
+    text = read_yaml_text(file)
+    with explaining_yaml_errors(file):
         content = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise UserError(f"{file} cannot be read ({first_line(error)}); {_FORM}.") from error
     match content:
         case {"jobs": [_, *_] as jobs, **rest} if rest.keys() <= {"shared"}:
             if (top := yaml.compose(text, yaml.SafeLoader)) and len(top.value) > len(content):

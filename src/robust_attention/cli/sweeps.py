@@ -1,16 +1,19 @@
 """From the configs that Hydra composed to jobs, run here or on SLURM."""
 
 import logging
+import os
 import shlex
 from collections.abc import Sequence
 from functools import partial
 
-from robust_attention.cli.composing import Composed, Config, compose
+from robust_attention import limits
+from robust_attention.cli.composing import Composed, Config, compose, with_titles
 from robust_attention.cli.console import Failures
 from robust_attention.cli.jobs import run_job
 from robust_attention.cli.slurm.site import site_environment
 from robust_attention.cli.sweep_files import Grid, grids
 from robust_attention.errors import UserError, explain
+from robust_attention.settings import canonical, flatten
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +22,11 @@ def run_command(command: str, words: Sequence[str]) -> None:
     listing, words = _asks_for_jobs(words)
     found = grids(words)
     with site_environment(wanted="hydra/launcher=slurm" in found[0].words):
-        by_grid = [compose(command, grid.words, None if listing else partial(run_job, command)) for grid in found]
+        by_grid: list[list[Composed]] = []
+        for grid in found:
+            least = sum(map(len, by_grid)) + len(found) - len(by_grid)
+            limits.require_at_most("The sweep's number of jobs", least, limits.SWEEP_JOBS, "split it")
+            by_grid.append(compose(command, grid.words, None if listing else partial(run_job, command)))
         if not by_grid[0]:  # It was --help, or another of Hydra's launchers has run the jobs.
             return
         first = by_grid[0][0]
@@ -38,8 +45,8 @@ def run_command(command: str, words: Sequence[str]) -> None:
             run_job(command, first.config)
         else:
             failures = Failures()
-            for job in jobs:
-                with failures.attempt(job.title_among(jobs)):
+            for title, job in with_titles(jobs):
+                with failures.attempt(title):
                     run_job(command, job.config)
             failures.raise_any()
 
@@ -59,11 +66,11 @@ def _check_jobs(jobs: list[Composed]) -> None:
     """A mistake on a file's last line should not wait until the others have trained."""
     from robust_attention.cli.train_job import check_options
 
-    for job in jobs:
+    for title, job in with_titles(jobs):
         try:
             check_options(job.config)
         except UserError as error:
-            raise UserError(f"Nothing was started. {job.title_among(jobs)}: {explain(error)}") from error
+            raise UserError(f"Nothing was started. {title}: {explain(error)}") from error
 
 
 def _check_lines(found: list[Grid], by_grid: list[list[Composed]]) -> None:
@@ -76,12 +83,12 @@ def _check_lines(found: list[Grid], by_grid: list[list[Composed]]) -> None:
 
 
 def distinct_jobs(command: str, composed: list[Composed]) -> list[Composed]:
-    jobs: list[Composed] = []
+    distinct: dict[str, Composed] = {}
     for job in _with_own_options(composed) if command == "train" else composed:
         if isinstance(logger := job.config["logger"], dict) and logger.get("group", "") is None:
-            logger["group"] = job.sweep
-        if all((job.config, job.slurm) != (other.config, other.slurm) for other in jobs):
-            jobs.append(job)
+            logger["group"] = os.environ.get("WANDB_RUN_GROUP") or job.sweep
+        distinct.setdefault(repr(sorted(flatten(canonical({"config": job.config, "slurm": job.slurm})).items())), job)
+    jobs = list(distinct.values())
     if len(jobs) < len(composed):
         log.info("Of the sweep's %d jobs, %d differ.", len(composed), len(jobs))
     return jobs
@@ -92,9 +99,9 @@ def _with_own_options(composed: list[Composed]) -> list[Composed]:
     if len({str(job.config["attention"]["name"]) for job in composed}) == 1:
         return composed
     options = [_options_of(job.config) for job in composed]
-    jobs = []
+    jobs, all_options = [], set().union(*options)
     for job, own in zip(composed, options, strict=True):
-        foreign = {key for theirs in options for key in theirs} - own
+        foreign = all_options - own
         attention = {key: value for key, value in job.config["attention"].items() if key not in foreign}
         words = [
             word

@@ -54,9 +54,11 @@ def _without(options: Config, *keys: str) -> Config:
 
 
 def _classification_recipe(config: Config) -> ClassificationRecipe:
+    selection = _without(config["data"], "workers", "crop_fraction", "pipeline", "replace_broken")
     return ClassificationRecipe(
         shape=from_options(ViTShape, "model", config["model"]),
-        data=from_options(ImageData, "data", _without(config["data"], "workers", "crop_fraction", "pipeline")),
+        data=from_options(ImageData, "data", selection),
+        replace_broken=config["data"].get("replace_broken", False),
         pipeline=config["data"].get("pipeline", "timm"),
         crop_fraction=config["data"]["crop_fraction"],
         augmentation=from_options(Augmentation, "augment", config.get("augment")),

@@ -4,35 +4,40 @@ import logging
 import shlex
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from robust_attention.attention import AttentionPlan
+from robust_attention.caching import once
 from robust_attention.cli.composing import Config
 from robust_attention.cli.console import quieten_libraries
 from robust_attention.cli.suites import absolute, build_suites, default_root
 from robust_attention.cli.tasks import task_named
-from robust_attention.errors import UserError
+from robust_attention.errors import DamagedFile, UserError
+from robust_attention.models.checkpoints import stored_hashes
 from robust_attention.models.parents import Parent, choose_parent
 from robust_attention.options import as_list, from_options, require_choice
 from robust_attention.plugins import load_plugins, named_plugins
 from robust_attention.robustness.candidate import Candidate
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.ranks import Ranks
-from robust_attention.robustness.records import ScoreBook
+from robust_attention.robustness.records import ScoreBook, kept_as
 from robust_attention.robustness.scorer import Scorer
+from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.robustness.suites import Suite, trials_of
 from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import Trial
-from robust_attention.runs import RunFolder
+from robust_attention.runs import RunFolder, unless_damaged
 from robust_attention.settings import folder_name, spell
 from robust_attention.training.devices import Devices, choose_precision
 from robust_attention.training.fit import fit
 from robust_attention.training.launch import Launch
 from robust_attention.training.loggers import LoggerOptions
 from robust_attention.training.module import TaskModule
+from robust_attention.training.recovery import FinalWeightsLost
 from robust_attention.training.run_log import RunLog
 
 log = logging.getLogger(__name__)
@@ -45,11 +50,19 @@ class TrainJob(NamedTuple):
     trials: list[Trial]
     backend: str
     scoring: Devices  # those of training, at `eval_precision`
+    resume_from: str | None
 
 
 def train(config: Config) -> None:
     job = Ranks.of_job().together(lambda: prepare(config))
-    progress = fit(job.module, job.folder, job.logger, config, partial(_score, job))
+    try:
+        progress = fit(job.module, job.folder, job.logger, config, partial(_score, job), job.resume_from)
+    except FinalWeightsLost as error:
+        if not Ranks.of_job().on_first(lambda: is_complete(job)):
+            raise
+        log.warning("%s", error)
+        log.info("%s has finished training, and is not trained again. Its scores are kept.", job.folder.path)
+        return
     if not progress.finished:
         log.info("Stopped at step %s of %s. The same command goes on from there.", progress.step, progress.total_steps)
         return
@@ -61,6 +74,21 @@ def train(config: Config) -> None:
         100 * progress.waiting_seconds / training,
         _eval_command(job.folder, config["plugins"]),
     )
+
+
+def is_complete(job: TrainJob) -> bool:
+    """Whether the run has finished, and has all the scores that this job asks for. No weights are loaded."""
+    folder, book = job.folder, ScoreBook(job.folder)
+    if (unless_damaged(folder.status) or {}).get("state") != "finished":
+        return False
+    scored = [record["weights"] for record in book.records() if not kept_as(record["weights"])]
+    hashes = [one["hash"] for one in scored if one["kind"] == "raw" and one.get("step") == job.module.total_steps]
+    with suppress(FileNotFoundError, DamagedFile):
+        hashes.append(stored_hashes(folder.last_checkpoint)["raw"])
+    if not hashes:
+        return False
+    candidate = Candidate(job.module.model, None, {"hash": hashes[-1]}, {}, {}, job.backend)
+    return StoredCells(candidate, book, job.scoring.dtype, job.scoring.tf32).cover(job.trials)
 
 
 def check_options(config: Config) -> tuple[Any, list[Suite]]:
@@ -95,7 +123,7 @@ def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
     for variant in plan.variants(recipe.shape.site) if launch.devices.device.type != "meta" else ():
         variant.describe(launch.devices.device, launch.devices.dtype)  # A back end that cannot run here says so now.
 
-    parent = _load_parent(config, plan)
+    parent = _load_parent(config, plan, recipe.shape.heads)
     if parent is not None:
         recipe = replace(recipe, attention=parent.keeping_queries(plan, recipe.attention))
     module = task.module(recipe, launch, parent)
@@ -105,17 +133,19 @@ def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
         log.warning("%s", text)  # Better known before a long training than after it.
     folder = _run_folder(config, module, task.architecture)
     config |= {"attention": module.network.plan.settings(), "run_dir": str(folder.path)}
-    return TrainJob(module, folder, logger, trials, config["attention"].get("backend", "auto"), scoring)
+    backend = config["attention"].get("backend", "auto")
+    return TrainJob(module, folder, logger, trials, backend, scoring, config["resume_from"])
 
 
-def _load_parent(config: Config, plan: AttentionPlan) -> Parent | None:
+def _load_parent(config: Config, plan: AttentionPlan, heads: int) -> Parent | None:
     whole = require_choice("init_state", config["init_state"], ("weights", "all")) == "all"
     if config["init_from"] is None:
         if whole:
             raise UserError("init_state=all needs a run to go on from; add init_from=<run>.")
         return None
     config["init_from"] = choose_parent(config["init_from"], plan.settings(), config["seed"])
-    return Parent.load(config["init_from"], whole_state=whole)
+    source = config["init_from"]
+    return once(("parent", source, whole, heads), lambda: Parent.load(source, whole_state=whole, heads=heads))
 
 
 def _eval_command(folder: RunFolder, plugins: list[str]) -> str:
@@ -134,6 +164,7 @@ def _resolve_paths(config: Config) -> None:
     if config["init_from"] == "required":
         raise UserError("This experiment starts from trained weights; add init_from=<run>, or null for random ones.")
     data, config["init_from"] = config["data"], absolute(config["init_from"])
+    config["resume_from"] = absolute(config.get("resume_from"))
     config["plugins"] = list(map(str, named_plugins(config["plugins"])))
     if data["root"] is None and data.get("source") != "digits":
         data["root"] = default_root(config["task"])

@@ -8,10 +8,13 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from robust_attention.cli.overrides import require_shallow, split_paths
 from robust_attention.errors import UserError, some_of
-from robust_attention.files import read_json
+from robust_attention.files import read_json, require_writable
 from robust_attention.options import require_known
 from robust_attention.settings import differences, folder_name
+
+_PATH_KEYS = ("plugins", "run_dir", "out", "show", "data", "images", "classes")
 
 
 def parse_words(
@@ -21,39 +24,54 @@ def parse_words(
     if {"-h", "--help"} & set(words):
         print(usage)
         sys.exit(0)
-    command, given, bare = usage.split()[2], {}, []
+    command, given = usage.split()[2], {}
+    bare: list[str] = []
     for word in words:
         key, equals, value = word.partition("=")
         if word.startswith("-"):
             raise UserError(f"{command} has no {key}; write key=value, or see --help.")
-        if not equals or Path(word).exists():
+        require_shallow(word)
+        is_unknown = key not in (*required, *optional) and not open_ended
+        if (
+            not equals
+            or Path(word).exists()
+            or "/" in key
+            or (is_unknown and "/" in value and len(bare) < len(required))
+        ):
             bare.append(word)
         elif not value:
             raise UserError(f"{key}= has no value; give one, or leave it out.")
         else:
-            given[key] = value if key in required or Path(value).is_file() else _typed(value)
+            given[key] = value if key in required else _typed(key, value)
+    if not open_ended:
+        require_known(command, given, [*required, *optional])
     unsaid = [key for key in required if key not in given]
     if len(bare) != len(unsaid):
         problem = f"needs {unsaid[len(bare)]}" if len(bare) < len(unsaid) else f"cannot place '{bare[-1]}'"
         raise UserError(f"{command} {problem}; {usage.splitlines()[0]}")
-    if not open_ended:
-        require_known(command, given, [*required, *optional])
     return {**optional, **given, **dict(zip(unsaid, bare, strict=True))}
 
 
 def result_folder(run_dir: object, kind: str, name: str, settings: Mapping[str, Any]) -> Path:
     """Where `<kind>.json` goes. One that was made with other settings is never replaced."""
     if run_dir is None:
+        require_writable(Path("runs", kind), "run_dir")
         return Path("runs", kind, folder_name([name], settings))
     file = Path(str(run_dir)).expanduser() / f"{kind}.json"
     if file.is_file() and (changes := differences(read_json(file).get("settings", {}), settings)):
         raise UserError(f"{file} holds another result: {some_of(changes)}. Give another run_dir, or delete that file.")
     if file.parent.exists() and not file.parent.is_dir():
         raise UserError(f"run_dir={run_dir} is a file; give a folder.")
+    require_writable(file.parent, "run_dir")
     return file.parent
 
 
-def _typed(text: str) -> Any:
+def _typed(key: str, text: str) -> Any:
+    if key in _PATH_KEYS and text != "null" and text[0] not in "\"'":
+        if not text.startswith("[") or Path(text).exists():
+            return text
+        if paths := split_paths(text[1:].removesuffix("]")):
+            return paths
     try:
         (override,) = OverridesParser.create().parse_overrides([f"key={text}"])
     except HydraException:

@@ -14,7 +14,7 @@ from robust_attention.cli.console import describe, mistakes_as_messages
 from robust_attention.cli.jobs import run_job
 from robust_attention.cli.slurm.tickets import write_outcome
 from robust_attention.errors import ReportedElsewhere, UserError, explain
-from robust_attention.runs import RunFolder
+from robust_attention.runs import RunFolder, unless_damaged
 from robust_attention.stopping import Stopped
 
 
@@ -41,7 +41,9 @@ def _leaving_outcome(command: str, folder: Path) -> Iterator[None]:
         )
         raise
     if os.environ.get("SLURM_PROCID", "0") == "0":
-        cut_short = command == "train" and (RunFolder(folder.parent).status() or {}).get("state") != "finished"
+        cut_short = (
+            command == "train" and (unless_damaged(RunFolder(folder.parent).status) or {}).get("state") != "finished"
+        )
         write_outcome(folder, job, *(("stopped", "by trainer.max_time") if cut_short else ("done", "")))
 
 

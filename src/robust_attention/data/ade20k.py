@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from robust_attention.caching import once
 from robust_attention.data.folders import ImageFiles
 from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, DatasetSplits, find_shards, pick_column, split_name
 from robust_attention.data.hub_images import ImageRows
@@ -53,6 +54,9 @@ class SceneData:
         return bool({*_spellings(self.train_split)} & {*_spellings(self.val_split)})
 
     def _read(self, split: str | None, key: str) -> Scenes:
+        return once((repr(self), split), lambda: self._open(split, key))
+
+    def _open(self, split: str | None, key: str) -> Scenes:
         mmseg()  # A missing extra is named before missing data.
         if self.root is None:
             raise UserError("data.root is not set; give the ADEChallengeData2016 folder, or set DATA_ROOT.")

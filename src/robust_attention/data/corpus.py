@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from robust_attention import limits
+from robust_attention.caching import once
 from robust_attention.data.hub import (
     HUB_PREFIX,
     VALIDATION_NAMES,
@@ -15,7 +17,7 @@ from robust_attention.data.hub import (
     pick_column,
 )
 from robust_attention.errors import UserError
-from robust_attention.vocabulary import split_lines
+from robust_attention.vocabulary import LinePart, split_lines
 
 _HUB_CONFIGS = dict.fromkeys(("Salesforce/wikitext", "wikitext"), "wikitext-103-v1")
 _FILE_NAMES = ("wiki.{}.tokens", "{}.txt", "wiki.{}.raw")
@@ -41,18 +43,31 @@ class _File:
         return str(self.path)
 
     def lines(self) -> Iterator[str]:
+        """A very long line comes in parts, each but the last a `LinePart`."""
+        rest, in_line = "", False  # the word that the last part cut through
         try:
             with self.path.open(encoding="utf-8-sig") as stream:
-                for line in stream:
-                    if "\0" in line:  # UTF-16 without a byte-order mark is valid UTF-8.
+                while part := stream.readline(limits.WORD_CHARACTERS):
+                    if "\0" in part:  # UTF-16 without a byte-order mark is valid UTF-8.
                         raise UnicodeError
-                    yield line
+                    line, in_line = rest + part, len(part) == limits.WORD_CHARACTERS and not part.endswith("\n")
+                    rest = line.rsplit(maxsplit=1)[-1] if in_line and not line[-1].isspace() else ""
+                    if len(rest) >= limits.WORD_CHARACTERS:
+                        raise UserError(
+                            f"{self.path} has a word of over {len(part):,} characters; put spaces between words."
+                        )
+                    yield LinePart(line.removesuffix(rest)) if in_line else line
         except UnicodeError as error:
             raise UserError(f"{self.path} is not UTF-8 text; save it as UTF-8.") from error
+        if in_line:
+            yield rest
 
     def stamp(self) -> str:
-        with self.path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        def read() -> str:
+            with self.path.open("rb") as stream:
+                return hashlib.file_digest(stream, "sha256").hexdigest()
+
+        return once(self, read)
 
 
 @dataclass(frozen=True)

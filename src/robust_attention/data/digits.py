@@ -3,12 +3,13 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from PIL import Image
 
 from robust_attention.data.hub import VALIDATION_NAMES
-from robust_attention.data.images import LabelledImages
+from robust_attention.data.images import ImageSource, LabelledImages, Naming
 from robust_attention.data.subsets import split_off
 from robust_attention.errors import UserError
 
@@ -17,7 +18,7 @@ _HELD_OUT = 0.2
 
 
 @dataclass(frozen=True, eq=False)
-class _Digits:
+class _Digits(ImageSource):
     files: list[bytes]
 
     def read(self, position: int) -> bytes:
@@ -32,14 +33,19 @@ class _Digits:
 
 class DigitsReader:
     def read(self, names: Sequence[str]) -> LabelledImages:
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        source = _Digits([_enlarge(pixels) for pixels in digits.images])
-        held_out, train = split_off(LabelledImages.of(source, digits.target.astype(str)), _HELD_OUT, "digits")
+        held_out, train = _splits()
         if names[0] not in ("train", *VALIDATION_NAMES):
             raise UserError(f"The digits have no split '{names[0]}'; choose train or val.")
         return train if names[0] == "train" else held_out
+
+
+@cache
+def _splits() -> tuple[LabelledImages, LabelledImages]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    source = _Digits([_enlarge(pixels) for pixels in digits.images])
+    return split_off(LabelledImages.of(source, digits.target.astype(str), Naming()), _HELD_OUT, "digits")
 
 
 def _enlarge(pixels: np.ndarray) -> bytes:

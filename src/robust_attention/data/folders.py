@@ -3,20 +3,22 @@
 import hashlib
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from robust_attention.data.images import LabelledImages
-from robust_attention.data.listing import list_images, subfolders
+from robust_attention.data.images import ImageSource, LabelledImages
+from robust_attention.data.listing import folder_stamp, list_images, subfolders
 from robust_attention.errors import UserError, some_of
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class ImageFiles:
+class ImageFiles(ImageSource):
     root: Path
     names: np.ndarray
 
@@ -26,11 +28,18 @@ class ImageFiles:
     def read(self, position: int) -> bytes:
         return Path(self.name(position)).read_bytes()
 
+    def file_names(self) -> Iterator[str]:
+        return (os.fsdecode(name.rpartition(b"/")[2]) for name in self.names)
+
     def stamp(self, positions: np.ndarray) -> str:
+        return folder_stamp(self.root)
+
+    def file_stamp(self, positions: np.ndarray) -> str:
         content = hashlib.sha256()
         for position in positions:
-            status = Path(self.name(position)).stat()
-            content.update(b"%s %d %d\n" % (self.names[position], status.st_size, status.st_mtime_ns))
+            with suppress(FileNotFoundError):  # A link that leads nowhere is named when it is read.
+                status = Path(self.name(position)).stat()
+                content.update(b"%s %d %d\n" % (self.names[position], status.st_size, status.st_mtime_ns))
         return content.hexdigest()
 
 
@@ -56,7 +65,8 @@ def _runs_of_one_folder(names: np.ndarray, root: Path) -> dict[str, int]:
         if not slash:
             raise UserError(
                 f"{root / os.fsdecode(folder)} lies in no class folder; move it into one. "
-                "Kaggle's flat validation folder needs LOC_val_solution.csv beside ILSVRC/."
+                "A flat validation folder needs its labels beside it: ILSVRC2012_devkit_t12.tar.gz, or Kaggle's "
+                "LOC_val_solution.csv."
             )
         end = int(np.searchsorted(names, folder + b"0"))  # "0" follows "/".
         runs[os.fsdecode(folder)] = end - start

@@ -1,16 +1,17 @@
 """Splits that Hugging Face `datasets` reads: of a Hub name, of local parquet files, or of WebDataset shards."""
 
+import errno
 import hashlib
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from robust_attention.errors import UserError, first_line, some_of
-from robust_attention.files import read_json, write_json
+from robust_attention.files import is_writable, read_json, write_json
 from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ VALIDATION_NAMES = ("val", "validation", "valid")
 _BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
 _PROBED_BYTES = 1 << 16
 _TAR_END = bytes(1024)
+_CANNOT_WRITE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
 def split_name(name: object) -> str:
@@ -46,10 +48,7 @@ def _split_of(shard: Path, wanted: str) -> str | None:
     return None
 
 
-def _warn_if_incomplete(shards: Sequence[Path], origin: str) -> None:
-    total = re.search(r"-of-(\d+)", shards[0].name)
-    if total and len(shards) < int(total[1]):
-        log.warning("Only %d of the %d shards of %s are there.", len(shards), int(total[1]), origin)
+def _warn_if_cut_short(shards: Sequence[Path]) -> None:
     for shard in (shard for shard in shards if shard.suffix == ".tar"):
         with shard.open("rb") as stream:
             stream.seek(max(shard.stat().st_size - len(_TAR_END), 0))
@@ -63,6 +62,25 @@ def _shard_stamp(shard: Path) -> list[Any]:
     with shard.open("rb") as stream:
         stream.seek(max(status.st_size - _PROBED_BYTES, 0))
         return [status.st_size, status.st_mtime_ns, hashlib.sha256(stream.read()).hexdigest()]
+
+
+def _builder_arguments(shards: Sequence[Path]) -> tuple[list[str], dict[str, Any]]:
+    # `datasets` takes paths as patterns.
+    files = [re.sub(r"([*?[])", r"[\1]", str(shard.absolute())) for shard in shards]
+    return [_BUILDERS[shards[0].suffix], digest(list(map(_shard_stamp, shards)))], {"data_files": files}
+
+
+def _converted(key: Any, load: Callable[[], Any]) -> Any:
+    """Loads a split, and notes its files. `datasets` takes a lock even to read, so a read-only cache needs the note."""
+    import datasets
+
+    cache = Path(datasets.config.HF_DATASETS_CACHE).expanduser()
+    note = cache / "single_splits" / f"{digest(key, 24)}.json"
+    if note.is_file() and not is_writable(cache):
+        return datasets.concatenate_datasets([datasets.Dataset.from_file(name) for name in read_json(note)["files"]])
+    dataset = load()
+    write_json(note, {"files": [file["filename"] for file in dataset.cache_files]})
+    return dataset
 
 
 def dataset_stamp(dataset: Any) -> str:
@@ -114,23 +132,41 @@ class DatasetSplits:
         import datasets
 
         if HUB_PREFIX.match(self.root):
-            return self._open_on_hub(split)
+            return _converted([self._hub_cache().name, split], lambda: self._open_on_hub(split))
+        shards = self.checked_shards(split)
+        _warn_if_cut_short(shards)
+        if shards[0].suffix == ".parquet":
+            import pyarrow.parquet
+
+            if not any(self._ask(pyarrow.parquet.read_metadata, shard).num_rows for shard in shards):
+                raise UserError(f"There are no rows in {self.origin(split)}; give a split with some.")
+        arguments, options = _builder_arguments(shards)
+        return _converted(
+            [arguments, options], lambda: self._ask(datasets.load_dataset, *arguments, **options, split="train")
+        )
+
+    def checked_shards(self, split: str) -> list[Path]:
         shards = self.shards(split)
         if len({shard.suffix for shard in shards}) > 1:
             raise UserError(f"{self.root} mixes parquet and tar files; keep one kind in that folder.")
         if len({shard.name for shard in shards}) < len(shards):
             folders = some_of(sorted({str(shard.parent) for shard in shards}))
             raise UserError(f"{self.root} holds several versions of a data set ({folders}); set data.root to one.")
-        _warn_if_incomplete(shards, self.origin(split))
-        # `datasets` takes paths as patterns.
-        files = [re.sub(r"([*?[])", r"[\1]", str(shard.absolute())) for shard in shards]
-        builder, version = _BUILDERS[shards[0].suffix], digest(list(map(_shard_stamp, shards)))
-        if builder == "parquet":
-            import pyarrow.parquet
+        total = re.search(r"-of-(\d+)", shards[0].name)
+        if total and len(shards) < int(total[1]):
+            log.warning("Only %d of the %d shards of %s are there.", len(shards), int(total[1]), self.origin(split))
+        return shards
 
-            if not any(self._ask(pyarrow.parquet.read_metadata, shard).num_rows for shard in shards):
-                raise UserError(f"There are no rows in {self.origin(split)}; give a split with some.")
-        return self._ask(datasets.load_dataset, builder, version, data_files=files, split="train")
+    def stamp_if_converted(self, split: str) -> str | None:
+        """The `dataset_stamp` of local shards, if `datasets` has them in its cache. It converts nothing."""
+        import datasets
+
+        arguments, options = _builder_arguments(self.shards(split))
+        with suppress(UserError):
+            builder = self._ask(datasets.load_dataset_builder, *arguments, **options)
+            if Path(builder.cache_dir, datasets.config.DATASET_INFO_FILENAME).is_file():
+                return dataset_stamp(self._ask(builder.as_dataset, "train"))
+        return None
 
     def _hub_split_names(self) -> list[str]:
         """Asks the Hub, and keeps the answer: offline, `datasets` knows only the splits of a set fetched whole."""
@@ -143,7 +179,8 @@ class DatasetSplits:
             if not file.is_file():
                 raise
             return read_json(file)["splits"]
-        write_json(file, {"splits": names})
+        with suppress(OSError):  # A read-only cache may still have the data.
+            write_json(file, {"splits": names})
         return names
 
     def _open_on_hub(self, split: str) -> Any:
@@ -188,5 +225,7 @@ class DatasetSplits:
                 if HUB_PREFIX.match(self.root)
                 else "fetch the damaged shard again"
             )
+            if getattr(error.__cause__ or error, "errno", None) in _CANNOT_WRITE:
+                advice = "set HF_DATASETS_CACHE to a folder with room, that you can write to"
             cause = first_line(error.__cause__ or error)
             raise UserError(f"{self.root} cannot be read ({cause}); {advice}.") from error

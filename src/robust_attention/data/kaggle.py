@@ -1,25 +1,12 @@
 """Kaggle's ImageNet, whose validation images lie in one folder and have their labels in a CSV file."""
 
 import csv
-import logging
-import os
 from pathlib import Path
 
-from robust_attention.data.folders import ImageFiles
-from robust_attention.data.images import LabelledImages
-from robust_attention.data.listing import list_images
-from robust_attention.errors import UserError, first_line, some_of
+from robust_attention.errors import UserError, first_line
 from robust_attention.files import read_text
 
-log = logging.getLogger(__name__)
-
 _COLUMNS = ("imageid", "predictionstring")
-
-
-def splits_folder(root: Path) -> Path:
-    """Where `train/` and `val/` are, from whichever level of Kaggle's tree `root` names."""
-    below = (root / inner for inner in ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC"))
-    return next((folder for folder in below if folder.is_dir()), root)
 
 
 def find_labels(flat_folder: Path) -> Path | None:
@@ -29,19 +16,6 @@ def find_labels(flat_folder: Path) -> Path | None:
             if (folder / name).is_file():
                 return folder / name
     return None
-
-
-def read_flat_folder(folder: Path, labels_file: Path) -> LabelledImages:
-    labels = read_labels(labels_file)
-    names = list_images(folder)
-    if not len(names):
-        raise UserError(f"{folder} holds no images; unpack the validation images there.")
-    ids = [Path(os.fsdecode(name)).stem for name in names]
-    if unlabelled := [image for image in ids if image not in labels]:
-        raise UserError(f"{labels_file} has no row for {some_of(unlabelled)}; use Kaggle's whole file.")
-    if absent := sorted(labels.keys() - set(ids)):
-        log.warning("%s lacks images that %s lists: %s.", folder, labels_file.name, some_of(absent))
-    return LabelledImages.of(ImageFiles(folder, names), [labels[image] for image in ids])
 
 
 def read_labels(file: Path) -> dict[str, str]:

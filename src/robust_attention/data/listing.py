@@ -1,38 +1,26 @@
 """Lists the image files below a folder, once: the list is kept until a folder in it changes."""
 
+import hashlib
 import logging
 import os
 import time
 import zipfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
-from robust_attention.errors import first_line, some_of
+from robust_attention.caching import cached, once
+from robust_attention.errors import some_of
 from robust_attention.files import atomic_write, cache_folder
 from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
 
-_IMAGE_SUFFIXES = (
-    ".jpeg",
-    ".jpg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-)
+IMAGE_SUFFIXES = (".jpeg", ".jpg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 _CLUTTER_FOLDERS = ("__MACOSX", "@eaDir")
-_CLUTTER_FILES = ("readme", "license", "licence", "thumbs.db", "desktop.ini")
+_CLUTTER_STARTS = ("readme", "license", "licence", "thumbs.db", "desktop.ini")
+_CLUTTER_ENDS = ("_boxes.txt",)  # Tiny ImageNet's
 # A folder changed this recently may change again without getting a new time.
 _SETTLED_SECONDS = 2
 
@@ -41,36 +29,63 @@ class _Listing(NamedTuple):
     images: np.ndarray
     others: np.ndarray
     folders: np.ndarray
-    folder_times: np.ndarray
+    folder_times: np.ndarray  # [folders, 2]: modified and changed
 
 
 def subfolders(folder: Path) -> list[str]:
-    with os.scandir(folder) as entries:
-        return sorted(entry.name for entry in entries if entry.is_dir() and not _is_hidden(entry.name))
+    def scan() -> list[str]:
+        with os.scandir(folder) as entries:
+            return sorted(entry.name for entry in entries if not is_hidden(entry.name) and entry.is_dir())
+
+    return list(once(("subfolders", folder.absolute()), scan))
 
 
 def list_images(root: Path) -> np.ndarray:
     """Paths relative to `root`, as sorted bytes."""
-    root = root.resolve()
-    cache = cache_folder() / "listings" / f"{digest(str(root))}.npz"
-    with ExitStack() as stack:
-        try:
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            # Ranks that start together wait for the first one's list.
-            stack.enter_context(FileLock(cache.with_suffix(".lock")))
-        except OSError as error:
-            _warn_of_no_cache(error)
-            listing = _scan(root)
-        else:
-            listing = _still_valid(cache, root) or _keep(cache, _scan(root))
+    listing = _listing_of(root)
     if len(listing.others):
         others = some_of([os.fsdecode(name) for name in listing.others])
-        log.warning("Left out of %s, as they have no image suffix: %s.", root, others)
+        log.warning("Left out of %s, as they have no image suffix: %s.", root.resolve(), others)
     return listing.images
 
 
-def _is_hidden(name: str) -> bool:
+def folder_stamp(root: Path) -> str:
+    """Differs between folders, and changes when a file below `root` is added, removed, renamed or saved anew."""
+    listing = _listing_of(root)
+    content = hashlib.sha256(listing.images.tobytes() + listing.folder_times.astype("<i8").tobytes())
+    return digest([str(root.resolve()), content.hexdigest()])
+
+
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER_FOLDERS
+
+
+def is_clutter(name: str) -> bool:
+    return name.lower().startswith(_CLUTTER_STARTS) or name.endswith(_CLUTTER_ENDS)
+
+
+def _listing_of(root: Path) -> _Listing:
+    def read_or_scan() -> _Listing:
+        resolved = root.resolve()
+        file = cache_folder() / "listings" / f"{digest(str(resolved))}.npz"
+        listing = cached(
+            file,
+            f"list {root}",
+            lambda: _still_valid(file, resolved),
+            lambda: _scan(resolved),
+            lambda found: _keep(file, found),
+        )
+        # ImageNet-C's 75 folders have the same 50,000 names, which are then held once.
+        names = once(("names", hashlib.sha256(listing.images.tobytes()).digest()), lambda: listing.images)
+        return listing._replace(images=names)
+
+    return once(("listing", root.absolute()), read_or_scan)
+
+
+def _times(folder: Path) -> list[int]:
+    """Archives and copies restore the time of modification. Nothing can set the time of change."""
+    status = folder.stat()
+    return [status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _scan(root: Path) -> _Listing:
@@ -79,16 +94,18 @@ def _scan(root: Path) -> _Listing:
     while pending:
         prefix = pending.pop()
         folders.append(os.fsencode(prefix))
-        times.append((root / prefix).stat().st_mtime_ns)
+        times.append(_times(root / prefix))
         with os.scandir(root / prefix) as entries:
-            for entry in entries:
-                if _is_hidden(entry.name):
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                if is_hidden(entry.name):
                     continue
-                if entry.is_dir():
+                is_image = entry.name.lower().endswith(IMAGE_SUFFIXES)
+                # Asking whether a link leads to a folder costs a system call, so one with an image's name is trusted.
+                if entry.is_dir(follow_symlinks=not is_image):
                     pending.append(f"{prefix}{entry.name}/")
-                elif entry.name.lower().endswith(_IMAGE_SUFFIXES):
+                elif is_image:
                     images.append(os.fsencode(prefix + entry.name))
-                elif not entry.name.lower().startswith(_CLUTTER_FILES):
+                elif not is_clutter(entry.name):
                     others.append(os.fsencode(prefix + entry.name))
     names = (np.array(found, dtype=bytes) for found in (sorted(images), sorted(others), folders))
     return _Listing._make([*names, np.array(times)])
@@ -98,25 +115,13 @@ def _still_valid(cache: Path, root: Path) -> _Listing | None:
     try:
         with np.load(cache) as arrays:
             listing = _Listing(**arrays)
-        times = [(root / os.fsdecode(folder)).stat().st_mtime_ns for folder in listing.folders]
+        pairs = zip(listing.folders, listing.folder_times.tolist(), strict=True)
+        return listing if all(_times(root / os.fsdecode(folder)) == times for folder, times in pairs) else None
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile):
         return None
-    return listing if times == listing.folder_times.tolist() else None
 
 
-def _keep(cache: Path, listing: _Listing) -> _Listing:
-    if abs(time.time() - listing.folder_times / 1e9).min() > _SETTLED_SECONDS:
-        try:
-            with atomic_write(cache) as stream:
-                np.savez(stream, **listing._asdict())
-        except OSError as error:
-            _warn_of_no_cache(error)
-    return listing
-
-
-def _warn_of_no_cache(error: OSError) -> None:
-    log.warning(
-        "The list of images cannot be kept (%s), so each start makes it anew; "
-        "set ROBUST_ATTENTION_CACHE to a folder that you can write to.",
-        first_line(error),
-    )
+def _keep(cache: Path, listing: _Listing) -> None:
+    if abs(time.time() - listing.folder_times[:, 0] / 1e9).min() > _SETTLED_SECONDS:
+        with atomic_write(cache) as stream:
+            np.savez(stream, **listing._asdict())

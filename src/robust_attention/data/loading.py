@@ -1,12 +1,16 @@
 """Data loaders, and how many workers they get."""
 
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from threading import current_thread, main_thread
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from robust_attention.errors import UserError
 from robust_attention.options import require_integer
 from robust_attention.placement import cores_per_rank
 from robust_attention.stopping import leave_signals_to_parent
@@ -23,19 +27,87 @@ def count_workers(workers: int | str, device: torch.device, processes: int) -> i
 
 
 class TimedLoader(DataLoader[Any]):
-    """Counts the seconds for which its reader has waited."""
+    """Counts the seconds for which its reader has waited, and turns a dead worker into one line."""
 
     waited = 0.0
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._timed(super().__iter__())
+        return self._timed(self._start())
+
+    def _start(self) -> Iterator[Any]:
+        """Starts the workers without PyTorch's SIGCHLD handler.
+
+        That handler raises wherever the program is, even halfway through an optimiser's step. Without it, a dead
+        worker is noticed when its batch is due.
+        """
+        if not self.num_workers or not hasattr(signal, "SIGCHLD") or current_thread() is not main_thread():
+            return super().__iter__()
+        handler = signal.getsignal(signal.SIGCHLD)
+        try:
+            return super().__iter__()
+        finally:
+            signal.signal(signal.SIGCHLD, handler)
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         asked = time.monotonic()
+        with _explaining_dead_workers():
+            for batch in batches:
+                self.waited += time.monotonic() - asked
+                yield batch
+                asked = time.monotonic()
+
+
+@contextmanager
+def _explaining_dead_workers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith(("DataLoader worker (pid", "Pin memory thread exited")):
+            raise
+        raise UserError(
+            "A loader worker was killed, most often for lack of memory or of shared memory (/dev/shm); "
+            "lower data.workers or give the job more, and run it again."
+        ) from error
+
+
+class FailedBatch:
+    """Stands in for a batch that could not be loaded."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class TrainingLoader(TimedLoader):
+    """Yields an error as a `FailedBatch` instead of raising it, so that all ranks can save before the run ends."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        try:
+            with _explaining_dead_workers():
+                return self._until_error(super().__iter__())
+        except Exception as error:
+            return iter([FailedBatch(error)])
+
+    def _until_error(self, batches: Iterator[Any]) -> Iterator[Any]:
+        try:
+            yield from batches
+        except Exception as error:
+            yield FailedBatch(error)
+
+
+class ValidationLoader(TrainingLoader):
+    """Ends early at an error, and keeps it in `error`."""
+
+    error: Exception | None = None
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._without_failure(super().__iter__())
+
+    def _without_failure(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
-            self.waited += time.monotonic() - asked
-            yield batch
-            asked = time.monotonic()
+            if isinstance(batch, FailedBatch):
+                self.error = batch.error
+            else:
+                yield batch
 
 
 def make_loader(
@@ -47,8 +119,9 @@ def make_loader(
     *,
     reused: bool = False,
     collate: Callable[[Any], Any] | None = None,
+    kind: type[TimedLoader] = TimedLoader,
 ) -> TimedLoader:
-    return TimedLoader(
+    return kind(
         dataset,
         batch_size,
         sampler=order,

@@ -7,10 +7,12 @@ gpu       workers only read; the device decodes and crops too
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -20,9 +22,9 @@ from torchvision.transforms.v2.functional import InterpolationMode, crop, pil_to
 from robust_attention.data.augmentation import Augmentation
 from robust_attention.data.batch_operations import Programme
 from robust_attention.data.draws import Box, Dice, Operation, fill_colour
-from robust_attention.data.images import LabelledImages
+from robust_attention.data.images import BrokenImage, LabelledImages
 from robust_attention.data.seeding import seed_cpu
-from robust_attention.errors import first_line
+from robust_attention.errors import UserError, first_line
 from robust_attention.options import require_choice
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,8 @@ class _Sample(NamedTuple):
     operations: list[Operation]
     erased: Box
     label: int
+    sideways: bool = False  # a viewer would turn it
+    replaced: str | None = None  # the name of the broken image that it stands in for
 
 
 class AugmentedBatch(NamedTuple):
@@ -64,6 +68,8 @@ class LoadedBatch:
     encoded: dict[int, tuple[int, Box]] = field(default_factory=dict)  # a row's image and crop
     lengths: dict[int, int] = field(default_factory=dict)  # of each image's part of `files`
     files: Tensor | None = None
+    sideways: bool = False
+    replaced: tuple[str, ...] = ()
 
     def pin_memory(self) -> Self:
         groups, rows, arguments = self.programme
@@ -75,8 +81,15 @@ class Pipeline(Dataset[_Sample]):
     """Indexed by `RankSampler`'s (index, seed). One seed draws the same augmentation in every pipeline."""
 
     def __init__(
-        self, name: str, images: LabelledImages, augmentation: Augmentation, size: int, mean: Sequence[float]
+        self,
+        name: str,
+        images: LabelledImages,
+        augmentation: Augmentation,
+        size: int,
+        mean: Sequence[float],
+        replace_broken: bool = False,
     ) -> None:
+        self._replace_broken = replace_broken
         self.name, self._images, self._size = require_choice("data.pipeline", name, PIPELINES), images, size
         self._dice, self._with_pillow = Dice(augmentation, size), augmentation.transform_to_bytes(size, mean)
         self._fill = torch.tensor(fill_colour(mean), dtype=torch.uint8).view(3, 1, 1)
@@ -89,12 +102,12 @@ class Pipeline(Dataset[_Sample]):
         def decode(index: int, reduction: int = 1) -> Image.Image:
             return self._images.decode(index, read(index), reduction)
 
-        samples = []
-        for index, seed in draws:
+        def sample(index: int, seed: int) -> _Sample:
             seed_cpu(seed)
             image: Tensor | _Encoded
             if self.name == "timm":
-                image, operations = self._with_pillow(decode(index)), []
+                header = decode(index)
+                image, operations = self._with_pillow(header), []
             else:
                 header = self._images.header(index, read(index))
                 box, operations = self._dice.crop(header), self._dice.operations()
@@ -103,6 +116,8 @@ class Pipeline(Dataset[_Sample]):
                     and max(box[2:]) <= _MOST_SHRINKING * self._size
                     and _is_plain_jpeg(header, read(index))
                 ):
+                    if self._replace_broken:  # On the device, it would be too late to replace it.
+                        decode(index, _JPEG_REDUCTIONS[0])
                     image = _Encoded(index, read(index), box)
                 else:
                     reduction = self._reduction(box) if header.format == "JPEG" else 1
@@ -110,8 +125,35 @@ class Pipeline(Dataset[_Sample]):
                     whole = decode(index, reduction)
                     corners = left, top, min(left + width, whole.width), min(top + height, whole.height)
                     image = self._resized(pil_to_tensor(whole.crop(corners)))
-            samples.append(_Sample(image, operations, self._dice.erased(), int(self._images.labels[index])))
+            label, sideways = int(self._images.labels[index]), self._images.is_left_sideways(header)
+            return _Sample(image, operations, self._dice.erased(), label, sideways)
+
+        samples = []
+        for index, seed in draws:
+            try:
+                samples.append(sample(index, seed))
+            except BrokenImage as error:
+                if not self._replace_broken:
+                    raise self._with_advice(error, index) from error
+                samples.append(sample(self._substitute(index), seed)._replace(replaced=self._images.name(index)))
         return samples
+
+    def _substitute(self, index: int) -> int:
+        """The next whole image of the same class. It depends on the data alone, so a run still resumes exactly."""
+        labels = self._images.labels
+        same_class = np.flatnonzero(labels == labels[index])
+        for other in np.roll(same_class, -1 - np.searchsorted(same_class, index)).tolist():
+            with suppress(BrokenImage):
+                self._images.decode(other, reduction=_JPEG_REDUCTIONS[0])
+                return other
+        raise UserError(f"Every image in the class of {self._images.name(index)} is broken; replace them.")
+
+    def _with_advice(self, error: BrokenImage, index: int) -> UserError:
+        changes_hash = "Replacing or removing" if index in self._images.probed else "Removing"
+        return UserError(
+            f"{error} Or add data.replace_broken=true, and the run resumes with another image of that class. "
+            f"{changes_hash} this file changes the data's fingerprint, and so starts a new run."
+        )
 
     def collate(self, samples: Sequence[_Sample]) -> LoadedBatch:
         ready = [sample.image for sample in samples if isinstance(sample.image, Tensor)]
@@ -125,6 +167,8 @@ class Pipeline(Dataset[_Sample]):
             {row: (image.index, image.box) for row, image in encoded.items()},
             {index: len(content) for index, content in contents.items()},
             torch.frombuffer(bytearray().join(contents.values()), dtype=torch.uint8) if contents else None,
+            any(sample.sideways for sample in samples),
+            tuple(sample.replaced for sample in samples if sample.replaced),
         )
 
     def finish(self, batch: LoadedBatch, device: torch.device) -> AugmentedBatch:

@@ -1,23 +1,20 @@
 """Prepared data: WebDataset's tar shards, each with a table of where its images lie, so that any can be read alone."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from robust_attention.data.images import LabelledImages
+from robust_attention.data.images import ImageSource, LabelledImages, Naming
+from robust_attention.data.tars import archive_stamp, read_range
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.runs import read_versioned
+from robust_attention.schemas import PREPARED
 
 MANIFEST = "prepared.json"
 INDEX = np.dtype([("offset", "<i8"), ("length", "<i8"), ("label", "<i4")])
-
-_OPEN_SHARDS = 256
 
 
 def shard_file(root: Path, split: str, number: int) -> Path:
@@ -28,14 +25,8 @@ def index_file(shard: Path) -> Path:
     return shard.with_suffix(".index.npy")
 
 
-@lru_cache(_OPEN_SHARDS)
-def _opened(shard: Path, _version: str) -> Any:
-    """Opening is what a cluster's file system is slow at. `pread` moves no position, so forks may share the file."""
-    return shard.open("rb", buffering=0)
-
-
 @dataclass(frozen=True, eq=False)
-class _Shards:
+class _Shards(ImageSource):
     files: list[Path]
     numbers: np.ndarray  # each image's shard
     index: np.ndarray
@@ -43,7 +34,7 @@ class _Shards:
 
     def read(self, position: int) -> bytes:
         offset, length, _ = self.index[position].item()
-        return os.pread(_opened(self.files[self.numbers[position]], self.version).fileno(), length, offset)
+        return read_range(self.files[self.numbers[position]], self.version, offset, length)
 
     def name(self, position: int) -> str:
         return f"Image {position:09} of {self.files[self.numbers[position]]}"
@@ -51,10 +42,16 @@ class _Shards:
     def stamp(self, positions: np.ndarray) -> str:
         return self.version
 
+    def file_stamp(self, positions: np.ndarray) -> str:
+        return digest([positions.tolist(), self.old_stamp(positions)])
+
+    def old_stamp(self, positions: np.ndarray) -> str:
+        return digest([[status.st_size, status.st_mtime_ns] for status in map(Path.stat, self.files)])
+
 
 class PreparedReader:
     def __init__(self, root: Path) -> None:
-        self._root, self._manifest = root, read_versioned(root / MANIFEST)
+        self._root, self._manifest = root, read_versioned(root / MANIFEST, PREPARED)
         if not self._manifest["complete"]:
             raise UserError(f"{root} is only partly prepared; run the same `robust-attention prepare` again.")
 
@@ -71,10 +68,10 @@ class PreparedReader:
         files = [shard_file(self._root, split, number) for number in range(splits[split]["shards"])]
         tables = [self._index_of(file) for file in files]
         index, numbers = np.concatenate(tables), np.repeat(np.arange(len(tables)), list(map(len, tables)))
-        version = digest([[status.st_size, status.st_mtime_ns] for status in map(Path.stat, files)])
-        source = _Shards(files, numbers, index, version)
+        source = _Shards(files, numbers, index, digest(list(map(archive_stamp, files))))
+        naming = Naming(**splits[split]["naming"]) if "naming" in splits[split] else None
         labels = index["label"].astype(np.int64)
-        return LabelledImages(source, np.arange(len(index)), labels, tuple(splits[split]["classes"]))
+        return LabelledImages(source, np.arange(len(index)), labels, tuple(splits[split]["classes"]), naming)
 
     def _index_of(self, shard: Path) -> np.ndarray:
         index = read_index(shard)

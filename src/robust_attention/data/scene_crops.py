@@ -1,6 +1,5 @@
 """Scenes as a segmenter is given them: augmented crops for training, and whole images for scoring."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
@@ -66,5 +65,4 @@ class WholeScenes(Dataset[tuple[Tensor, Tensor, int, int]]):
         pixels = torch.from_numpy(image).permute(2, 0, 1)
         if self.distort is not None:
             pixels = distorted(self.distort, pixels, index)
-        mark = int.from_bytes(hashlib.sha256(b"".join(content)).digest()[:7])
-        return pixels, torch.from_numpy(as_targets(labels)), index, mark
+        return pixels, torch.from_numpy(as_targets(labels)), index, self.scenes.checksum(content)

@@ -1,21 +1,20 @@
 """Photographs with a label for each pixel, and the checks that a pair must pass."""
 
 import hashlib
-import io
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Self
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from robust_attention.data.images import ImageSource
+from robust_attention.caching import cached_json
+from robust_attention.data.decoding import decode_image, exif_orientation, open_image
+from robust_attention.data.images import ImageSource, reading_threads
 from robust_attention.errors import UserError, first_line
-from robust_attention.files import cache_folder, write_text
 from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,6 @@ IGNORED = -100
 
 _IGNORED_IN_BYTES = 255
 _PROBED_PAIRS = 16
-_CHECKED_AT_ONCE = 8
 _WORTH_ANNOUNCING = 1000
 _MOST_OBLONG = 64
 _TURNED_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
@@ -70,24 +68,30 @@ class Scenes:
         """RGB [H, W, 3] and labels [H, W], both uint8. Classes count from 0, and 255 is ignored."""
         image, mask = content or self.read(index)
         self._check(index, (image, mask))
+        if _needs_own_decoding(image):
+            with _opened(image, self.images.name(int(self.positions[index]))):
+                return np.array(decode_image(image, rotate=True)), mmseg().load_labels(mask)
         pixels = mmseg().load_image(image)
         if pixels is None:
             raise UserError(f"{self.images.name(int(self.positions[index]))} is cut short or damaged; replace it.")
         return pixels, mmseg().load_labels(mask)
 
+    def checksum(self, content: tuple[bytes, bytes]) -> int:
+        """Of a pair's files, and the way in which its image is decoded."""
+        adjusted = b"\0adjusted" if _needs_own_decoding(content[0]) else b""
+        return int.from_bytes(hashlib.sha256(b"".join(content) + adjusted).digest()[:7])
+
     def check_all(self) -> Self:
         """So that a bad mask ends a run at its start. Files that have passed are not read again."""
-        passed = cache_folder() / "checked" / self.stamp()
-        if not passed.exists():
+
+        def check() -> dict[str, bool]:
             if len(self) >= _WORTH_ANNOUNCING:
                 log.info("Checking %s images and their masks, once.", f"{len(self):,}")
-            pool = ThreadPoolExecutor(_CHECKED_AT_ONCE)
-            try:
+            with reading_threads() as pool:
                 list(pool.map(lambda index: self._check(index, self.read(index), whole=True), range(len(self))))
-            finally:
-                pool.shutdown(cancel_futures=True)
-            with suppress(OSError):  # Listing the files has already warned of a cache that cannot be written.
-                write_text(passed, "")
+            return {"passed": True}
+
+        cached_json("checked", self.stamp(), "check the images and masks", check)
         return self
 
     def fingerprint(self) -> str:
@@ -98,18 +102,22 @@ class Scenes:
         return digest([len(self), content.hexdigest()])
 
     def stamp(self) -> str:
-        """Changes when any image or mask does."""
+        """Changes with the place and the names of the images and masks, and with the fingerprint."""
         stamps = [source.stamp(self.positions) for source in (self.images, self.masks)]
+        return digest([self.positions.tolist(), *stamps, self.fingerprint()])
+
+    def old_stamp(self) -> str:
+        """What format version 1 stored in place of `stamp`. It asks about every file."""
+        stamps = [source.old_stamp(self.positions) for source in (self.images, self.masks)]
         return digest([self.positions.tolist(), *stamps])
 
     def _check(self, index: int, content: tuple[bytes, bytes], whole: bool = False) -> None:
         image_name, mask_name = (source.name(int(self.positions[index])) for source in (self.images, self.masks))
         with _opened(content[0], image_name) as image:
-            sideways = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS
+            sideways = exif_orientation(image) in _TURNED_SIDEWAYS
             size = image.size[::-1] if sideways else image.size
             if whole:
-                image.draft(None, (1, 1))  # A JPEG is then read to its end, but not decoded in full.
-                image.load()
+                decode_image(content[0], reduction=8)
         if min(size) < 2 or max(size) > _MOST_OBLONG * min(size):
             raise UserError(f"{image_name} is {size[0]}×{size[1]} px, too thin to be resized; remove it and its mask.")
         with _opened(content[1], mask_name) as mask:
@@ -133,10 +141,16 @@ class Scenes:
             )
 
 
+def _needs_own_decoding(content: bytes) -> bool:
+    """mmsegmentation's reader would drop the transparency, or misread the depth."""
+    image = open_image(content)
+    return image.has_transparency_data or image.mode in ("I", "F")
+
+
 @contextmanager
 def _opened(content: bytes, name: str) -> Iterator[Image.Image]:
     try:
-        yield Image.open(io.BytesIO(content))
+        yield open_image(content)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = "no known image format" if isinstance(error, UnidentifiedImageError) else first_line(error)
         raise UserError(f"{name} cannot be read as an image ({cause}); replace it.") from error

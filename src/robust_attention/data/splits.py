@@ -1,11 +1,13 @@
 """The `data.*` options of an image task, and the training and validation images that they select."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from robust_attention.caching import once
+from robust_attention.data.classes import identified
 from robust_attention.data.digits import DigitsReader
 from robust_attention.data.hub import VALIDATION_NAMES
 from robust_attention.data.images import LabelledImages
@@ -13,7 +15,7 @@ from robust_attention.data.layouts import SplitReader, open_layout
 from robust_attention.data.prepared import PreparedReader
 from robust_attention.data.subsets import choose_classes, split_off
 from robust_attention.errors import UserError, some_of
-from robust_attention.options import require_choice, require_integer, require_number
+from robust_attention.options import require_choice, require_flag, require_integer, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +27,13 @@ class ImageData:
     classes: int | str | Sequence[str | int] | None = None
     fraction: float = 1.0
     holdout: float = 0.0
+    exif_rotation: bool = False
 
     def __post_init__(self) -> None:
         require_choice("data.source", self.source, ("files", "digits"))
         require_number("data.fraction", self.fraction, "(0, 1]")
         require_number("data.holdout", self.holdout, "[0, 1)")
+        require_flag("data.exif_rotation", self.exif_rotation)
         if not isinstance(self.classes, Sequence | None):
             require_integer("data.classes", self.classes, minimum=2)
         if self.source == "digits" and self.root is not None:
@@ -39,13 +43,16 @@ class ImageData:
 
     def for_training(self) -> tuple[LabelledImages, LabelledImages]:
         """Training and validation images, with the same classes."""
+        return once(repr(self), self._for_training)
+
+    def _for_training(self) -> tuple[LabelledImages, LabelledImages]:
         train = self._chosen_train()
         if len(train.classes) < 2:
             raise UserError(f"The data has one class, {train.classes[0]}; a classifier needs two or more.")
         if self.holdout:
             validation, train = self._hold_out(train)
         else:
-            validation = self._reader.read(self._val_names)
+            validation = self._read(self._val_names)
             self._require_same_classes(train.classes, validation.classes)
             validation = validation.with_classes(train.classes)
         if self.fraction < 1:
@@ -55,8 +62,8 @@ class ImageData:
     def validation(self) -> LabelledImages:
         """The validation images of every class. A class's holdout does not depend on the other classes."""
         if self.holdout:
-            return split_off(self._reader.read([self.train_split]), self.holdout, "holdout")[0]
-        return self._reader.read(self._val_names)
+            return split_off(self._read([self.train_split]), self.holdout, "holdout")[0]
+        return self._read(self._val_names)
 
     @property
     def shorter_side(self) -> int | None:
@@ -73,13 +80,30 @@ class ImageData:
             return DigitsReader()
         if self.root is None:
             raise UserError("data.root is not set; give the data's folder, or set DATA_ROOT to its parent.")
-        return open_layout(self.root, self.train_split, self._val_names)
+        layout = self.root, self.train_split, tuple(self._val_names)
+        return once(layout, lambda: open_layout(*layout))
+
+    def _read(self, names: Sequence[str]) -> LabelledImages:
+        def other_split() -> LabelledImages | None:
+            try:
+                return self._unidentified(self._val_names if self.train_split in names else [self.train_split])
+            except UserError:  # It may be absent. Whatever needs it says so.
+                return None
+
+        def read() -> LabelledImages:
+            return replace(identified(self._unidentified(names), other_split), exif_rotation=self.exif_rotation)
+
+        return once((self.source, self.root, self.train_split, self.val_split, self.exif_rotation, *names), read)
+
+    def _unidentified(self, names: Sequence[str]) -> LabelledImages:
+        return once((self._reader, *names), lambda: self._reader.read(names))
 
     def _chosen_train(self) -> LabelledImages:
-        train = self._reader.read([self.train_split])
+        train = self._read([self.train_split])
         if self.classes is None:
             return train
-        return train.with_classes(choose_classes(self.classes, train.classes))
+        aliases = dict(zip(train.class_ids, train.classes, strict=True))
+        return train.with_classes(choose_classes(self.classes, train.classes, aliases))
 
     def _hold_out(self, train: LabelledImages) -> tuple[LabelledImages, LabelledImages]:
         held_out, rest = split_off(train, self.holdout, "holdout")

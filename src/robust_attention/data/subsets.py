@@ -3,7 +3,7 @@
 NumPy's `RandomState` draws them, because its stream is frozen across versions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,15 +29,17 @@ def split_off(images: LabelledImages, share: float, purpose: str) -> tuple[Label
     return images.take(chosen), images.take(~chosen)
 
 
-def choose_classes(wanted: int | str | Sequence[str | int], available: Sequence[str]) -> list[str]:
-    """`wanted` is a number of classes, a file with one on each line, or a list."""
+def choose_classes(
+    wanted: int | str | Sequence[str | int], available: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> list[str]:
+    """`wanted` is a number of classes, a file with one on each line, or a list. It may use the keys of `aliases`."""
     if isinstance(wanted, int):
         if wanted > len(available):
             raise UserError(f"data.classes is {wanted}, but the data has {len(available)}; ask for fewer.")
         return sorted(available[index] for index in fixed_order(len(available), "classes")[:wanted])
     known = set(available)
     names = _read_class_list(Path(wanted).expanduser(), known) if isinstance(wanted, str) else map(str, wanted)
-    chosen = sorted(set(names))
+    chosen = sorted({(aliases or {}).get(name, name) for name in names})
     if unknown := [name for name in chosen if name not in known]:
         raise UserError(
             f"data.classes names {some_of(unknown)}, which the data lacks; its classes are {some_of(list(available))}."

@@ -1,24 +1,20 @@
 """Reads the training checkpoints of the RPC authors' ImageNet code."""
 
 import argparse
-import math
-import pickle
-import re
-import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from timm.data import ImageNetInfo
-from torch import Tensor
 
-from robust_attention.errors import UserError, first_line, some_of
+from robust_attention.errors import UserError, some_of
 from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
+from robust_attention.models.foreign_weights import load_safely, vit_shape, without_wrappers
 from robust_attention.models.states import misfits_of
-from robust_attention.models.vit import VisionTransformer, ViTShape
+from robust_attention.models.vit import VisionTransformer
 from robust_attention.settings import canonical
 
 _HEADS = {"deit_tiny_patch16_224": 3, "deit_small_patch16_224": 6, "deit_base_patch16_224": 12}
@@ -31,13 +27,9 @@ def convert(file: Path, classes: Sequence[str] | None = None) -> dict[str, Any]:
     """A checkpoint of ours, with their raw and EMA weights. It cannot be resumed, only scored or started from."""
     content = _load(file)
     arguments, states = vars(content["args"]), {"raw": content["model"], "ema": content.get("model_ema")}
-    states = {kind: _without_wrapper(state) for kind, state in states.items() if state is not None}
-    try:
-        shape, count = _shape(states["raw"], _HEADS[arguments["model"]]), len(states["raw"]["head.weight"])
-    except (KeyError, IndexError, AttributeError) as error:
-        raise UserError(
-            f"The weights in {file} are not a ViT's ({first_line(error)}); give a file of the authors'."
-        ) from error
+    states = {kind: without_wrappers(state) for kind, state in states.items() if state is not None}
+    shape = replace(vit_shape(states["raw"], _HEADS[arguments["model"]], file), init="torch")
+    count = len(states["raw"].get("head.weight", ()))
     with torch.random.fork_rng(devices=[]):
         network = VisionTransformer(shape, count, _attention(arguments, shape.depth, file))
     for state in states.values():
@@ -66,20 +58,7 @@ def convert(file: Path, classes: Sequence[str] | None = None) -> dict[str, Any]:
 def _load(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise UserError(f"There is no file {file}; give the authors' checkpoint.pth.")
-    try:
-        if zipfile.is_zipfile(file):
-            with zipfile.ZipFile(file) as archive:
-                if archive.testzip() is not None:
-                    raise UserError(f"{file} is damaged; fetch it again.")
-        # A Namespace only holds attributes. Anything else that is not plain data is refused unread.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            content = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"holds a {found[1]}, and loading that could run code" if found else "is no PyTorch checkpoint"
-        raise UserError(f"{file} {cause}; give a file with only tensors, plain data and args.") from error
-    except (RuntimeError, EOFError, OSError, LookupError, zipfile.BadZipFile) as error:
-        raise UserError(f"{file} is cut short, or no PyTorch checkpoint; fetch it again.") from error
+    content = load_safely(file)
     if (
         not isinstance(content, dict)
         or not isinstance(content.get("model"), dict)
@@ -97,23 +76,6 @@ def _load(file: Path) -> dict[str, Any]:
             f"{file} is of a {content['args'].model}, whose head count is unknown; import one of {', '.join(_HEADS)}."
         )
     return content
-
-
-def _without_wrapper(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix("module."): tensor for name, tensor in state.items()}
-
-
-def _shape(state: dict[str, Tensor], heads: int) -> ViTShape:
-    width, _, _, patch_size = state["patch_embed.proj.weight"].shape
-    return ViTShape(
-        image_size=patch_size * math.isqrt(state["pos_embed"].shape[1] - 1),
-        patch_size=patch_size,
-        width=width,
-        depth=len({name.split(".")[1] for name in state if name.startswith("blocks.")}),
-        heads=heads,
-        mlp_ratio=len(state["blocks.0.mlp.fc1.weight"]) / width,
-        init="torch",
-    )
 
 
 def _attention(arguments: dict[str, Any], depth: int, file: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The checkpoint format: what makes a file enough to rebuild its model."""
 
+import io
 import logging
 import os
 import pickle
@@ -12,19 +13,21 @@ import torch
 from torch import nn
 
 from robust_attention.attention import variant_class, variant_names
-from robust_attention.errors import UserError, some_of
+from robust_attention.checkpoint_summary import add_summary, read_summary
+from robust_attention.errors import DamagedFile, UserError, some_of
+from robust_attention.files import atomic_write
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
 from robust_attention.models.decoder import Decoder, DecoderShape
-from robust_attention.models.exports import WEIGHTS_NAME, read_export
+from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, read_export
 from robust_attention.models.kinds import Model, Network
 from robust_attention.models.language_model import LanguageModel
-from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model
+from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model, timm_folder
 from robust_attention.models.segmentation_model import SegmentationModel, WindowPreprocessing
 from robust_attention.models.segmenter import Segmenter, SegmenterShape
 from robust_attention.models.states import misfits_of, state_hash
 from robust_attention.models.vit import VisionTransformer, ViTShape
 from robust_attention.options import require_choice
-from robust_attention.plugins import load_plugins, plugin_of
+from robust_attention.plugins import helpers_of, load_plugins, plugin_of
 from robust_attention.runs import RunFolder, require_format_version
 from robust_attention.vocabulary import Vocabulary
 
@@ -34,13 +37,18 @@ FORMAT_VERSION = 1
 WEIGHTS_KEYS = {"raw": "state_dict", "ema": "ema_state_dict"}
 
 
+class ForeignFile(DamagedFile):
+    """It is no checkpoint of ours, though it may be whole."""
+
+
 def load_model(
     path: str | os.PathLike[str], *, weights: str = "raw", backend: str = "auto", plugins: Any = ()
 ) -> Model:
     """A model in eval mode, on the CPU. An image model takes RGB in [0, 1]; a language model scores text.
 
     Args:
-        path: a run folder (meaning its `last.ckpt`), a checkpoint, an exported folder, or `timm/<name>`.
+        path: a run folder (meaning its `last.ckpt`), a checkpoint, an exported folder, `timm/<name>`, or a
+            downloaded timm folder.
         weights: "raw", or "ema" if the run kept a moving average.
         backend: for a variant that has several. The one that it was trained on does not matter.
         plugins: the file that defines its variant, or several, unless it has been imported. These are run.
@@ -54,7 +62,7 @@ def load_model(
 
 
 def names_timm_model(path: str | os.PathLike[str]) -> bool:
-    return str(path).startswith(TIMM_PREFIX) and not Path(path).exists()
+    return (str(path).startswith(TIMM_PREFIX) and not Path(path).exists()) or timm_folder(path) is not None
 
 
 def checkpoint_file(path: Path) -> Path:
@@ -67,7 +75,9 @@ def checkpoint_file(path: Path) -> Path:
     if not last.is_file() and (path / WEIGHTS_NAME).is_file():
         return path / WEIGHTS_NAME
     if not last.is_file():
-        raise UserError(f"{path} has no checkpoints/last.ckpt; give a run that has saved one, or a checkpoint.")
+        others = [str(file) for file in RunFolder(path).checkpoints()]
+        advice = f"give one of its others ({some_of(others)})" if others else "give a run that has saved one"
+        raise UserError(f"{path} has no checkpoints/last.ckpt; {advice}.")
     return last
 
 
@@ -103,19 +113,22 @@ def _build(stored: dict[str, Any], attention: dict[str, Any], file: Path) -> Mod
 def read_checkpoint(file: Path) -> dict[str, Any]:
     """Tensors and plain data only: nothing in the file is run."""
     if file.suffix == ".safetensors":
+        if not file.with_name(CONFIG_NAME).is_file():
+            raise ForeignFile(f"{file} has no {CONFIG_NAME} beside it; give a folder that `export` wrote.")
         return read_export(file)
-    foreign = UserError(f"{file} is not a robust-attention checkpoint; give one that train.py or `import` wrote.")
-    damaged = UserError(f"{file} is cut short or damaged; copy it again, or use the run's other checkpoint.")
+    foreign = ForeignFile(f"{file} is not a robust-attention checkpoint; give one that train.py or `import` wrote.")
+    damaged = DamagedFile(f"{file} is cut short or damaged; copy it again, or use the run's other checkpoint.")
     with file.open("rb") as stream:
         if not b"PK\x03\x04".startswith(stream.read(4)):
             raise foreign
     try:
         with zipfile.ZipFile(file) as archive:
             # torch.load ignores the checksums, and would return damaged weights without a word.
-            if archive.testzip() is not None:
-                raise damaged
-    except (zipfile.BadZipFile, EOFError, OSError) as error:
+            broken_member = archive.testzip()
+    except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError, RuntimeError) as error:
         raise damaged from error
+    if broken_member is not None:
+        raise damaged
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError) as error:
@@ -124,6 +137,24 @@ def read_checkpoint(file: Path) -> dict[str, Any]:
         raise foreign
     require_format_version(file, checkpoint["format_version"], FORMAT_VERSION)
     return checkpoint
+
+
+def write_checkpoint_file(file: Path, checkpoint: dict[str, Any]) -> None:
+    # In memory first, for torch.save turns a full disk into an error that does not say so.
+    torch.save(checkpoint, buffer := io.BytesIO())
+    add_summary(buffer, {"hashes": _hashes_of(checkpoint)})
+    with atomic_write(file) as stream:
+        stream.write(buffer.getbuffer())
+
+
+def stored_hashes(file: Path) -> dict[str, str]:
+    """The hash of a checkpoint's raw weights, and of any EMA. Only a file without a summary is read whole."""
+    summary = read_summary(file)
+    return _hashes_of(read_checkpoint(file)) if summary is None else summary["hashes"]
+
+
+def _hashes_of(checkpoint: dict[str, Any]) -> dict[str, str]:
+    return {kind: state_hash(checkpoint[key]) for kind, key in WEIGHTS_KEYS.items() if key in checkpoint}
 
 
 def model_from_checkpoint(
@@ -139,7 +170,7 @@ def model_from_checkpoint(
     stored = checkpoint["model"]
     attention = dict(stored["attention"])
     if "plugin" in stored:
-        _require_plugin(attention["name"], stored["plugin"], file)
+        _require_plugin(attention["name"], stored["plugin"], checkpoint.get("run", {}).get("plugin_helpers"), file)
     if "backend" in attention or backend != "auto":
         attention["backend"] = backend
     # Loading must not move the caller's random numbers on.
@@ -152,13 +183,14 @@ def model_from_checkpoint(
     return model.eval()
 
 
-def _require_plugin(variant: str, needed: dict[str, str], file: Path) -> None:
+def _require_plugin(variant: str, needed: dict[str, str], helpers: dict[str, str] | None, file: Path) -> None:
     if variant not in variant_names():
         raise UserError(
             f"{file} needs the variant '{variant}' of the plug-in {needed['file']}, and never runs code by itself; "
             f"add plugins=<path to {needed['file']}>."
         )
-    if (plugin_of(variant_class(variant)) or {}).get("source") != needed["source"]:
+    definition = variant_class(variant)
+    if (plugin_of(definition) or {}).get("source") != needed["source"] or helpers not in (None, helpers_of(definition)):
         log.warning(
             "The code of '%s' has changed since %s was trained, so it may compute something else.", variant, file
         )

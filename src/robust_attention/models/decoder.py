@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robust_attention import limits
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
 from robust_attention.errors import UserError
 from robust_attention.models.adaptive_softmax import AdaptiveSoftmax
@@ -31,6 +32,7 @@ class DecoderShape:
 
     def __post_init__(self) -> None:
         require_integer("model.context", self.context)
+        limits.require_at_most("model.context", self.context, limits.TOKENS, "give fewer tokens")
         check_block_options(self)
         cutoffs = [require_integer("Each of model.cutoffs", cutoff) for cutoff in as_list(self.cutoffs)]
         if isinstance(self.cutoffs, int) or cutoffs != sorted(set(cutoffs)):

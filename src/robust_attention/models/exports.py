@@ -1,5 +1,6 @@
 """An exported model: `model.safetensors`, and all the rest of a checkpoint that matters in `config.json`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import safetensors
 import safetensors.torch
 
 from robust_attention.errors import UserError, first_line
-from robust_attention.files import atomic_write
+from robust_attention.files import atomic_write, read_json, visible_files
 from robust_attention.models.states import state_hash
 from robust_attention.runs import read_versioned, write_versioned
 
@@ -33,6 +34,18 @@ def write_export(folder: Path, checkpoint: dict[str, Any], state: dict[str, Any]
     write_versioned(folder / CONFIG_NAME, content)
 
 
+def exported_hash(folder: Path) -> str | None:
+    """The hash of the weights that an export holds, even if it was killed before its config. None for other folders."""
+    config, weights = folder / CONFIG_NAME, folder / WEIGHTS_NAME
+    if config.is_file():
+        stored = read_json(config).get("weights")
+        return stored.get("hash") if isinstance(stored, dict) else None
+    if list(visible_files(folder)) == [weights]:
+        with suppress(safetensors.SafetensorError):
+            return state_hash(safetensors.torch.load_file(weights))
+    return None
+
+
 def _scoring_defaults(config: dict[str, Any]) -> dict[str, Any]:
     data = {key: value for key, value in config.get("data", {}).items() if key != "root"}
     if isinstance(data.get("classes"), str):
@@ -47,8 +60,6 @@ def _scoring_defaults(config: dict[str, Any]) -> dict[str, Any]:
 def read_export(file: Path) -> dict[str, Any]:
     """In the form of a checkpoint."""
     config = file.with_name(CONFIG_NAME)
-    if not config.is_file():
-        raise UserError(f"{file} has no {CONFIG_NAME} beside it; give a folder that `export` wrote.")
     content = read_versioned(config)
     try:
         state = safetensors.torch.load(file.read_bytes())

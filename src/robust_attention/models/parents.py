@@ -9,6 +9,7 @@ from typing import Any, Self
 from robust_attention.attention import AttentionPlan
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.checkpoints import (
+    ForeignFile,
     checkpoint_file,
     model_from_checkpoint,
     names_timm_model,
@@ -17,11 +18,13 @@ from robust_attention.models.checkpoints import (
 )
 from robust_attention.models.kinds import Model, Network
 from robust_attention.models.language_model import LanguageModel
-from robust_attention.models.pretrained import load_timm_vit
-from robust_attention.runs import RunFolder, expand, find_runs
+from robust_attention.models.pretrained import load_timm_vit, load_vit_file, pretrained_name
+from robust_attention.runs import RunFolder, expand, find_runs, unless_damaged
 from robust_attention.settings import differences, settings_hash
 
 log = logging.getLogger(__name__)
+
+_USUAL_HEAD_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,18 @@ class Parent:
     state: dict[str, Any] | None = None  # its checkpoint, if the child takes all of it
 
     @classmethod
-    def load(cls, name: str, *, whole_state: bool = False) -> Self:
-        if names_timm_model(name):
-            if whole_state:
-                raise UserError(f"{name} has only weights; leave init_state out.")
-            model: Model = load_timm_vit(name)
-            return cls(model, {"pretrained": name}, {"source": name, "weights": weights_hash(model.network)})
+    def load(cls, name: str, *, whole_state: bool = False, heads: int = 1) -> Self:
+        """`heads` is the child's number of them, which a bare file of weights is taken to have."""
         path = Path(name).expanduser()
+        if names_timm_model(name):
+            return cls._pretrained(load_timm_vit(name), name, whole_state)
         if unfinished := _unfinished(path):
             log.warning("%s", unfinished)
         file = checkpoint_file(path)
-        content = read_checkpoint(file)
+        try:
+            content = read_checkpoint(file)
+        except ForeignFile:
+            return cls._pretrained(_load_bare_weights(file, heads), str(file), whole_state)
         model, run = model_from_checkpoint(content, file), content["run"]
         step = (content.get("progress") or {}).get("step")
         settings = {
@@ -55,6 +59,14 @@ class Parent:
         record = {"source": str(file), "weights": weights_hash(model.network), "seed": run["seed"], "step": step}
         return cls(model, settings, record, content if whole_state else None)
 
+    @classmethod
+    def _pretrained(cls, model: Model, source: str, whole_state: bool) -> Self:
+        if whole_state:
+            raise UserError(f"{source} has only weights; leave init_state out.")
+        weights = weights_hash(model.network)
+        name = pretrained_name(source, weights) if names_timm_model(source) else f"weights@{weights[:8]}"
+        return cls(model, {"pretrained": name}, {"source": source, "weights": weights})
+
     def keeping_queries(self, plan: AttentionPlan, attention: Mapping[str, Any]) -> Mapping[str, Any]:
         """Unless the user ties q to k, the layers that stay softmax keep the queries that the parent has learnt."""
         assert isinstance(self.model.network, Network)
@@ -62,8 +74,20 @@ class Parent:
         return {**attention, "share_qk": False} if keeps and len(plan.layers) < plan.depth else attention
 
 
+def _load_bare_weights(file: Path, heads: int) -> Model:
+    model = load_vit_file(file, heads)
+    assert isinstance(model.network, Network)
+    log.info("%s has no config, so it is taken to have DeiT's normalisation and %d heads.", file, heads)
+    width = model.network.shape.width
+    if width % _USUAL_HEAD_WIDTH == 0 and width != heads * _USUAL_HEAD_WIDTH:
+        log.warning(
+            "A DeiT of width %d has model.heads=%d, and this run has %d.", width, width // _USUAL_HEAD_WIDTH, heads
+        )
+    return model
+
+
 def _unfinished(path: Path) -> str | None:
-    status = RunFolder(path).status()
+    status = unless_damaged(RunFolder(path).status)
     if status and status["step"] < status["total_steps"]:
         return f"init_from names an unfinished run: {path} is at step {status['step']} of {status['total_steps']}."
     return None
@@ -75,7 +99,7 @@ def choose_parent(pattern: str, attention: Mapping[str, Any], seed: int) -> str:
     runs = find_runs(paths)
     if not paths or (len(paths) == 1 and [run.path for run in runs] in ([], paths)):
         return str(paths[0]) if paths else pattern
-    known = [(run, run.status()) for run in runs if run.last_checkpoint.is_file()]
+    known = [(run, unless_damaged(run.status)) for run in runs if run.last_checkpoint.is_file()]
     theirs = {
         str(run.path): status["settings"]["attention"]
         for run, status in known

@@ -1,6 +1,8 @@
 """Pretrained timm models, with their own classes and preprocessing."""
 
 import difflib
+import os
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -10,11 +12,14 @@ from timm.models.vision_transformer import VisionTransformer as TimmViT
 from torch import nn
 
 from robust_attention.errors import UserError, first_line, some_of
+from robust_attention.files import read_json
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
+from robust_attention.models.foreign_weights import read_state_dict, vit_shape
 from robust_attention.models.states import misfits_of
 from robust_attention.models.vit import VisionTransformer, ViTShape
 
 TIMM_PREFIX = "timm/"
+_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_timm_model(path: str) -> ImageClassifier:
@@ -54,7 +59,59 @@ def load_timm_vit(path: str) -> ImageClassifier:
     return ImageClassifier(own, classes, view).eval()
 
 
+def load_vit_file(file: Path, heads: int) -> ImageClassifier:
+    """A file of DeiT's or timm's weights as one of ours. It has no config, so the preprocessing is DeiT's."""
+    state = read_state_dict(file)
+    shape, imagenet = vit_shape(state, heads, file), ImageNetInfo().label_names()
+    classes = imagenet if len(state.get("head.weight", ())) == len(imagenet) else []
+    state = {name: value for name, value in state.items() if classes or not name.startswith("head.")}
+    with torch.random.fork_rng(devices=[]):
+        network = VisionTransformer(shape, len(classes), {"name": "softmax"})
+    if misfits := misfits_of(network, state):
+        raise UserError(
+            f"{file} has parts that our ViT lacks or has otherwise ({some_of(misfits)}); give a plain DeiT without "
+            "distillation. For the RPC authors' checkpoints, see `robust-attention import`."
+        )
+    network.load_state_dict(state)
+    return ImageClassifier(network, classes, Preprocessing(shape.image_size)).eval()
+
+
+def timm_folder(path: str | os.PathLike[str]) -> Path | None:
+    """The downloaded model that a path names: its folder, a file of weights in it, or `timm/<its folder>`."""
+    for place in (Path(name).expanduser() for name in (path, str(path).removeprefix(TIMM_PREFIX))):
+        folder = place.parent if place.name in _WEIGHTS_FILES else place
+        if (folder / "config.json").is_file() and "architecture" in read_json(folder / "config.json"):
+            return folder
+    return None
+
+
+def pretrained_name(path: str, weights_hash: str) -> str:
+    """What a run records. Local weights go by their hash, which is the same wherever they lie."""
+    folder = timm_folder(path)
+    if folder is None:
+        return path
+    return f"{TIMM_PREFIX}{read_json(folder / 'config.json')['architecture']}@{weights_hash[:8]}"
+
+
+def _read_timm_folder(folder: Path) -> nn.Module:
+    file = next(filter(Path.is_file, (folder / name for name in _WEIGHTS_FILES)), None)
+    if file is None:
+        raise UserError(f"{folder} has no {' or '.join(_WEIGHTS_FILES)}; download it into that folder.")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            network = timm.create_model(f"local-dir:{folder}", pretrained=False)
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"timm cannot build the model in {folder} ({first_line(error)}); upgrade timm.") from error
+    state = read_state_dict(file)
+    if misfits := misfits_of(network, state):
+        raise UserError(f"{file} does not fit the config.json beside it ({some_of(misfits)}); fetch both again.")
+    network.load_state_dict(state)
+    return network
+
+
 def download_timm_network(path: str) -> nn.Module:
+    if folder := timm_folder(path):
+        return _read_timm_folder(folder)
     name = path.removeprefix(TIMM_PREFIX)
     known = timm.list_pretrained()
     if name not in known and name not in {tagged.partition(".")[0] for tagged in known}:
@@ -66,7 +123,7 @@ def download_timm_network(path: str) -> nn.Module:
     except Exception as error:  # The Hub client's errors share no base class.
         raise UserError(
             f"The weights of {path} could not be fetched ({first_line(error)}); check the network, "
-            "or fill the Hugging Face cache on a machine that has one."
+            "fill the Hugging Face cache on a machine that has one, or download the model's folder and give that."
         ) from error
 
 

@@ -9,6 +9,7 @@ from timm.layers import PatchEmbed, resample_abs_pos_embed, trunc_normal_
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from robust_attention import limits
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
 from robust_attention.models.blocks import NORM_EPS, Block, Extras, check_block_options, host_modules, run_blocks
 from robust_attention.options import require_choice, require_integer, require_multiple, require_number
@@ -36,6 +37,8 @@ class ViTShape:
         require_number("model.drop_path", self.drop_path, "[0, 1)")
         require_choice("model.init", self.init, ("timm", "torch"))
         require_multiple("model.image_size", self.image_size, "model.patch_size", self.patch_size)
+        fix = "lower model.image_size, or raise model.patch_size"
+        limits.require_at_most("An image's number of tokens", self.grid**2, limits.TOKENS, fix)
 
     @property
     def grid(self) -> int:

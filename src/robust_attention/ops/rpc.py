@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from robust_attention import limits
 from robust_attention.ops import rpc_fused, rpc_reference, rpc_threshold
 from robust_attention.ops.arguments import prepare
 from robust_attention.ops.backends import BACKENDS, Backend, backend_for_case, takes_kernel
@@ -86,6 +87,7 @@ def check_rpc_options(iterations: int, lam: float, threshold: str, backend: str,
     # The compiler may hand numbers over as symbols, which cannot be inspected.
     if not torch.compiler.is_compiling():
         require_integer(f"{prefix}iterations", iterations)
+        limits.require_at_most(f"{prefix}iterations", iterations, limits.ITERATIONS, "the published models use 1 to 6")
         require_number(f"{prefix}lam", lam, "(0, inf]")
     require_choice(f"{prefix}threshold", threshold, rpc_reference.THRESHOLDS)
     require_choice(f"{prefix}backend", backend, BACKENDS)

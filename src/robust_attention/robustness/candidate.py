@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from robust_attention.errors import UserError
+from robust_attention.hashing import digest
 from robust_attention.models import Model, load_model
 from robust_attention.models.checkpoints import (
     checkpoint_file,
@@ -15,6 +16,7 @@ from robust_attention.models.checkpoints import (
 )
 from robust_attention.models.exports import WEIGHTS_NAME
 from robust_attention.models.kinds import Network
+from robust_attention.models.pretrained import pretrained_name
 from robust_attention.runs import RunFolder
 
 
@@ -34,13 +36,10 @@ class Candidate:
             if backend != "auto" and not in_sweep:
                 raise UserError(f"{checkpoint} has no back ends to choose from; leave attention.backend out.")
             model = load_model(checkpoint, weights=weights)
-            run = {
-                "task": "imagenet",
-                "attention": None,
-                "seed": None,
-                "settings": {"pretrained": checkpoint},
-            }
-            which = {"hash": weights_hash(model.network), "kind": weights, "checkpoint": checkpoint}
+            state = weights_hash(model.network)
+            name = pretrained_name(checkpoint, state)
+            run = {"task": "imagenet", "attention": None, "seed": None, "settings": {"pretrained": name}}
+            which = {"hash": state, "kind": weights, "checkpoint": name}
             return cls(model, None, which, run, {})
 
         file = checkpoint_file(Path(checkpoint))
@@ -57,18 +56,24 @@ class Candidate:
             "chosen_by": content["chosen_by"],
         }
         # Scores that were made with other code are not reused.
-        plugin = model.network.plan.plugin_source() if isinstance(model.network, Network) else None
-        if plugin and plugin != made["settings"].get("plugin_source"):
-            which["edited_plugin"] = plugin
+        if isinstance(model.network, Network) and (source := model.network.plan.plugin_source()):
+            helpers = model.network.plan.plugin_helpers()
+            if source != made["settings"].get("plugin_source") or made.get("plugin_helpers", helpers) != helpers:
+                which["edited_plugin"] = digest([source, helpers], 10) if helpers else source
         run = {
             "task": made["settings"]["task"],
             "attention": made["settings"]["attention"],
             "seed": made["seed"],
             "settings": made["settings"],
             **({"training": {**progress, "environment": made["environment"]}} if progress else {}),
-            **({"parent": made["parent"]} if made.get("parent") else {}),
+            **{key: made[key] for key in ("parent", "plugin_helpers") if made.get(key)},
         }
         return cls(model, file, which, run, made["config"], backend)
+
+    @property
+    def plugin_helpers(self) -> dict[str, str]:
+        network = self.model.network
+        return network.plan.plugin_helpers() if isinstance(network, Network) else {}
 
     def own_folder(self, runs_root: Path) -> RunFolder:
         """Where its scores go unless the user says otherwise."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from scipy.stats import binom
 
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
@@ -19,10 +20,10 @@ from robust_attention.robustness.hidden_gradients import peers_of, with_warnings
 from robust_attention.robustness.kernel_choice import choose_kernels
 from robust_attention.robustness.records import Record, ScoreBook, protocol_hash
 from robust_attention.robustness.scorer import Scorer
+from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.robustness.titles import score_title
 from robust_attention.robustness.trials import Cell, Outcome, Trial
 from robust_attention.robustness.worst_case import worst_cases
-from robust_attention.settings import canonical
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Evaluation:
         self._environment = environment(device)
         self.cells_scored = self.cells_reused = 0
         self._edited_variant = candidate.weights.get("edited_plugin")
+        self._stored = StoredCells(candidate, book, scorer.dtype, scorer.tf32)
         self._seen: set[str] = set()
 
     def run(self, trials: Sequence[Trial]) -> list[Record]:
@@ -61,11 +63,7 @@ class Evaluation:
     def _finished(self, trial: Trial, cell: Cell) -> dict[str, Any]:
         """A cell's `outcome`, and the `environment` in which it was scored."""
 
-        def look_up() -> tuple[str, dict[str, Any] | None]:
-            key = _cell_key(self._candidate, trial, cell, self._scorer.dtype, self._scorer.tf32)
-            return key, self._book.read_cell(key)
-
-        key, saved = self._ranks.on_first(look_up)
+        key, saved = self._ranks.on_first(lambda: (self._stored.key(trial, cell), self._stored.find(trial, cell)))
         self.cells_reused += saved is not None and key not in self._seen
         self._seen.add(key)
         if saved is not None:
@@ -104,6 +102,7 @@ class Evaluation:
         if self._edited_variant:
             protocol["edited_variant"] = self._edited_variant
         weights = self._candidate.weights
+        warnings = [text for outcome in outcomes.values() for text in outcome.warnings()]
         return {
             "suite": trial.suite,
             "metrics": trial.metrics(outcomes),
@@ -112,7 +111,8 @@ class Evaluation:
             "partial": bool(trial.missing),
             "missing": trial.missing,
             "notes": trial.notes,
-            "warnings": trial.warnings + list(dict.fromkeys(t for one in outcomes.values() for t in one.warnings())),
+            "warnings": [*trial.warnings, *dict.fromkeys(warnings), *_chance_warnings(trial, outcomes)],
+            **({"class_guess": trial.class_guess} if trial.class_guess else {}),
             "weights": weights | {"chosen_on_scored_split": bool(weights.get("chosen_by")) and trial.on_chosen_split},
             "cells": {
                 name: outcome.summary()
@@ -147,28 +147,22 @@ class Evaluation:
         return list(shown.values())
 
 
-def is_scored(
-    candidate: Candidate,
-    book: ScoreBook,
-    trials: Sequence[Trial],
-    dtype: torch.dtype = torch.float32,
-    tf32: bool = False,
-) -> bool:
-    """Whether an evaluation would find nothing left to do."""
-    recorded = {record["suite"] for record in book.records() if record["weights"]["hash"] == candidate.weights["hash"]}
-    return all(
-        trial.suite in recorded
-        and all(book.read_cell(_cell_key(candidate, trial, cell, dtype, tf32)) for cell in trial.cells)
-        for trial in trials
+def _chance_warnings(trial: Trial, outcomes: dict[str, Outcome]) -> list[str]:
+    """A guess at the classes' order is probably wrong if undisturbed images score no better than chance."""
+    undisturbed = outcomes.get("clean") or outcomes.get(trial.suite)
+    if trial.class_guess is None or undisturbed is None or "top1" not in undisturbed.metrics:
+        return []
+    top1, samples = undisturbed.metrics["top1"], undisturbed.samples
+    # A wrong order may still leave a few classes in their place.
+    chance = min(1 / trial.protocol["classes"] + 0.01, 1)
+    if round(top1 / 100 * samples) > binom.ppf(0.999, samples, chance):
+        return []
+    text = (
+        f"Top-1 is {top1:.2f}, no better than chance, so the guessed order of the labels is probably wrong. "
+        "Name the classes by their WordNet ids."
     )
-
-
-def _cell_key(candidate: Candidate, trial: Trial, cell: Cell, dtype: torch.dtype, tf32: bool = False) -> str:
-    how = [candidate.weights["hash"], candidate.backend, "tf32" if tf32 else str(dtype)]
-    how += filter(None, [candidate.weights.get("edited_plugin")])
-    if "plugin" in trial.protocol:  # A stranger's cells cannot be relied on to tell themselves apart.
-        how.append([trial.suite, trial.protocol, cell.name])
-    return digest(canonical([*how, cell.identity(candidate.model)]), 24)
+    log.warning("%s", text)
+    return [text]
 
 
 def _key(record: Record) -> tuple[str, str]:

@@ -35,7 +35,7 @@ def _setting(record: Record) -> tuple[Any, ...]:
         protocol["threat"]["norm"],
         protocol["threat"]["budget"],
         protocol["space"],
-        *(protocol.get(key) for key in ("autocast", "tf32", "stride", "scales", "flip")),
+        *(protocol.get(key) for key in ("autocast", "tf32", "exif_rotation", "stride", "scales", "flip")),
     )
     return weights["hash"], weights.get("chosen_by"), record["per_sample"]["attacked"]["population"], *threat
 

@@ -1,7 +1,6 @@
 """Cells of labelled images: each is scored once, at any batch size, on any number of ranks."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from robust_attention.data.crops import Crop, distorted
-from robust_attention.data.images import LabelledImages
+from robust_attention.data.images import LabelledImages, warn_of_exif_rotation
 from robust_attention.data.subsets import fixed_order
 from robust_attention.models import ImageClassifier
+from robust_attention.robustness.old_cells import data_checksum, old_stamp
 from robust_attention.robustness.scorer import Scorer
 from robust_attention.robustness.subject import model_crop
 from robust_attention.robustness.trials import Cell, Outcome
@@ -53,18 +53,22 @@ class MaskedClassifier(nn.Module):
 
 
 @dataclass(frozen=True)
-class _Samples(Dataset[tuple[Tensor, int, int, int]]):
+class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
+    """The pixels, the label, the index, a checksum, and whether a viewer would turn the image."""
+
     images: LabelledImages
     crop: Crop
     distort: Distortion | None
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int, int, int]:
-        content, label = self.images.read(index), int(self.images.labels[index])
-        pixels = self.crop(self.images.decode(index, content))
+    def __getitem__(self, index: int) -> tuple[Tensor, int, int, int, bool]:
+        images = self.images
+        content = images.read(index)
+        image = images.decode(index, content)
+        pixels = self.crop(image)
         if self.distort is not None:
             pixels = distorted(self.distort, pixels, index)
-        mark = hashlib.sha256(content + self.images.classes[label].encode(errors="surrogateescape")).digest()
-        return pixels, label, index, int.from_bytes(mark[:7])
+        mark = images.checksum(index, content, image)
+        return pixels, int(images.labels[index]), index, mark, images.is_left_sideways(image)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,16 +116,36 @@ class ImageCell(Cell):
     keep_confidence: bool = False
 
     def identity(self, model: ImageClassifier) -> Any:
-        view = asdict(model.preprocessing)
-        return [model.classes, view, self.images().stamp(), self.subset, self.options, self.keep_confidence]
+        return self._identity(model, self.images().stamp())
+
+    def old_identity(self, model: ImageClassifier, populations: Collection[str]) -> Any:
+        images = self.images()
+        return self._identity(model, old_stamp(images)) if images.fingerprint() in populations else None
+
+    def _identity(self, model: ImageClassifier, stamp: str) -> Any:
+        return [model.classes, asdict(model.preprocessing), stamp, self.subset, self.options, self.keep_confidence]
+
+    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
+        images = self.images()
+
+        def checksum(index: int) -> int:
+            content = images.read(index)
+            return images.checksum(index, content, images.decode(index, content, reduction=8))
+
+        return outcome["data"] == data_checksum(images, self._indices(images).tolist(), checksum)
+
+    def _indices(self, images: LabelledImages) -> np.ndarray:
+        return np.arange(len(images)) if self.subset is None else self.subset.indices(len(images))
 
     def score(self, model: ImageClassifier, scorer: Scorer, title: str) -> ImageOutcome:
         images = self.images()
-        indices = np.arange(len(images)) if self.subset is None else self.subset.indices(len(images))
+        indices = self._indices(images)
         shares = scorer.ranks.on_each(lambda: self._run(model, scorer, images, indices.tolist(), title))
         parts = [part for part in shares if part]
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         order = np.argsort(columns["index"])
+        if columns["sideways"].any():
+            warn_of_exif_rotation()
         return ImageOutcome(
             correct="".join(np.where(columns["correct"][order], "1", "0")),
             indices=None if len(indices) == len(images) else indices.tolist(),
@@ -143,9 +167,9 @@ class ImageCell(Cell):
         # large batches fragment the heap until it holds them all.
         columns: dict[str, Tensor] = {}
         done = 0
-        for pixels, labels, index, mark in scorer.own_batches(samples, indices, title):
+        for pixels, labels, index, mark, sideways in scorer.own_batches(samples, indices, title):
             inputs, labels = pixels.to(device, non_blocking=True).float() / 255, labels.to(device, non_blocking=True)
-            found = {"index": index, "mark": mark}
+            found = {"index": index, "mark": mark, "sideways": sideways}
             if self.attack is not None:
                 inputs, flat = self.attack(masked, inputs, labels, index.tolist())
                 found |= {} if flat is None else {"flat": flat}

@@ -1,6 +1,6 @@
 """Cells of images with masks. Corruptions, attacks and scoring all act at each image's own size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +14,7 @@ from robust_attention.data.scenes import Scenes, mmseg
 from robust_attention.models import SegmentationModel
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
 from robust_attention.robustness.image_cells import Attack, Distortion, Subset
+from robust_attention.robustness.old_cells import data_checksum, old_stamp
 from robust_attention.robustness.pictures import draw_row, stack_rows
 from robust_attention.robustness.scorer import Scorer
 from robust_attention.robustness.trials import Cell, Outcome
@@ -89,11 +90,24 @@ class SceneCell(Cell):
     attack: Attack | None = None
 
     def identity(self, model: SegmentationModel) -> Any:
-        return [asdict(model.preprocessing), self.scenes.stamp(), self.inference, self.subset, self.options]
+        return self._identity(model, self.scenes.stamp())
+
+    def old_identity(self, model: SegmentationModel, populations: Collection[str]) -> Any:
+        return self._identity(model, old_stamp(self.scenes)) if self.scenes.fingerprint() in populations else None
+
+    def _identity(self, model: SegmentationModel, stamp: str) -> Any:
+        return [asdict(model.preprocessing), stamp, self.inference, self.subset, self.options]
+
+    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
+        scenes = self.scenes
+        return outcome["data"] == data_checksum(scenes, self._indices(), lambda at: scenes.checksum(scenes.read(at)))
+
+    def _indices(self) -> list[int]:
+        count = len(self.scenes)
+        return list(range(count)) if self.subset is None else self.subset.indices(count).tolist()
 
     def score(self, model: SegmentationModel, scorer: Scorer, title: str) -> SceneOutcome:
-        count = len(self.scenes)
-        indices = list(range(count)) if self.subset is None else self.subset.indices(count).tolist()
+        count, indices = len(self.scenes), self._indices()
         shares = scorer.ranks.on_each(lambda: self._run(model, scorer, indices, title))
         scored = sorted((one for _, share in shares for one in share), key=lambda one: one.place)
         return SceneOutcome(

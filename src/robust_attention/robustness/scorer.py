@@ -1,15 +1,14 @@
 """Where and how cells are scored."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
-from tqdm import tqdm
 
 from robust_attention.data.loading import make_loader
+from robust_attention.progress import with_progress
 from robust_attention.robustness.ranks import Ranks
 
 
@@ -25,5 +24,4 @@ class Scorer:
         """This rank's share of those samples. None is repeated to even out the ranks."""
         own = indices[self.ranks.index :: self.ranks.count]
         loader = make_loader(samples, own, self.batch_size, self.workers, self.ranks.device)
-        hidden = True if self.ranks.index else None  # None: shown only on a terminal
-        return tqdm(loader, title, leave=False, disable=hidden, file=sys.stdout)
+        return loader if self.ranks.index else with_progress(loader, title, len(loader))

@@ -26,7 +26,12 @@ class Selection:
 
     @property
     def protocol(self) -> dict[str, Any]:
-        return {"classes": len(self.images.classes), "class_list": digest(sorted(self.images.classes), 8)}
+        protocol = {"classes": len(self.images.classes), "class_list": digest(sorted(self.images.classes), 8)}
+        return protocol | ({"exif_rotation": True} if self.images.exif_rotation else {})
+
+    @property
+    def class_guess(self) -> str | None:
+        return self.images.naming.guess if self.images.naming else None
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,8 @@ class Subject:
     @cached_property
     def validation(self) -> Selection:
         """Predictions range over all of the model's classes."""
-        images, known = self.data.validation(), set(self.model.classes)
+        known = set(self.model.classes)
+        images = self.data.validation().named_for(known)
         if self.data.classes is None and known & set(images.classes):
             require_known_classes(images, known | set(imagenet_classes()), "The validation split", "the model")
         return self.select(images, known | set(images.classes), "the validation split")
@@ -59,9 +65,10 @@ class Subject:
         if kept is None or not len(kept):
             raise UserError(
                 f"The model shares no class with {where}: it knows {some_of(list(self.model.classes))}, and the "
-                f"images show {some_of(list(images.classes))}. Score it on data that has its classes."
+                f"images show {some_of(list(images.classes))}. Score it on data that has its classes, or rename "
+                "the data's classes to the model's. ImageNet's are WordNet ids."
             )
-        notes = []
+        notes = [images.naming.guess] if images.naming and images.naming.guess else []
         if len(shared) < len(wanted):
             notes.append(
                 f"The model has {len(shared):,} of the {len(wanted):,} classes of {where}, "

@@ -1,6 +1,6 @@
 """What a suite asks to have scored. A trial becomes one record; a cell is one pass over some data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any, ClassVar
@@ -54,6 +54,17 @@ class Cell:
         """All that the outcome depends on, the weights aside, as plain data."""
         raise NotImplementedError
 
+    def old_identity(self, model: Any, populations: Collection[str]) -> Any:
+        """Its identity in format version 1, or None if no old cell can be this one.
+
+        `populations` has the fingerprints of the data in the run's old cells, which spares a look at every file.
+        """
+        return self.identity(model)
+
+    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
+        """Whether an old cell with that identity really scored this cell's data."""
+        return True
+
     def score(self, model: Any, scorer: Scorer, title: str) -> Outcome:
         """Called on every rank, and the same on all."""
         raise NotImplementedError
@@ -70,6 +81,7 @@ class Trial:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     on_chosen_split: bool = False  # whether its data derives from the split that chose `best.ckpt`
+    class_guess: str | None = None  # how its classes were identified, if that is a guess
     source: Model | None = None  # another model that its cells run, as a transfer attack does
 
     def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:

@@ -20,7 +20,7 @@ def worst_cases(peers: list[Record]) -> Iterator[Record]:
             continue
         correct = "".join("1" if all(found[index] for _, found in covering.values()) else "0" for index in images)
         accuracy = {"top1": 100 * correct.count("1") / len(correct)}
-        shared = ("eps", "split", "classes", "class_list", "subset", "data", "autocast", "tf32")
+        shared = ("eps", "split", "classes", "class_list", "subset", "data", "autocast", "tf32", "exif_rotation")
         yield record | {
             "suite": "worst_case",
             "metrics": accuracy,

@@ -4,7 +4,6 @@ Lightning's own callback leaves `last.ckpt` stale while the metric does not impr
 atomic across file systems.
 """
 
-import io
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,8 +13,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from robust_attention.files import atomic_write
-from robust_attention.models.checkpoints import read_checkpoint
+from robust_attention.models.checkpoints import read_checkpoint, write_checkpoint_file
 from robust_attention.runs import RunFolder
 from robust_attention.training.module import TaskModule
 from robust_attention.training.monitor import Diverged, Monitor, Progress
@@ -23,11 +21,8 @@ from robust_attention.training.monitor import Diverged, Monitor, Progress
 
 def write_checkpoint(file: Path, checkpoint: dict[str, Any]) -> None:
     # The step says all that Lightning's counters do, and `loop_state` rebuilds them from it.
-    content: dict[str, Any] = {key: value for key, value in checkpoint.items() if key != "loops"} | {"callbacks": {}}
-    # In memory first, for torch.save turns a full disk into an error that does not say so.
-    torch.save(content, buffer := io.BytesIO())
-    with atomic_write(file) as stream:
-        stream.write(buffer.getbuffer())
+    content = {key: value for key, value in checkpoint.items() if key != "loops"}
+    write_checkpoint_file(file, content | {"callbacks": {}})
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -1,5 +1,6 @@
 """Image classification with DeiT's recipe."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from torchmetrics.classification import MulticlassAccuracy
 from robust_attention.data.augmentation import Augmentation
 from robust_attention.data.batch_operations import erase
 from robust_attention.data.crops import CroppedImages, evaluation_crop
+from robust_attention.data.images import BrokenImage, warn_of_exif_rotation
+from robust_attention.data.loading import FailedBatch
 from robust_attention.data.pipelines import PIPELINES, AugmentedBatch, LoadedBatch, Pipeline
 from robust_attention.data.sampler import EpochOrder
 from robust_attention.data.seeding import seed_cpu
@@ -22,10 +25,12 @@ from robust_attention.models import ImageClassifier, Preprocessing, VisionTransf
 from robust_attention.models.blocks import Extras
 from robust_attention.models.parents import Parent, normalisation
 from robust_attention.models.vit import ViTShape
-from robust_attention.options import require_choice, require_number
+from robust_attention.options import require_choice, require_flag, require_number
 from robust_attention.training.launch import Launch
 from robust_attention.training.module import TaskModule
 from robust_attention.training.optimiser import EmaOptions, RateOptions
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +46,11 @@ class ClassificationRecipe:
     optimiser: RateOptions
     ema: EmaOptions
     pipeline: str = "timm"
+    replace_broken: bool = False
 
     def __post_init__(self) -> None:
         require_choice("data.pipeline", self.pipeline, PIPELINES)
+        require_flag("data.replace_broken", self.replace_broken)
         require_number("data.crop_fraction", self.crop_fraction, "(0, 1]")
         self.shape.plan(self.attention).variants(self.shape.site)
 
@@ -59,10 +66,12 @@ class Classification(TaskModule):
         seed_cpu(derive_seed("weights", launch.seed))
         network = VisionTransformer(recipe.shape, len(train.classes), recipe.attention)
         view = Preprocessing(recipe.shape.image_size, recipe.crop_fraction, **normalisation(parent))
-        pipeline = Pipeline(recipe.pipeline, train, recipe.augmentation, view.image_size, view.mean)
+        pipeline = Pipeline(
+            recipe.pipeline, train, recipe.augmentation, view.image_size, view.mean, recipe.replace_broken
+        )
         crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
         super().__init__(
-            ImageClassifier(network, train.classes, view),
+            ImageClassifier(network, train.class_ids, view),
             pipeline,
             order,
             CroppedImages(validation, crop),
@@ -73,7 +82,8 @@ class Classification(TaskModule):
             parent,
         )
         self.recipe, self.pipeline, self.pipeline_name = recipe, pipeline, pipeline.name
-        self.collate = pipeline.collate
+        self.collate, self._validation_images = pipeline.collate, validation
+        self._guess = train.naming.guess if train.naming else None
         self.summary = (
             f"{len(train):,} training and {len(validation):,} validation images of {len(train.classes):,} classes"
             + (f", the former shrunk to {side} px" if (side := recipe.data.shorter_side) else "")
@@ -89,6 +99,7 @@ class Classification(TaskModule):
                 "holdout": recipe.data.holdout,
                 "crop_fraction": recipe.crop_fraction,
                 "pipeline": None if pipeline.name == "timm" else pipeline.name,
+                "exif_rotation": recipe.data.exif_rotation or None,
                 "shorter_side": recipe.data.shorter_side,
             },
             "augment": asdict(recipe.augmentation),
@@ -107,9 +118,20 @@ class Classification(TaskModule):
         return cross_entropy(logits.float(), targets), extras
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if isinstance(batch, LoadedBatch):
+        if not isinstance(batch, LoadedBatch):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        self.replaced_samples.update(batch.replaced)
+        if batch.sideways:
+            warn_of_exif_rotation()
+        try:
             return self.pipeline.finish(batch, device)
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        except BrokenImage as error:
+            return FailedBatch(error)
+
+    def check_data(self) -> None:
+        if self._guess:
+            log.info("%s", self._guess)
+        self._validation_images.check_all()
 
     def loss(self, batch: AugmentedBatch | tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
         """Of a pipeline's batch, or of normalised images and their labels."""

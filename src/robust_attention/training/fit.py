@@ -1,6 +1,7 @@
 """Trains a module in its run folder, from the start or from where it stopped."""
 
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -15,7 +16,6 @@ from robust_attention.code_version import code_version
 from robust_attention.errors import ReportedElsewhere, UserError, explain, some_of
 from robust_attention.files import write_text
 from robust_attention.models.blocks import describe_attention
-from robust_attention.models.checkpoints import read_checkpoint
 from robust_attention.precision import allowing_tf32
 from robust_attention.provenance import environment, hardware_name
 from robust_attention.robustness.kernel_choice import choose_kernels
@@ -30,6 +30,14 @@ from robust_attention.training.module import TaskModule
 from robust_attention.training.monitor import Diverged, Monitor, Progress
 from robust_attention.training.ownership import claim
 from robust_attention.training.process_group import cluster_plugins
+from robust_attention.training.progress import ProgressLines
+from robust_attention.training.recovery import (
+    FinalWeightsLost,
+    Saved,
+    find_checkpoint,
+    require_same_helpers,
+    restore_last,
+)
 from robust_attention.training.resuming import branch_state, catch_up_on_validation, warn_of_other_bits
 from robust_attention.training.run_log import RunLog
 
@@ -42,10 +50,12 @@ def fit(
     logger: LoggerOptions,
     config: dict[str, Any],
     when_finished: Callable[[RunLog], None] | None = None,
+    resume_from: str | None = None,
 ) -> Progress:
     """`config` is only stored. A finished run is not trained again.
 
-    `when_finished` is called while the run still holds its folder and its logger.
+    `when_finished` is called while the run still holds its folder and its logger. `resume_from` is a checkpoint that
+    takes the place of a missing or damaged `last.ckpt`.
     """
     run, launch = _Start(module, folder, config), module.launch
     launch.devices.make_current()
@@ -55,7 +65,7 @@ def fit(
             run.ranks.together(lambda: run.leads and stack.enter_context(claim(folder, **run.identity)))
             destination = stack.enter_context(logger.open(folder.path, launch.devices.rank))
             with allowing_tf32(launch.devices.tf32):
-                run.train(destination)
+                run.train(destination, resume_from)
             if when_finished is not None and run.saved.finished:
                 when_finished(destination)
     except StoppedTogether:
@@ -91,8 +101,8 @@ class _Start:
 
         self.ranks.together(compare)
 
-    def train(self, destination: RunLog) -> None:
-        checkpoint = self.ranks.together(self._read_start)
+    def train(self, destination: RunLog, resume_from: str | None) -> None:
+        checkpoint = self._read_start(resume_from)
         if checkpoint is not None:
             self.saved = Progress(**checkpoint["progress"])
         if self.saved.finished:
@@ -100,6 +110,7 @@ class _Start:
             self._set_state("finished")
             return
         launch = self.module.launch
+        self.ranks.on_first(self.module.check_data)
         compiled = launch.compilation.enabled
         choose_kernels(self.module.model, self.ranks, launch.devices.dtype, training=True, compiled=compiled)
         _announce(self.module, self.folder, self.saved.step)
@@ -121,9 +132,24 @@ class _Start:
             stopping.defer(False)
         self._set_state("finished" if self.saved.finished else "stopped")
 
-    def _read_start(self) -> dict[str, Any] | None:
-        last = self.folder.last_checkpoint
-        return read_checkpoint(last) if last.is_file() else branch_state(self.module)
+    def _read_start(self, resume_from: str | None) -> dict[str, Any] | None:
+        module, folder = self.module, self.folder
+
+        def find() -> Saved | FinalWeightsLost | None:
+            try:
+                return find_checkpoint(folder, module, resume_from)
+            except FinalWeightsLost as error:  # Passed between the ranks, it would lose its class.
+                return error
+
+        saved = self.ranks.together(find)
+        if isinstance(saved, FinalWeightsLost):
+            raise saved
+        if saved is None:
+            return self.ranks.together(lambda: branch_state(module))
+        self.ranks.together(lambda: require_same_helpers(saved.content["run"], module, folder))
+        if saved.file != folder.last_checkpoint:
+            self.ranks.on_first(lambda: restore_last(saved, folder, module))
+        return saved.content | {"chosen_by": None}
 
     def _open(self, destination: RunLog) -> None:
         self._set_state("running")
@@ -140,11 +166,13 @@ class _Start:
         # Outside a run's folder, a checkpoint must still say how it was made.
         trained_in = environment(launch.devices.device) | {"attention": _backends(module)}
         run_entry = {**self.identity, "config": self.config, "environment": trained_in}
+        if module.network.plan.plugin():
+            run_entry["plugin_helpers"] = module.network.plan.plugin_helpers()
         checkpoints = Checkpoints(self.folder, module, self.monitor, run_entry, self._on_saved)
         callbacks: list[Callback] = [Interruptions(module, self.monitor, checkpoints), self.monitor, checkpoints]
         arguments = launch.trainer_arguments()
-        if arguments.get("enable_progress_bar", True):
-            callbacks.append(TQDMProgressBar())
+        arguments.setdefault("enable_progress_bar", sys.stdout.isatty())
+        callbacks.append(TQDMProgressBar() if arguments["enable_progress_bar"] else ProgressLines(module, self.monitor))
         plugins = [AtomicCheckpointIO(checkpoint), *cluster_plugins()]
         trainer = Trainer(
             **arguments, logger=destination, callbacks=callbacks, plugins=plugins, default_root_dir=self.folder.path

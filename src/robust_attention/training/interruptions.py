@@ -1,15 +1,23 @@
-"""Saves between two steps, at a signal, at the time limit, or when the last save is old. All ranks decide together."""
+"""Saves between two steps: at a signal, the time limit or a loader's failure, or when the last save is old.
 
+All ranks decide together.
+"""
+
+import logging
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning import Callback, LightningModule, Trainer
 
 from robust_attention import stopping
+from robust_attention.data.loading import FailedBatch
+from robust_attention.errors import ReportedElsewhere
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.training.checkpointing import Checkpoints
 from robust_attention.training.module import TaskModule
 from robust_attention.training.monitor import Monitor
+
+log = logging.getLogger(__name__)
 
 
 class StoppedTogether(stopping.Stopped):
@@ -18,6 +26,14 @@ class StoppedTogether(stopping.Stopped):
 
 class OutOfTime(BaseException):
     """Lightning's own timer would validate first, which an unbroken run does not do there."""
+
+
+def raise_on_all_ranks(error: Exception | None, step: int) -> NoReturn:
+    """Ends every rank after a loader's failure on one of them. `error` is None on the others."""
+    if step:
+        log.info("The data could not be loaded. The run has saved step %s, and resumes from there.", f"{step:,}")
+    Ranks.of_job().largest(0)  # No rank leaves while rank 0 still writes.
+    raise error or ReportedElsewhere("Another rank could not load its data.")
 
 
 class Interruptions(Callback):
@@ -38,28 +54,37 @@ class Interruptions(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Here, and not at a batch's end, any validation of the last step is over."""
-        if batch_idx % trainer.accumulate_grad_batches:
-            return
-        signal, overdue, late = Ranks.current(pl_module.device).largest(
-            stopping.received(), self._checkpoints.overdue(), time.monotonic() >= self._deadline
+        error = batch.error if isinstance(batch, FailedBatch) else None
+        failed, signal, overdue, late = Ranks.current(pl_module.device).largest(
+            error is not None, stopping.received(), self._checkpoints.overdue(), time.monotonic() >= self._deadline
         )
+        starts_step = batch_idx % trainer.accumulate_grad_batches == 0
+        if not starts_step and not failed:
+            return
+        if not starts_step:
+            self._monitor.drop_unfinished_step()
         # Saving logs a row, so a timed save waits for a step that has one anyway.
         timed = overdue and trainer.global_step % self._module.launch.log_every_n_steps == 0
-        if (signal or timed or late) and trainer.global_step != self._checkpoints.saved_step:
+        if (failed or signal or timed or late) and trainer.global_step != self._checkpoints.saved_step:
             self._checkpoints.save_last(trainer)
         if signal:
             raise StoppedTogether(signal)
+        if failed:
+            raise_on_all_ranks(error, trainer.global_step)
         if late:
             raise OutOfTime
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A signal cuts validation short, so the next start does it first."""
-        (signal,) = Ranks.current(pl_module.device).largest(stopping.received())
-        if signal and not trainer.sanity_checking:
+        """A signal or a loader's error cuts validation short, so the next start does it first."""
+        error = self._module.validation_error()
+        failed, signal = Ranks.current(pl_module.device).largest(error is not None, stopping.received())
+        if (failed or signal) and not trainer.sanity_checking:
             self._monitor.progress.validation_due = True
             self._checkpoints.save_last(trainer)
         if signal:
             raise StoppedTogether(signal)
+        if failed:
+            raise_on_all_ranks(error, trainer.global_step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         (signal,) = Ranks.current(pl_module.device).largest(stopping.received())

@@ -8,6 +8,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import Timer
 
+from robust_attention.caching import once
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
 from robust_attention.options import require_flag, require_integer, require_known, require_number
@@ -57,11 +58,12 @@ class Launch:
         accumulation = options.pop("accumulate_grad_batches", None)
         self.step_limit = options.pop("limit_train_batches", None)
         self.log_every_n_steps = options.setdefault("log_every_n_steps", 50)
-        # For another machine's devices, Lightning still checks the other options.
-        here = find_devices(
-            options | ({"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": "auto"} if devices else {})
-        )
-        self.devices = devices or here
+        if devices is None:
+            self.devices = find_devices(options)
+        else:  # For another machine's devices, Lightning still checks the other options.
+            on_cpu = options | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": "auto"}
+            once(repr(on_cpu), lambda: find_devices(on_cpu))
+            self.devices = devices
         remaining = Timer(options.pop("max_time", None)).time_remaining()
         self.max_seconds = math.inf if remaining is None else remaining
         self.compilation = choose_compilation(compile, self.devices.device)

@@ -1,6 +1,7 @@
 """Where a run's curves, scores and pictures go."""
 
 import importlib.util
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ class LoggerOptions:
     """The `logger.*` options. All but `name` are W&B's."""
 
     name: str = "csv"
-    project: str = "robust-attention"
+    project: str | None = None
     entity: str | None = None
     group: str | None = None
     offline: bool = False
@@ -41,5 +42,11 @@ class LoggerOptions:
 
     def _build(self, folder: Path) -> RunLog:
         if self.name == "wandb":
-            return WandbLog(folder, offline=self.offline, project=self.project, entity=self.entity, group=self.group)
+            return WandbLog(
+                folder,
+                offline=self.offline,
+                project=self.project or os.environ.get("WANDB_PROJECT") or "robust-attention",
+                entity=self.entity or os.environ.get("WANDB_ENTITY") or None,
+                group=self.group or os.environ.get("WANDB_RUN_GROUP") or None,
+            )
         return (CsvLog if self.name == "csv" else TensorBoardLog)(folder)

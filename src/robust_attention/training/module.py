@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from robust_attention import stopping
-from robust_attention.data.loading import TimedLoader, make_loader
+from robust_attention.data.loading import TimedLoader, TrainingLoader, ValidationLoader, make_loader
 from robust_attention.data.sampler import EpochOrder, RankSampler
 from robust_attention.data.seeding import seed_cpu
 from robust_attention.errors import UserError
@@ -84,6 +84,8 @@ class TaskModule(LightningModule):
             self.parent_record = parent.record | asdict(transfer)
         self.diagnostics = Diagnostics() if launch.diagnostics else None
         self._train_loader: TimedLoader | None = None
+        self._validation_loader: TimedLoader | None = None
+        self.replaced_samples: set[str] = set()  # the broken ones that this rank has met
         self.parent_state = parent.state if parent else None
         set_activation_checkpointing(model, launch.activation_checkpointing)
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
@@ -106,6 +108,9 @@ class TaskModule(LightningModule):
 
     def loss(self, batch: Any) -> tuple[Tensor, Extras]:
         raise NotImplementedError
+
+    def check_data(self) -> None:
+        """Checks what is too slow to check for a run that has nothing left to train. Called on rank 0 alone."""
 
     def data_advice(self) -> str:
         """What to change when the run waits for data."""
@@ -134,17 +139,26 @@ class TaskModule(LightningModule):
         sampler = RankSampler(
             self.order, lambda: trainer.global_step, trainer.global_rank, trainer.world_size, accumulation
         )
-        self._train_loader = self._loader(self.train_samples, sampler, collate=self.collate)
+        self._train_loader = self._loader(TrainingLoader, self.train_samples, sampler, collate=self.collate)
         return self._train_loader
 
     def val_dataloader(self) -> DataLoader[Any]:
         # Not DistributedSampler, which repeats samples to even out the ranks.
         own = range(self.global_rank, self.validation_count, self.trainer.world_size)
-        return self._loader(self.validation_samples, _UntilSignalled(own), self.validation_batch)
+        order = _UntilSignalled(own)
+        self._validation_loader = self._loader(ValidationLoader, self.validation_samples, order, self.validation_batch)
+        return self._validation_loader
 
-    def _loader(self, samples: Dataset[Any], order: Any, batch: int | None = None, collate: Any = None) -> TimedLoader:
-        batch = batch or self.launch.batch.per_device
-        return make_loader(samples, order, batch, self.launch.workers, self.device, reused=True, collate=collate)
+    def validation_error(self) -> Exception | None:
+        """What ended this rank's last validation early, if its loader failed."""
+        assert isinstance(self._validation_loader, ValidationLoader)
+        return self._validation_loader.error
+
+    def _loader(
+        self, kind: type[TimedLoader], samples: Dataset[Any], order: Any, batch: int | None = None, collate: Any = None
+    ) -> TimedLoader:
+        batch, workers = batch or self.launch.batch.per_device, self.launch.workers
+        return make_loader(samples, order, batch, workers, self.device, reused=True, collate=collate, kind=kind)
 
     def build_optimiser(self) -> torch.optim.Optimizer:
         network, launch = self.network, self.launch

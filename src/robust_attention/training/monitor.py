@@ -1,5 +1,6 @@
 """Logs a run's curves, counts its cost, and stops it when its loss is no longer finite."""
 
+import logging
 import math
 import time
 from dataclasses import asdict, dataclass, field, replace
@@ -16,6 +17,8 @@ from robust_attention.robustness.ranks import Ranks
 from robust_attention.training.memory import PeakMemory
 from robust_attention.training.module import TaskModule
 from robust_attention.training.throughput import Throughput
+
+log = logging.getLogger(__name__)
 
 _OF_THIS_START = ("hardware", "division", "step_kind", "pipeline")
 
@@ -49,6 +52,7 @@ class Progress:
     pipeline: str | None = None
     waiting_seconds: float = 0.0  # for data
     code: list[str] = field(default_factory=list)  # the hash of the source, each time that it changed
+    replaced_images: list[str] = field(default_factory=list)  # broken ones, under `data.replace_broken`
 
     @property
     def finished(self) -> bool:
@@ -90,6 +94,12 @@ class Monitor(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._memory.start_batch(trainer.global_step)
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            self._before_step = dict(self._pending), self._pending_batches
+
+    def drop_unfinished_step(self) -> None:
+        """Forgets the micro-batches since the last optimiser step, which a resumed run takes again."""
+        self._pending, self._pending_batches = self._before_step
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._memory.end_batch()
@@ -168,6 +178,11 @@ class Monitor(Callback):
             logger.save()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        known = set(self.progress.replaced_images)
+        for name in sorted(set().union(*Ranks.of_job().on_each(lambda: self._module.replaced_samples)) - known):
+            log.warning("%s is broken, so another image of its class has taken its place.", name)
+            self.progress.replaced_images.append(name)
+        self.progress.replaced_images.sort()
         checkpoint["progress"] = asdict(self.progress)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

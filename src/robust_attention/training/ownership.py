@@ -2,15 +2,16 @@
 
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from robust_attention.errors import UserError, some_of
+from robust_attention.errors import DamagedFile, UserError, some_of
+from robust_attention.files import ABANDONED_SECONDS, remove_partial_files
 from robust_attention.models.checkpoints import read_checkpoint
-from robust_attention.runs import RunFolder
+from robust_attention.runs import RunFolder, unless_damaged
 from robust_attention.settings import differences
 
 _OWN_NAMES = ("config.yaml", "checkpoints", "records", "results.json")
@@ -34,8 +35,9 @@ def claim(
         ) from error
     try:
         require_own_folder(folder, seed, settings, parent)
-        for leftover in folder.last_checkpoint.parent.glob(".*.partial"):  # of a job that was killed as it saved
-            leftover.unlink()
+        remove_partial_files(folder.last_checkpoint.parent)
+        for shared_with_eval in (folder.path, folder.path / "logs/version_0"):
+            remove_partial_files(shared_with_eval, ABANDONED_SECONDS)
         yield
     finally:
         lock.release()
@@ -46,14 +48,14 @@ class DivergedBefore(UserError):
 
 
 def require_own_folder(folder: RunFolder, seed: int, settings: dict[str, Any], parent: dict[str, Any] | None) -> None:
-    status = folder.status()
-    saved = [file for file in (folder.last_checkpoint, folder.best_checkpoint) if file.is_file()]
-    if not saved and not folder.results_file.exists():
-        if status is None and (found := _taken_names(folder.path)):
-            raise UserError(f"{folder.path} already holds {some_of(found)}; give another run_dir.")
-        owner = None  # Nothing was saved, so a run that failed at its start may be mended in place.
+    saved = folder.checkpoints()
+    status = unless_damaged(folder.status) if saved else folder.status()
+    if saved or folder.results_file.exists() or (status is not None and has_saved(status)):
+        owner = status or _saved_run(saved) or folder.results()
+    elif status is None and (found := _taken_names(folder.path)):
+        raise UserError(f"{folder.path} already holds {some_of(found)}; give another run_dir.")
     else:
-        owner = status or (read_checkpoint(saved[0])["run"] if saved else folder.results())
+        owner = None  # Nothing was saved, so a run that failed at its start may be mended in place.
 
     if owner is not None:
         branch = f"; to go on from it with these settings, add {shlex.quote(f'init_from={folder.path}')}"
@@ -65,8 +67,6 @@ def require_own_folder(folder: RunFolder, seed: int, settings: dict[str, Any], p
                 f"The run in {folder.path} started from other weights, those of {first['source']}; "
                 "give that init_from, or another run_dir."
             )
-        if not saved:
-            raise UserError(f"{folder.path} has scores, but its checkpoints are gone; give another run_dir.")
     if (
         status
         and (status["state"], status["seed"]) == ("diverged", seed)
@@ -75,6 +75,19 @@ def require_own_folder(folder: RunFolder, seed: int, settings: dict[str, Any], p
         raise DivergedBefore(
             f"The run in {folder.path} diverged, and would again; lower optim.lr, or delete it to start afresh."
         )
+
+
+def has_saved(status: dict[str, Any]) -> bool:
+    """Whether the run has ever written a `last.ckpt`. One that takes its parent's whole state starts at its step."""
+    takes_state = status["settings"].get("init_from", {}).get("state") == "all"
+    return status["step"] > (status["parent"]["step"] if takes_state else 0)
+
+
+def _saved_run(checkpoints: list[Path]) -> dict[str, Any] | None:
+    for file in checkpoints:
+        with suppress(DamagedFile):
+            return read_checkpoint(file)["run"]
+    return None
 
 
 def _taken_names(path: Path) -> list[str]:

@@ -1,7 +1,9 @@
 """Joins the other ranks before anything else is done, so that every later error can be shared with them."""
 
 import atexit
+import logging
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,9 +15,12 @@ from torch import Tensor, distributed
 
 from robust_attention import stopping
 from robust_attention.errors import UserError, first_line
-from robust_attention.placement import CONNECT_TIMEOUT, MEETING_FILE, STEP_TIMEOUT, Placement, check_timeouts
+from robust_attention.placement import CONNECT_TIMEOUT, LAUNCHER, MEETING_FILE, STEP_TIMEOUT, Placement, check_timeouts
 from robust_attention.robustness.ranks import connecting_gloo, cpu_group
 
+log = logging.getLogger(__name__)
+
+_FIRST_REMINDER_SECONDS = 30
 # NCCL's watchdog aborts the process, so it waits longer: where Gloo is waiting too, our one line comes first.
 _NCCL_MARGIN = timedelta(minutes=1)
 
@@ -24,6 +29,7 @@ _NCCL_MARGIN = timedelta(minutes=1)
 def joined(placement: Placement | None, trainer: Mapping[str, Any]) -> Iterator[None]:
     """The group lasts for the process, since a sweep under torchrun or srun has the same ranks for every job."""
     if placement is None or placement.ranks == 1:
+        log.info("%s.", placement or "Rank 0 of 1, started without a launcher")
         yield
         return
     if not distributed.is_initialized():
@@ -42,7 +48,7 @@ def joined(placement: Placement | None, trainer: Mapping[str, Any]) -> Iterator[
 
 def _join(placement: Placement, trainer: Mapping[str, Any]) -> None:
     check_timeouts()
-    os.environ.update(placement.variables() | placement.meeting_point())
+    os.environ.update(placement.variables() | placement.meeting_point() | {LAUNCHER: placement.launcher})
     on_gpus = trainer.get("accelerator") != "cpu" and torch.cuda.is_available()
     with stopping.ending_at_once():
         members: dict[str, Any] = {
@@ -64,14 +70,15 @@ def _rendezvous(placement: Placement) -> distributed.Store:
     """The job's store, once every rank has reached it. A late rank then does not count against the connect timeout."""
     env, limit = os.environ, STEP_TIMEOUT.read()
     url = f"file://{env[MEETING_FILE]}" if MEETING_FILE in env else "env://"
+    place = env.get(MEETING_FILE) or f"MASTER_ADDR={env['MASTER_ADDR']} MASTER_PORT={env['MASTER_PORT']}"
     try:
-        store, _, _ = next(distributed.rendezvous(url, placement.rank, placement.ranks, timeout=limit))
-        store.set_timeout(limit)
-        store = distributed.PrefixStore("robust_attention", store)
-        store.set(f"started/{placement.rank}", "")
-        store.wait([f"started/{rank}" for rank in range(placement.ranks)], limit)
+        with _announced_wait(placement, "this node" if MEETING_FILE in env else place):
+            store, _, _ = next(distributed.rendezvous(url, placement.rank, placement.ranks, timeout=limit))
+            store.set_timeout(limit)
+            store = distributed.PrefixStore("robust_attention", store)
+            store.set(f"started/{placement.rank}", "")
+            store.wait([f"started/{rank}" for rank in range(placement.ranks)], limit)
     except RuntimeError as error:
-        place = env.get(MEETING_FILE) or f"MASTER_ADDR={env['MASTER_ADDR']} MASTER_PORT={env['MASTER_PORT']}"
         raise UserError(
             f"Rank {placement.rank} did not meet the other ranks at {place} ({first_line(error)}); check that all "
             f"{placement.ranks} have started and can use it. If some start late, raise {STEP_TIMEOUT.variable}."
@@ -79,11 +86,36 @@ def _rendezvous(placement: Placement) -> distributed.Store:
     return store
 
 
+@contextmanager
+def _announced_wait(placement: Placement, place: str) -> Iterator[None]:
+    """Every rank prints its own lines, since rank 0 may be the one that never comes."""
+    print(f"{placement}, waits for the others at {place}.\n", end="", flush=True)
+    met = threading.Event()
+
+    def remind() -> None:
+        pause = _FIRST_REMINDER_SECONDS
+        while not met.wait(pause):
+            pause *= 2
+            print(
+                f"Rank {placement.rank} still waits at {place} until all {placement.ranks} ranks have started. "
+                "If nothing starts the others, stop it and use `srun`, `torchrun` or trainer.devices, or "
+                "unset RANK and WORLD_SIZE to run alone.\n",
+                end="",
+                flush=True,
+            )
+
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        met.set()
+
+
 def cluster_plugins() -> list[Any]:
     """Lightning would take any process inside a SLURM job for one of its tasks."""
     if distributed.is_initialized() and "GROUP_RANK" in os.environ:
         return [TorchElasticEnvironment()]
-    return [LightningEnvironment()] if Placement.given() is None else []
+    return [LightningEnvironment()]
 
 
 def mean_in_rank_order(_state: object, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:

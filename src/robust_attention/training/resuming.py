@@ -11,6 +11,7 @@ from robust_attention.models.checkpoints import WEIGHTS_KEYS
 from robust_attention.robustness.ranks import Ranks
 from robust_attention.runs import RunFolder
 from robust_attention.training.checkpointing import is_best, snapshot_due, write_checkpoint
+from robust_attention.training.interruptions import raise_on_all_ranks
 from robust_attention.training.module import TaskModule
 from robust_attention.training.monitor import Progress
 from robust_attention.training.process_group import cluster_plugins
@@ -75,6 +76,9 @@ class _Metrics(Callback):
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        error = self._module.validation_error()
+        if Ranks.of_job().largest(error is not None) == [True]:
+            raise_on_all_ranks(error, 0)
         self.found = self._module.validation_figures()
 
 

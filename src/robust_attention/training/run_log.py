@@ -10,7 +10,7 @@ import numpy as np
 from lightning.pytorch.loggers import Logger
 from PIL import Image
 
-from robust_attention.files import write_text
+from robust_attention.files import naming_write_errors, write_text
 from robust_attention.robustness.records import Record
 from robust_attention.robustness.titles import score_title
 
@@ -85,7 +85,7 @@ class CsvLog(RunLog):
             earlier = _read_rows(self._file) if self._file.is_file() else []
             self._rewrite([*(one for one in earlier if one["step"] != str(step)), row])
             return
-        with self._file.open("r+b") as stream:
+        with naming_write_errors(self._file), self._file.open("r+b") as stream:
             self._last, self._last_offset = row, stream.seek(self._last_offset) if same_step else stream.seek(0, 2)
             stream.write(self._lines([row]).encode())
             stream.truncate()

@@ -1,6 +1,7 @@
 """One W&B run for each run folder, beside the CSV file. Nothing that goes wrong in W&B stops a job."""
 
 import logging
+import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -77,20 +78,24 @@ class WandbLog(CsvLog):
         import wandb
 
         if not self._state_file.is_file():
-            write_json(self._state_file, {"id": uuid.uuid4().hex[:12], "step": -1, **self._place})
+            write_json(
+                self._state_file,
+                {"id": os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12], "step": -1, **self._place},
+            )
         self._state = read_json(self._state_file)
         self._sent_before = self._state["step"], self._state.get("validated", True)
         patience = {f"{stage}_timeout": _PATIENCE_SECONDS for stage in ("init", "login", "finish")}
-        known: dict[str, Any] = {key: value for key, value in patience.items() if key in wandb.Settings.model_fields}
-        arguments: dict[str, Any] = {
+        settings = _unless_in_environment(patience | {"quiet": True})
+        known = {key: value for key, value in settings.items() if key in wandb.Settings.model_fields}
+        defaults = {
             "name": "/".join(self.folder.resolve().parts[-2:]),
             "dir": self.folder.resolve(),  # W&B's service may have started in another folder.
-            "settings": wandb.Settings(quiet=True, **known),
             # Offline too: `wandb sync` then appends each restart's file to the run, instead of replacing it.
             "resume": "allow",
-            # Where the run began, it goes on.
-            **{key: self._state.get(key) for key in ("id", *self._place)},
         }
+        # A resumed run stays where it began.
+        place = {key: self._state.get(key) for key in ("id", *self._place)}
+        arguments: dict[str, Any] = _unless_in_environment(defaults) | place | {"settings": wandb.Settings(**known)}
         if not self._offline:
             try:
                 self._run = wandb.init(**arguments)
@@ -100,6 +105,11 @@ class WandbLog(CsvLog):
         self._run.define_metric(_STEP)
         self._run.define_metric("*", step_metric=_STEP)
         return self._run
+
+
+def _unless_in_environment(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """An argument would win over W&B's variable of the same name, and our defaults must not."""
+    return {key: value for key, value in defaults.items() if not os.environ.get(f"WANDB_{key.upper()}")}
 
 
 def _table_rows(title: str, record: Record) -> list[list[Any]]:

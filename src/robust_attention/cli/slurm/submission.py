@@ -12,7 +12,8 @@ from pathlib import Path
 
 import submitit
 
-from robust_attention.cli.composing import Composed
+from robust_attention.caching import reading_data_once
+from robust_attention.cli.composing import Composed, with_titles
 from robust_attention.cli.planning import Planned, plan
 from robust_attention.cli.slurm import scheduler
 from robust_attention.cli.slurm.options import SlurmOptions, default_resources
@@ -23,6 +24,7 @@ from robust_attention.errors import UserError, explain, first_line
 from robust_attention.hashing import digest
 from robust_attention.placement import check_timeouts
 from robust_attention.plugins import named_plugins, with_imported_plugins
+from robust_attention.progress import with_progress
 from robust_attention.runs import RunFolder
 from robust_attention.stopping import MAX_REQUEUES, REQUEUE_MARK
 from robust_attention.tables import aligned
@@ -52,7 +54,8 @@ class _Job:
 
 def submit(command: str, composed: list[Composed]) -> None:
     check_timeouts()
-    queue, jobs = scheduler.queue(), _plan_all(command, composed)
+    with reading_data_once():
+        queue, jobs = scheduler.queue(), _plan_all(command, composed)
     states = {job.name: _state(job, queue) for job in jobs}
     missing = [job for job in jobs if states[job.name][0] == "missing"]
     requests = {str(job.flags): job.flags for job in missing}
@@ -74,8 +77,10 @@ def submit(command: str, composed: list[Composed]) -> None:
 def _plan_all(command: str, composed: list[Composed]) -> list[_Job]:
     jobs: dict[str, _Job] = {}
     gpus: dict[str | None, bool] = {}
-    for one in composed:
-        options, title = SlurmOptions.read(one.slurm or {}), one.title_among(composed)
+    if len(composed) > 1:
+        log.info("Checking %d jobs.", len(composed))
+    for title, one in with_progress(with_titles(composed), "Checking the jobs", len(composed)):
+        options = SlurmOptions.read(one.slurm or {})
         if options.partition not in gpus:
             gpus[options.partition] = scheduler.has_gpus(options.partition)
         try:
@@ -113,10 +118,9 @@ def _plan_all(command: str, composed: list[Composed]) -> list[_Job]:
 def _state(job: _Job, queue: dict[str, scheduler.Queued]) -> tuple[str, str]:
     if queued := queue.get(job.name):
         return "running" if queued.running else "queued", f"job {queued.id}"
-    found = {part.state for part in job.parts}
-    if "diverged" in found:
-        return "failed", "it diverged, and is not tried again"
-    if found == {"done"}:
+    if problem := next((part.problem for part in job.parts if part.problem), None):
+        return "failed", problem
+    if all(part.is_done for part in job.parts):
         return "done", ""
     if job.name.startswith("train") and RunFolder(job.parts[0].folder).is_being_trained():
         return "running", "outside this sweep"

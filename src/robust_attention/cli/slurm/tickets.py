@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from robust_attention.cli.slurm.scheduler import Queued
-from robust_attention.runs import read_versioned, write_versioned
+from robust_attention.runs import read_versioned, unless_damaged, write_versioned
+from robust_attention.schemas import SLURM_JOB, SLURM_OUTCOME
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,9 @@ class Ticket:
 
     @classmethod
     def all_in(cls, folder: Path) -> list[Self]:
-        found = (read_versioned(file) for file in sorted(folder.glob("*.job.json")))
-        return [cls(folder, *(one[key] for key in ("name", "id", "command", "title"))) for one in found]
+        files = sorted(folder.glob("*.job.json"))
+        found = (unless_damaged(partial(read_versioned, file, SLURM_JOB)) for file in files)
+        return [cls(folder, *(one[key] for key in SLURM_JOB)) for one in found if one is not None]
 
     @property
     def file(self) -> Path:
@@ -36,8 +39,8 @@ class Ticket:
         """queued, running, done, stopped or failed, and a word on it."""
         if queued := queue.get(self.name):
             return "running" if queued.running else "queued", f"job {queued.id}"
-        if (file := _outcome_file(self.folder, self.id)).is_file():
-            outcome = read_versioned(file)
+        file = _outcome_file(self.folder, self.id)
+        if file.is_file() and (outcome := unless_damaged(partial(read_versioned, file, SLURM_OUTCOME))):
             return outcome["state"], outcome["detail"]
         return "failed", f"job {self.id} was cancelled or killed; see {self.folder / self.id}_0_log.out"
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.options import distinct, require_integer
-from robust_attention.plugins import blaming, note_definition, origin_of, plugin_of
+from robust_attention.plugins import blaming, helpers_of, note_definition, origin_of, plugin_of
 from robust_attention.robustness.trials import Trial
 
 T = TypeVar("T")
@@ -81,7 +81,9 @@ def trials_of(suites: Iterable[Suite], subject: Any) -> list[Trial]:
         for trial in own:
             if plugin is not None:
                 options = {key: value for key, value in asdict(suite).items() if key != "samples"}
-                trial = replace(trial, protocol=trial.protocol | {"plugin": {**options, "code": plugin["source"]}})
+                helpers = helpers_of(type(suite))
+                code = digest([plugin["source"], helpers], 10) if helpers else plugin["source"]
+                trial = replace(trial, protocol=trial.protocol | {"plugin": {**options, "code": code}})
             trials.append(trial)
     return trials
 

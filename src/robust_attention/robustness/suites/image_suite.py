@@ -40,4 +40,5 @@ class ImageSuite(Suite):
             missing=missing,
             notes=[*notes, *selection.notes],
             on_chosen_split=subject.same_split,
+            class_guess=selection.class_guess,
         )

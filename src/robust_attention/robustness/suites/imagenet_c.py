@@ -87,7 +87,7 @@ class ImageNetC(PublishedSuite, GridSuite):
             cells.append(
                 ImageCell(
                     name=f"{name}/{level}",
-                    # Listed again when it is scored: all cells together have 3.75 million names.
+                    # Made again when it is scored: all cells together have 3.75 million images.
                     images=partial(self._images, subject, folder),
                     subset=self.subset(len(selection.images)),
                     options={"crop": "as published"},
@@ -103,7 +103,7 @@ class ImageNetC(PublishedSuite, GridSuite):
         if subject.image_size != _PUBLISHED_SIZE:
             protocol["image_size"] = subject.image_size
             notes.append(f"The model takes {subject.image_size} px, so published 224 px files are resized for it.")
-        whole = not missing and selection.images.classes == imagenet_classes()
+        whole = not missing and set(selection.images.classes) == set(imagenet_classes())
         if not whole:
             notes.append(
                 "There is no mCE: AlexNet's errors hold only for all 75 cells, 1,000 classes and 50,000 images."
@@ -120,6 +120,7 @@ class ImageNetC(PublishedSuite, GridSuite):
                 missing=missing,
                 notes=notes,
                 on_chosen_split=not (subject.same_split and subject.data.holdout),
+                class_guess=selection.class_guess,
                 whole=whole,
             )
         ]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from robust_attention.data.folders import read_class_folders
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.wordnet import imagenet_classes
 from robust_attention.robustness.image_cells import ImageCell
@@ -26,6 +27,7 @@ class NaturalShift(PublishedSuite):
                 cells=[cell],
                 missing=missing + limited,
                 notes=selection.notes,
+                class_guess=selection.class_guess,
             )
         ]
 
@@ -55,7 +57,7 @@ class ImageNetV2(NaturalShift):
 
     def read(self, folder: Path) -> LabelledImages:
         """A folder's name is its class's index, as a number: sorted as text, 10 would come before 2."""
-        images = super().read(folder)
+        images = read_class_folders(folder)
         by_index = dict(enumerate(imagenet_classes()))
         names = (by_index.get(int(name), name) if name.isdecimal() else name for name in images.classes)
         return replace(images, classes=tuple(names))

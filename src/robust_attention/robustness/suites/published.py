@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from robust_attention.data.classes import identified
 from robust_attention.data.folders import read_class_folders
 from robust_attention.data.images import LabelledImages
 from robust_attention.data.listing import subfolders
@@ -36,7 +37,7 @@ class PublishedSuite(ImageSuite):
         return folder
 
     def read(self, folder: Path) -> LabelledImages:
-        return read_class_folders(folder)
+        return identified(read_class_folders(folder)).named_for(imagenet_classes())
 
     def select(self, subject: Subject, folder: Path) -> tuple[Selection, list[str]]:
         """The logits are those of the published classes, whichever folders are there. Also what is missing."""

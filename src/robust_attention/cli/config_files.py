@@ -1,0 +1,98 @@
+"""How Hydra reads our config files and the user's, so that none is ignored without a word."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar
+
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from robust_attention.cli.yaml_files import explaining_yaml_errors, read_yaml_text
+from robust_attention.code_version import CONF
+from robust_attention.errors import UserError, first_line
+from robust_attention.files import read_text
+
+# Their files set keys anywhere in the config.
+_GLOBAL_GROUPS = ("task", "experiment", "debug")
+
+
+# It has the name of Hydra's class, or Hydra would refuse to find it in that one's place.
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Unlike Hydra's own, it finds `# @package` below other comments, and implies it where it is needed."""
+
+    folders: ClassVar[dict[Path, None]] = {}  # every folder of configs that the command has
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self.folders[Path(self.path).resolve()] = None
+
+    def is_config(self, config_path: str) -> bool:
+        misnamed = Path(self.path, f"{config_path.removesuffix('.yml')}.yml")
+        found = super().is_config(config_path)
+        if not found and misnamed.is_file():
+            raise UserError(f"Hydra does not read {misnamed}; rename it to {misnamed.stem}.yaml.")
+        return found
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        name = self._normalize_file_name(config_path)
+        file = Path(self.path, name)
+        if not file.is_file():
+            raise ConfigLoadError(f"Config not found : {file}")
+        require_not_hidden(name, Path(self.path))
+        text = read_yaml_text(file)
+        config, package = _parse(text, file), _package(text)
+        if Path(name).parts[0] in _GLOBAL_GROUPS:
+            package = package or "_global_"
+            if not config:
+                raise UserError(f"{file} sets nothing; give it some keys, or leave it out.")
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, {"package": package})
+
+
+@contextmanager
+def reading_config_files() -> Iterator[None]:
+    Plugins.instance()  # This registers Hydra's own sources.
+    sources = SourcesRegistry.instance().types
+    original, sources["file"] = sources["file"], FileConfigSource
+    FileConfigSource.folders.clear()
+    try:
+        yield
+    finally:
+        sources["file"] = original
+
+
+def require_not_hidden(name: str, used_folder: Path = CONF) -> None:
+    """Only the first file of a name is read, and the shipped ones come before those of `--config-dir`."""
+    used = used_folder / name
+    for other in (folder / name for folder in FileConfigSource.folders if folder != CONF):
+        if other.is_file() and (not used.is_file() or read_text(other) != read_text(used)):
+            fix = "set its options under `suites:` in an experiment" if name.startswith("suites/") else "rename yours"
+            raise UserError(f"{other} would have no effect, since {used} is read in its place; {fix}.")
+
+
+def _parse(text: str, file: Path) -> DictConfig:
+    try:
+        with explaining_yaml_errors(file):
+            config = OmegaConf.load(io.StringIO(text))
+    except (OmegaConfBaseException, OSError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(f"{file} cannot be read as a config ({first_line(error)}); mend it.") from error
+    if not isinstance(config, DictConfig):
+        raise UserError(f"{file} holds a list; a config has lines of `key: value`.")
+    return config
+
+
+def _package(text: str) -> str | None:
+    for line in map(str.strip, text.splitlines()):
+        if found := re.match(r"#+\s*@package:?\s+(\S+)", line):
+            return found[1]
+        if line and not line.startswith(("#", "---", "%")):
+            break
+    return None

@@ -1,0 +1,82 @@
+"""Rewrites a `key=value` of the command line for Hydra, so that no key needs a `+` and no path needs quotes."""
+
+import os
+import re
+from itertools import accumulate
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from robust_attention import limits
+from robust_attention.errors import UserError
+from robust_attention.runs import expand
+
+# Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
+_OPEN_KEY = re.compile(r"(attention|trainer|suites|hydra\.launcher)\.[\w.-]+=")
+_PATH_KEY = re.compile(
+    r"\+{0,2}(checkpoint|init_from|resume_from|plugins|run_dir|runs_root|[\w.]+\.(root|source|classes|image))"
+)
+
+
+def for_hydra(word: str, is_sweep: bool) -> str:
+    key, _, value = word.partition("=")
+    if key and word == f"{key}=":
+        raise UserError(f"{key}= has no value; give one, or leave it out.")
+    if value and _PATH_KEY.fullmatch(key):
+        word = f"{key}={_path_value(key, value, is_sweep)}"
+    return "++" + word if _OPEN_KEY.match(word) else word
+
+
+def require_shallow(word: str) -> None:
+    """Hydra's parser recurses into every bracket and every dot."""
+    key = word.partition("=")[0]
+    depth = max(accumulate((sign in "[{(") - (sign in "]})") for sign in word), default=0)
+    if depth > limits.NESTING or (key != word and key.count(".") > limits.NESTING):
+        raise UserError(f"{key[:40]} is nested more than {limits.NESTING} levels deep; flatten it.")
+
+
+def parses(word: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([word])
+    except HydraException:
+        return False
+    return True
+
+
+def split_paths(text: str) -> list[str] | None:
+    """Splits a list of existing paths or globs, which may have commas of their own. None if some part is neither."""
+    paths, pending = [], []
+    for part in text.split(","):
+        pending.append(part)
+        if _names_something(path := ",".join(pending).strip()):
+            paths.append(path)
+            pending = []
+    return None if pending else paths
+
+
+def _names_something(path: str) -> bool:
+    return path.startswith(("timm/", "hf:")) or (bool(path) and bool(expand(path)))
+
+
+def _path_value(key: str, value: str, is_sweep: bool) -> str:
+    if value == "null" or value.isdecimal():
+        return value
+    if os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111  (Path raises for a very long value)
+        return _quoted(value)
+    if value.startswith("[") and value.endswith("]") and not key.endswith("classes"):
+        if paths := split_paths(value[1:-1]):
+            return f"[{','.join(map(_quoted, paths))}]"
+    elif "," in value and value[0] not in "[\"'" and not key.endswith("classes"):
+        is_input = not key.endswith(("run_dir", "runs_root"))
+        if is_input and (paths := split_paths(value)):
+            return ",".join(map(_quoted, paths))
+        # A comma within a folder that exists is no sweep, and nor is there one over `runs_root`.
+        in_folder = any("," in str(parent) and parent.is_dir() for parent in Path(value).expanduser().parents)
+        if not is_sweep or in_folder or key.endswith("runs_root"):
+            return _quoted(value)
+    return value if parses(f"key={value}") else _quoted(value)
+
+
+def _quoted(value: str) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda end: 2 * end[1] + ("\\'" if end[2] else ""), value) + "'"
