@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import ctypes
 import io
 import json
 import os
@@ -92,3 +93,30 @@ def records(folder, suite="*"):
 
 def stored(folder, name="last"):
     return torch.load(Path(folder) / f"checkpoints/{name}.ckpt", weights_only=True)
+
+
+@contextlib.contextmanager
+def read_only(folder):
+    """Also for root, who loses the capability to ignore permissions meanwhile."""
+    paths = [Path(folder), *Path(folder).rglob("*")]
+    header, capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "capset"):
+        pytest.skip("needs Linux")
+    assert libc.capget(header, capabilities) == 0
+    effective = capabilities[0]
+    for path in paths:
+        path.chmod(path.stat().st_mode & ~0o222)
+    capabilities[0] &= ~0b10  # CAP_DAC_OVERRIDE
+    assert libc.capset(header, capabilities) == 0
+    try:
+        yield
+    finally:
+        capabilities[0] = effective
+        libc.capset(header, capabilities)
+        for path in paths:
+            path.chmod(path.stat().st_mode | 0o200)
+
+
+def cut_short(file):
+    Path(file).write_bytes(Path(file).read_bytes()[: Path(file).stat().st_size // 2])

@@ -9,6 +9,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from robust_attention import plugin_helpers
 from robust_attention.attention import registry
 from robust_attention.robustness.suites import base
 from tests.commands import REHEARSAL, SAMPLES, TINY, run
@@ -88,6 +89,12 @@ def forget_plugins(monkeypatch):
         monkeypatch.setattr(base, "_suites", {name: dict(by_task) for name, by_task in suites.items()})
         for name in [name for name in sys.modules if name.startswith("robust_attention_plugin_")]:
             del sys.modules[name]
+        for name in plugin_helpers._importable:
+            sys.modules.pop(name, None)
+        plugin_helpers._importable.clear()
+        monkeypatch.setattr(
+            sys, "path", [folder for folder in sys.path if folder not in plugin_helpers._plugin_folders]
+        )
 
     start_afresh()
     return start_afresh

@@ -1,6 +1,7 @@
 """Builds data sets in the layouts that users have."""
 
 import io
+import os
 import tarfile
 from pathlib import Path
 
@@ -25,6 +26,28 @@ def split_folders(root, classes=("ant", "bee", "cat"), count=6):
     class_folders(root / "train", classes, count)
     class_folders(root / "val", classes, 2, seed=1)
     return root
+
+
+def settled(root):
+    """As data that has lain there for a while, whose listing is worth keeping."""
+    for path in [Path(root), *Path(root).rglob("*")]:
+        os.utime(path, (1e9, 1e9))
+    return root
+
+
+def write_tar(file, members):
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(file, "w:gz" if str(file).endswith(".gz") else "w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return Path(file)
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(stream := io.BytesIO(), kind, **options)
+    return stream.getvalue()
 
 
 def labelled_files(folder):

@@ -19,6 +19,15 @@ class LinePart(str):
     """Whole words from a long line that continues."""
 
 
+def whole_lines(parts: Iterable[str]) -> Iterator[str]:
+    pending = []
+    for part in parts:
+        pending.append(part)
+        if not isinstance(part, LinePart):
+            yield " ".join(pending)
+            pending = []
+
+
 def tokenise(line: str) -> list[str]:
     return line.split() if isinstance(line, LinePart) else [*line.split(), END]
 

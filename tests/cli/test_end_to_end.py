@@ -1,7 +1,6 @@
 """The recipes at their real size, and the package as it is installed."""
 
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -23,7 +22,7 @@ def test_the_quickstart_learns_the_digits_and_its_last_line_repeats_the_score():
     (folder,) = Path("runs/digits").glob("rpc-*/seed0")
     trained = suites(folder)["clean"]["metrics"]
     assert trained["top1"] >= 90
-    assert re.search(r"Epoch \d+: 100%", printed)
+    assert "Epoch 25 of 25" in printed
     _, script, *words = shlex.split(printed.splitlines()[-1])
     assert Path(script) == CHECKOUT / "eval.py"
     run("eval", *words, batch_size=37, run_dir="again")

@@ -48,7 +48,8 @@ def test_a_sweep_file_runs_each_line_once_and_the_report_shows_the_shrinkage():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        *((text, "a list `jobs`") for text in ("jobs: []", "job: [seed=1]", "jobs: [", "")),
+        *((text, "a list `jobs`") for text in ("jobs: []", "job: [seed=1]", "")),
+        ("jobs: [", "not valid YAML, at line 1"),
         ("jobs: [{seed: 1}]", "the entry '{'seed': 1}'"),
         ("shared: [seed=0,1]\njobs: [attention=rpc]", "the entry '1'"),
         ("jobs: [seed=0]\njobs: [seed=1]", "twice"),

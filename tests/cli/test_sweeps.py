@@ -132,6 +132,14 @@ def test_a_wider_sweep_submits_only_what_is_missing(submitted):
     assert run("status").count("was cancelled or killed") == 5
 
 
+def test_a_run_that_has_lost_its_last_checkpoint_is_not_submitted_again(submitted):
+    run("train", *SHORT, run_dir="run")
+    Path("run/checkpoints/last.ckpt").unlink()
+    assert " done " in run("train", *SLURM, run_dir="run")
+    assert "has finished, but" in run("train", *SLURM, "suite=fgsm", run_dir="run")
+    assert not submitted()
+
+
 def test_without_a_scheduler_the_launcher_says_so(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("ROBUST_ATTENTION_SITE")

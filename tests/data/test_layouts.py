@@ -116,7 +116,7 @@ def test_a_shards_folder_decides_its_split(files, tmp_path):
     assert [len(split) for split in ImageData(root=str(root)).for_training()] == [9, 6]
 
 
-def test_missing_and_cut_shards_draw_a_warning(files, tmp_path, monkeypatch):
+def test_missing_shards_draw_a_warning_and_a_cut_one_is_refused(files, tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr(hub.log, "warning", lambda text, *values: said.append(text % values))
     shard = next(layouts.parquet(tmp_path / "parquet", *files).glob("data/validation*"))
@@ -125,9 +125,10 @@ def test_missing_and_cut_shards_draw_a_warning(files, tmp_path, monkeypatch):
     with tarfile.open(shard) as archive:
         end = archive.getmembers()[-2].offset
     shard.write_bytes(shard.read_bytes()[:end])
-    assert [len(ImageData(root=name).validation()) for name in ("parquet", "tars")] == [6, 5]
+    assert len(ImageData(root="parquet").validation()) == 6
     assert "Only 1 of the 14 shards" in said[0]
-    assert "cut short" in said[1]
+    with pytest.raises(UserError, match="cut short"):
+        ImageData(root="tars").validation()
 
 
 def test_a_damaged_shard_is_reported(files, tmp_path):

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from robust_attention.cli import main
 from robust_attention.data import packing
 from robust_attention.data.splits import ImageData
-from tests.commands import TINY, mistake, read, run, stored
+from tests.commands import TINY, cut_short, mistake, read, run, stored
 from tests.layouts import split_folders
 
 SHORT = *TINY, "task=imagenet", "model=vit_digits", "batch_size=6", "trainer.max_steps=2"
@@ -69,5 +70,25 @@ def test_bad_input_is_named_and_nothing_is_overwritten():
     shard.write_bytes(shard.read_bytes()[:3000])
     assert "cut short" in mistake("train", *SHORT, "data.root=packed")
     Path("data/train/bee/1.JPEG").write_text("no image")
-    assert "other images" in mistake("prepare", "data", "packed")
     assert "bee/1.JPEG cannot be read" in mistake("prepare", "data", "other")
+    assert "other images" in mistake("prepare", split_folders(Path("more"), count=5), "packed")
+
+
+def test_all_broken_images_are_listed_and_only_their_shards_are_made_again(capsys):
+    broken = [Path("data/train/ant/1.JPEG"), Path("data/train/ant/4.JPEG"), Path("data/val/cat/0.JPEG")]
+    whole = [file.read_bytes() for file in broken]
+    for file in broken:
+        cut_short(file)
+    with pytest.raises(SystemExit):
+        main("prepare", ["data", "packed", "shard_images=7"])
+    printed = capsys.readouterr()
+    assert all(str(file) in printed.out for file in broken)
+    assert "3 images are broken" in printed.err
+    kept = Path("packed/train-00001.tar").stat()
+    for file, content in zip(broken, whole, strict=True):
+        file.write_bytes(content)
+    Path("packed/.train-00000.tar.0123abcd.partial").touch()
+    assert "3 shard(s), of which 2 were there" in run("prepare", "data", "packed", shard_images=7)
+    assert Path("packed/train-00001.tar").stat().st_mtime_ns == kept.st_mtime_ns
+    assert list(map(contents, splits("packed"))) == list(map(contents, splits("data")))
+    assert not list(Path("packed").glob(".*.partial"))

@@ -9,13 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from robust_attention import limits
 from robust_attention.data import tokens
 from robust_attention.data.corpus import Corpus
 from robust_attention.data.tokens import encode, encode_for_training
 from robust_attention.data.wikitext import why_not_comparable
 from robust_attention.data.word_swap import swap_words
 from robust_attention.errors import UserError
-from robust_attention.vocabulary import Vocabulary
+from robust_attention.vocabulary import UNKNOWN, Vocabulary, tokenise
 from robust_attention.windows import Windows
 
 TEXT = " \n = Café b = \n b b Café\n"
@@ -88,7 +89,7 @@ def test_the_vocabulary_is_the_training_texts_by_falling_frequency():
 def test_ranks_encode_once_and_a_changed_or_damaged_file_is_noticed(monkeypatch, tmp_path):
     monkeypatch.setenv("ROBUST_ATTENTION_CACHE", str(tmp_path / "cache"))
     calls, learn = [], tokens._learn
-    monkeypatch.setattr(tokens, "_learn", lambda lines: calls.append(1) or learn(lines))
+    monkeypatch.setattr(tokens, "_learn", lambda *arguments: calls.append(1) or learn(*arguments))
     text = saved(b"a a b").train()
     with ThreadPoolExecutor(4) as pool:
         streams = [stream for stream, _ in pool.map(encode_for_training, [text] * 4)]
@@ -156,3 +157,19 @@ def test_word_swap_takes_a_share_of_each_line_but_no_stop_word():
     assert ids[301:305].tolist() == [3, 2, 5, 0]
     assert np.array_equal(ids, swap_words(lines, vocabulary, 0.026, seed=0)[0])
     assert not np.array_equal(ids, swap_words(lines, vocabulary, 0.026, seed=1)[0])
+
+
+def test_a_long_line_is_read_in_parts_and_gives_the_same_tokens(monkeypatch):
+    Path("train.txt").write_text("ant bee  cat dog, eel fox\n" * 3 + "seven eight nine ten")
+
+    def read():
+        lines = list(Corpus(root=".").train().lines())
+        tokens = [token for line in lines for token in tokenise(line)]
+        swapped = swap_words(lines, Vocabulary([UNKNOWN, *set(tokens)]), 0.5, 0).swapped.tolist()
+        return max(map(len, lines)), tokens, swapped
+
+    longest, *whole = read()
+    monkeypatch.setattr(limits, "WORD_CHARACTERS", 8)
+    longest_part, *in_parts = read()
+    assert in_parts == whole
+    assert longest_part < 16 < longest

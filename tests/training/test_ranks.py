@@ -109,7 +109,7 @@ def test_srun_gives_the_device_count_and_a_wrong_one_is_one_line():
 
     assert "2 device(s)" in succeed("train", *TINY, *STEADY, ranks=2, variables=srun)
     codes, printed = launch("train", *TINY, "trainer.devices=4", ranks=2, variables=srun)
-    assert (codes, printed.count("\n")) == ([1, 1], 1)
+    assert (codes, printed.count("error:"), printed.count("\n")) == ([1, 1], 1, 3)
     assert "that srun started is 2" in printed
 
 
@@ -118,7 +118,7 @@ def test_ranks_that_were_given_different_runs_do_not_train():
         return Placement(rank, 0, 1, 2, "").variables() | {"MASTER_ADDR": "127.0.0.1", "OWN_SEED": str(rank)}
 
     codes, printed = launch("train", *TINY, "seed='${oc.decode:${oc.env:OWN_SEED}}'", ranks=2, variables=node)
-    assert (codes, printed.count("\n")) == ([1, 1], 1), printed
+    assert (codes, printed.count("error:"), printed.count("\n")) == ([1, 1], 1, 3), printed
     assert "On rank 1: The run is not rank 0's: seed" in printed
     assert not Path("runs").exists()
 

@@ -62,6 +62,16 @@ def test_a_sweeps_jobs_are_separate_runs_of_one_group_with_their_scores_and_pict
         assert list(folders[1].glob(f"wandb/offline-run-*/files/media/{kind}"))
 
 
+def test_wandbs_variables_win_over_our_defaults_and_lose_to_the_command_line(monkeypatch):
+    for name, value in {"PROJECT": "theirs", "RUN_GROUP": "group", "NAME": "name", "RUN_ID": "abc123"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    succeed("train", "-m", *TINY, *OFFLINE, "trainer.max_steps=1", run_dir="one")
+    succeed("train", *TINY, *OFFLINE, "trainer.max_steps=1", "logger.project=mine", run_dir="two")
+    one, two = (sent(folder, "run")[0] for folder in ("one", "two"))
+    assert (one.project, one.run_group, one.display_name, one.run_id) == ("theirs", "group", "name", "abc123")
+    assert two.project == "mine"
+
+
 def test_a_failure_of_wandb_does_not_cost_the_run(monkeypatch, capsys):
     import wandb
 

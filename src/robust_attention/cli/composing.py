@@ -83,6 +83,8 @@ def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], N
 def _for_command(name: str, words: Sequence[str]) -> Iterator[str]:
     for word in words:
         key = word.partition("=")[0]
+        if word in ("experiment=null", "debug=null") and name == "train":
+            continue
         require_shallow(word)
         _require_known_choice(word)
         if name == "eval" and key in ("attention", "model", "experiment"):
@@ -91,7 +93,7 @@ def _for_command(name: str, words: Sequence[str]) -> Iterator[str]:
             raise UserError(f"{key} is an option of a launcher; add hydra/launcher=slurm.")
         if name == "eval" and key == "task":
             yield f"expected_{word}"  # Hydra would take `task` for training's group of configs.
-        elif word not in ("experiment=null", "debug=null"):
+        elif word != "debug=null":
             yield word
 
 

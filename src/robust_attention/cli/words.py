@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,12 @@ def parse_words(
         if word.startswith("-"):
             raise UserError(f"{command} has no {key}; write key=value, or see --help.")
         require_shallow(word)
-        is_unknown = key not in (*required, *optional) and not open_ended
+        is_unknown = not open_ended and not get_close_matches(key, [*required, *optional])
         if (
             not equals
             or Path(word).exists()
             or "/" in key
-            or (is_unknown and "/" in value and len(bare) < len(required))
+            or (is_unknown and len(bare) + len(given.keys() & required) < len(required))
         ):
             bare.append(word)
         elif not value:

@@ -134,7 +134,7 @@ class Pipeline(Dataset[_Sample]):
                 samples.append(sample(index, seed))
             except BrokenImage as error:
                 if not self._replace_broken:
-                    raise self._with_advice(error, index) from error
+                    raise self._with_advice(error) from error
                 samples.append(sample(self._substitute(index), seed)._replace(replaced=self._images.name(index)))
         return samples
 
@@ -148,11 +148,10 @@ class Pipeline(Dataset[_Sample]):
                 return other
         raise UserError(f"Every image in the class of {self._images.name(index)} is broken; replace them.")
 
-    def _with_advice(self, error: BrokenImage, index: int) -> UserError:
-        changes_hash = "Replacing or removing" if index in self._images.probed else "Removing"
+    def _with_advice(self, error: BrokenImage) -> UserError:
         return UserError(
             f"{error} Or add data.replace_broken=true, and the run resumes with another image of that class. "
-            f"{changes_hash} this file changes the data's fingerprint, and so starts a new run."
+            "Removing the file changes the data's fingerprint, and so starts a new run."
         )
 
     def collate(self, samples: Sequence[_Sample]) -> LoadedBatch:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from robust_attention.data.subsets import fixed_order
-from robust_attention.vocabulary import END, UNKNOWN, Vocabulary, tokenise
+from robust_attention.vocabulary import END, UNKNOWN, Vocabulary, tokenise, whole_lines
 
 REPLACEMENT = "AAA"
 
@@ -27,7 +27,7 @@ def swap_words(lines: Iterable[str], vocabulary: Vocabulary, rate: float, seed: 
     ids: list[int] = []
     words: list[bool] = []
     swapped: list[bool] = []
-    for number, tokens in enumerate(map(tokenise, lines)):
+    for number, tokens in enumerate(map(tokenise, whole_lines(lines))):
         is_word = [token != END and any(map(str.isalnum, token)) for token in tokens]
         open_to_it = [place for place, token in enumerate(tokens) if is_word[place] and token.lower() not in spared]
         order = fixed_order(len(open_to_it), "word_swap", seed, number)

@@ -83,6 +83,7 @@ class Classification(TaskModule):
         )
         self.recipe, self.pipeline, self.pipeline_name = recipe, pipeline, pipeline.name
         self.collate, self._validation_images = pipeline.collate, validation
+        self._training_images = train
         self._guess = train.naming.guess if train.naming else None
         self.summary = (
             f"{len(train):,} training and {len(validation):,} validation images of {len(train.classes):,} classes"
@@ -131,6 +132,10 @@ class Classification(TaskModule):
     def check_data(self) -> None:
         if self._guess:
             log.info("%s", self._guess)
+        if not self.recipe.replace_broken:
+            # Replacing one of these later would change the run's hash, and so lose its steps.
+            for index in self._training_images.probed:
+                self._training_images.decode(index)
         self._validation_images.check_all()
 
     def loss(self, batch: AugmentedBatch | tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:

@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, PngImagePlugin
+
+from robust_attention.data.decoding import decode_image
+from tests.commands import TINY, mistake, read, records, run
+from tests.layouts import encoded, picture, split_folders
+
+
+def flat(value, dtype):
+    return Image.fromarray(np.full((4, 4), value, dtype))
+
+
+def palette():
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([0, 0, 0, 10, 20, 30])
+    return image
+
+
+def long_text():
+    (info := PngImagePlugin.PngInfo()).add_text("workflow", "x" * 3_000_000, zip=True)
+    return info
+
+
+@pytest.mark.parametrize(
+    ("content", "pixel"),
+    [
+        (encoded(Image.new("RGBA", (4, 4), (0, 0, 0, 0))), (255, 255, 255)),
+        (encoded(Image.new("RGBA", (4, 4), (255, 0, 0, 128))), (255, 127, 127)),
+        (encoded(Image.new("RGBA", (4, 4), (10, 20, 30, 255))), (10, 20, 30)),
+        (encoded(Image.new("LA", (4, 4), (0, 0))), (255, 255, 255)),
+        (encoded(palette(), transparency=1), (255, 255, 255)),
+        (encoded(palette(), "GIF", transparency=1), (255, 255, 255)),
+        (encoded(Image.new("RGB", (4, 4), (1, 2, 3)), transparency=(1, 2, 3)), (255, 255, 255)),
+        (encoded(flat(0x4040, np.uint16)), (64, 64, 64)),
+        (encoded(flat(0x4040, np.uint16), "TIFF"), (64, 64, 64)),
+        (encoded(flat(0x4040, np.uint16), "PPM"), (64, 64, 64)),
+        (encoded(flat(0.25, np.float32), "TIFF"), (64, 64, 64)),
+        (encoded(Image.new("RGB", (4, 4), (10, 20, 30)), pnginfo=long_text()), (10, 20, 30)),
+        (encoded(Image.new("RGB", (4, 4), (10, 20, 30)), icc_profile=bytes(3_000_000)), (10, 20, 30)),
+    ],
+    ids=range(13),
+)
+def test_an_image_decodes_to_what_a_viewer_shows(content, pixel):
+    assert decode_image(content).getpixel((0, 0)) == pixel
+
+
+@pytest.mark.parametrize("image", [flat(300.0, np.float32), flat(70_000, np.int32)], ids=["float", "integer"])
+def test_an_image_without_a_fixed_white_is_refused_by_name(image):
+    image.save(split_folders(Path("data")) / "val/ant/deep.tif")
+    line = mistake("train", *TINY, "task=imagenet", "model=vit_digits", "batch_size=2", "data.root=data")
+    assert "deep.tif cannot be read" in line
+    assert "no fixed white" in line
+
+
+def test_exif_rotation_is_off_with_one_warning_and_on_by_an_option(capsys):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    content = encoded(picture(0), "JPEG", exif=exif)
+    assert np.array_equal(decode_image(content, rotate=True), np.rot90(decode_image(content), -1))
+    for file in split_folders(Path("data")).glob("*/ant/*"):
+        file.write_bytes(content)
+    words = *TINY, "task=imagenet", "model=vit_digits", "batch_size=6", "trainer.max_steps=2", "data.root=data"
+    run("train", *words, run_dir="off")
+    assert capsys.readouterr().err.count("data.exif_rotation=true") == 1
+    run("train", *words, "data.exif_rotation=true", run_dir="on")
+    assert "EXIF" not in capsys.readouterr().err
+    assert read("on/results.json")["settings"]["data"]["exif_rotation"] is True
+    assert "1 scored" in run("eval", "data.exif_rotation=true", checkpoint="off")
+    assert [record["protocol"].get("exif_rotation") for record in records("off")] == [None, True]

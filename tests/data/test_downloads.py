@@ -1,0 +1,156 @@
+"""Data as it downloads, and the one rule that identifies its classes."""
+
+import io
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.io import savemat
+from timm.data import ImageNetInfo
+
+from robust_attention.data.splits import ImageData
+from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.errors import UserError
+from tests.commands import TINY, cut_short, mistake, run, suites
+from tests.layouts import encoded, labelled_files, picture, split_folders, write_tar
+
+CLASSES = "n01440764", "n01443537", "n01484850"
+DEVKIT_ORDER = CLASSES[2], CLASSES[0], CLASSES[1]
+
+
+@pytest.fixture
+def original():
+    return split_folders(Path("original"), CLASSES, count=3)
+
+
+def contents(root):
+    splits = ImageData(root=str(root)).for_training()
+    return [
+        sorted((images.class_ids[label], images.read(n)) for n, label in enumerate(images.labels)) for images in splits
+    ]
+
+
+def ilsvrc(root, original):
+    """The three files of image-net.org."""
+    by_class = {}
+    for name in CLASSES:
+        images = {f"{name}_{file.name}": file.read_bytes() for file in (original / "train" / name).iterdir()}
+        by_class[f"{name}.tar"] = write_tar("class.tar", images).read_bytes()
+    write_tar(root / "ILSVRC2012_img_train.tar", by_class)
+    val = labelled_files(original / "val")[::-1]
+    flat = {f"ILSVRC2012_val_{n:08}.JPEG": file.read_bytes() for n, (file, _) in enumerate(val, 1)}
+    write_tar(root / "ILSVRC2012_img_val.tar", flat)
+    synsets = np.array(list(enumerate(DEVKIT_ORDER, 1)), [("ILSVRC2012_ID", "O"), ("WNID", "O")])
+    savemat(meta := io.BytesIO(), {"synsets": synsets})
+    truth = "".join(f"{DEVKIT_ORDER.index(name) + 1}\n" for _, name in val)
+    files = {"meta.mat": meta.getvalue(), "ILSVRC2012_validation_ground_truth.txt": truth.encode()}
+    write_tar(root / "ILSVRC2012_devkit_t12.tar.gz", {f"ILSVRC2012_devkit_t12/data/{n}": c for n, c in files.items()})
+    return root
+
+
+def unpack(file, folder):
+    with tarfile.open(file) as archive:
+        archive.extractall(folder, filter="data")
+    file.unlink()
+
+
+def test_ilsvrcs_files_are_read_at_every_stage_of_unpacking(original):
+    root, expected = ilsvrc(Path("ilsvrc"), original), contents(original)
+    assert contents(root) == expected
+    run("prepare", root, "packed")
+    assert contents("packed") == expected
+    for name, folder in (("img_val.tar", "val"), ("img_train.tar", "train"), ("devkit_t12.tar.gz", ".")):
+        unpack(root / f"ILSVRC2012_{name}", root / folder)
+        assert contents(root) == expected
+    unpack(root / f"train/{CLASSES[0]}.tar", root / "train" / CLASSES[0])
+    with pytest.raises(UserError, match="half unpacked"):
+        contents(root)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "message"),
+    [
+        ("devkit_t12.tar.gz", Path.unlink, "has no labels"),
+        ("devkit_t12.tar.gz", cut_short, "damaged or incomplete"),
+        ("img_train.tar", cut_short, "cut short"),
+    ],
+)
+def test_nothing_is_copied_before_a_refusal(original, name, harm, message):
+    harm(ilsvrc(Path("ilsvrc"), original) / f"ILSVRC2012_{name}")
+    assert message in mistake("prepare", "ilsvrc", "packed")
+    assert not Path("packed").exists()
+
+
+def test_tiny_imagenet_is_read_as_it_unpacks(original, capsys):
+    root, lines = Path("download/tiny-imagenet-200"), []
+    for name in CLASSES:
+        shutil.copytree(original / "train" / name, root / "train" / name / "images")
+        (root / "train" / name / f"{name}_boxes.txt").touch()
+    (root / "val/images").mkdir(parents=True)
+    for number, (file, name) in enumerate(labelled_files(original / "val")[::-1]):
+        shutil.copy(file, root / f"val/images/val_{number}.JPEG")
+        lines.append(f"val_{number}.JPEG\t{name}\t0\t0\t63\t63\n")
+    (root / "val/val_annotations.txt").write_text("".join(lines))
+    assert contents(root) == contents(root.parent) == contents(original)
+    assert not capsys.readouterr().err
+
+
+def test_shards_may_mix_image_formats():
+    kinds = {"jpg": "JPEG", "png": "PNG", "JPEG": "JPEG", "webp": "WEBP"}
+    members, expected = {}, []
+    for number, (suffix, kind) in enumerate(kinds.items()):
+        members |= {
+            f"{number}.{suffix}": (image := encoded(picture(number), kind)),
+            f"{number}.cls": b"%d" % (number % 2),
+        }
+        expected.append((str(number % 2), image))
+    for split in ("train", "val"):
+        write_tar(f"shards/{split}-0.tar", members)
+    assert contents("shards") == [sorted(expected)] * 2
+
+
+def thousand_folders(root, folder_name, file_name=lambda number: "image"):
+    """Each image's width tells its class's place in ImageNet's order."""
+    for number in range(1000):
+        (folder := root / folder_name(number)).mkdir(parents=True)
+        (folder / f"{file_name(number)}.png").write_bytes(encoded(picture(0, (number + 1, 1))))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("names", "guessed"),
+    [
+        ([str], True),
+        ([lambda number: f"{number:05}"], True),
+        ([lambda number: str(999 - number), lambda number: f"{imagenet_classes()[number]}_1"], False),
+        ([lambda number, info=ImageNetInfo(): info.index_to_description(number, True).replace(" ", "_")], False),  # noqa: B008
+    ],
+    ids=["numbers", "padded numbers", "ids in the file names", "English"],
+)
+def test_classes_are_identified_and_a_guess_is_marked(names, guessed):
+    images = ImageData(root=str(thousand_folders(Path("val"), *names))).validation()
+    for index in range(0, 1000, 37):
+        assert images.class_ids[images.labels[index]] == imagenet_classes()[images.decode(index).width - 1]
+    assert bool(images.naming.guess) == guessed
+
+
+def test_a_chance_score_on_guessed_labels_is_recorded_with_a_warning(capsys):
+    for split in ("train", "val"):
+        for number in range(1000):
+            Path("data", split, str(number)).mkdir(parents=True)
+            picture(number).save(f"data/{split}/{number}/image.jpg")
+    run(
+        "train",
+        *TINY,
+        "task=imagenet",
+        "model=vit_digits",
+        "batch_size=6",
+        "trainer.max_steps=1",
+        "data.root=data",
+        run_dir="run",
+    )
+    assert "sorted WordNet order" in suites("run")["clean"]["class_guess"]
+    assert "no better than chance" in suites("run")["clean"]["warnings"][0]
+    assert "no better than chance" in capsys.readouterr().err
