@@ -82,7 +82,7 @@ class _QuickLauncher(BasicLauncher):
             config, defaults = composed(tuple(choices))
             ConfigLoaderImpl._apply_overrides_to_config(values, config)
             _describe_job(config, number, overrides)
-            HydraConfig.instance().cfg = config
+            HydraConfig.instance().cfg = config  # type: ignore[assignment]
             try:
                 result = self.task_function(_without_hydra(config))
             finally:

@@ -17,6 +17,7 @@ from tests.commands import TINY, cut_short, mistake, run, suites
 from tests.layouts import encoded, labelled_files, picture, split_folders, write_tar
 
 CLASSES = "n01440764", "n01443537", "n01484850"
+ENGLISH = {number: name.replace(" ", "_") for number, name in enumerate(ImageNetInfo().label_descriptions())}
 DEVKIT_ORDER = CLASSES[2], CLASSES[0], CLASSES[1]
 
 
@@ -125,9 +126,10 @@ def thousand_folders(root, folder_name, file_name=lambda number: "image"):
         ([str], True),
         ([lambda number: f"{number:05}"], True),
         ([lambda number: str(999 - number), lambda number: f"{imagenet_classes()[number]}_1"], False),
-        ([lambda number, info=ImageNetInfo(): info.index_to_description(number, True).replace(" ", "_")], False),  # noqa: B008
+        ([(ENGLISH | {517: "crane2"}).get], False),
+        ([(ENGLISH | {134: "crane_bird"}).get], False),
     ],
-    ids=["numbers", "padded numbers", "ids in the file names", "English"],
+    ids=["numbers", "padded numbers", "ids in the file names", "English on the Hub", "English"],
 )
 def test_classes_are_identified_and_a_guess_is_marked(names, guessed):
     images = ImageData(root=str(thousand_folders(Path("val"), *names))).validation()

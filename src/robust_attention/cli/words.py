@@ -25,7 +25,8 @@ def parse_words(
     if {"-h", "--help"} & set(words):
         print(usage)
         sys.exit(0)
-    command, given = usage.split()[2], {}
+    command = usage.split()[2]
+    given: dict[str, Any] = {}
     bare: list[str] = []
     for word in words:
         key, equals, value = word.partition("=")

@@ -16,6 +16,9 @@ from timm.data import ImageNetInfo
 from robust_attention.data.images import ImageSource, LabelledImages, Naming
 from robust_attention.data.wordnet import WORDNET_ID, imagenet_classes
 
+# A bird and a machine share one name, so a copy must rename one of them.
+_CRANES_ON_THE_HUB = {"crane": "n02012849", "crane2": "n03126707"}
+_CRANES_BY_KIND = {"crane bird": "n02012849", "crane": "n03126707"}
 _GUESS = "The classes are only numbered, from 0 to 999, and are taken as ImageNet's in sorted WordNet order."
 
 
@@ -83,7 +86,8 @@ def _naming(names: Sequence[str], ids_from_files: Callable[[], Mapping[str, str]
         return Naming()
     count = len(imagenet_classes())
     if len(names) == count:
-        english = {name: _english_names().get(_plain(name), "") for name in names}
+        known = _english_names() | (_CRANES_ON_THE_HUB if "crane2" in names else _CRANES_BY_KIND)
+        english = {name: known.get(_plain(name), "") for name in names}
         if set(english.values()) == set(imagenet_classes()):
             return Naming(english)
     if (ids := ids_from_files()).keys() >= set(names):
