@@ -1,5 +1,6 @@
 """The commands. Only this package knows Hydra, and it imports torch late, so that `--help` is instant."""
 
+import gc
 import importlib
 import os
 import re
@@ -31,6 +32,8 @@ def main(command: str | None = None, arguments: Sequence[str] | None = None) -> 
     """`train.py` and `eval.py` give their command; `robust-attention` reads it from its arguments."""
     if is_loading():  # A user's script is being read as a plug-in, in a job that it has started.
         return
+    if arguments is None:
+        gc.set_threshold(100_000)  # Imports and configs make millions of objects; the default collects every 700.
     words = list(sys.argv[1:] if arguments is None else arguments)
     if "LOCAL_RANK" in os.environ:  # torch.distributed.launch and DeepSpeed also pass it as an argument.
         words = [word for word in words if not re.fullmatch(r"--local[-_]rank=\d+", word)]
