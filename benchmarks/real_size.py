@@ -18,7 +18,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.data.images.classes import imagenet_classes
 from robust_attention.robustness.suites.grid import SEVERITIES, STANDARD
 
 TINY = "model=vit_digits model.width=16 model.depth=1 model.heads=1 trainer.accelerator=cpu data.workers=0"
@@ -83,7 +83,7 @@ def report() -> None:
     for number in range(1, 180):
         shutil.copytree("runs/0", f"runs/{number}", copy_function=os.link)
     code = (
-        "from robust_attention.robustness.report.collect import collect\n"
+        "from robust_attention.report.collect import collect\n"
         "print(open('/proc/self/io').read()); collect(['runs']); print(open('/proc/self/io').read())"
     )
     before, after = map(int, re.findall(r"rchar: (\d+)", python(code)))

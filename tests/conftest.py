@@ -9,8 +9,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from robust_attention import plugin_helpers
 from robust_attention.attention import registry
+from robust_attention.core import plugin_helpers
 from robust_attention.robustness.suites import base
 from tests.commands import REHEARSAL, SAMPLES, TINY, run
 

@@ -14,10 +14,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from robust_attention.placement import MEETING_FILE, Placement
+from robust_attention.distributed.env import RENDEZVOUS_FILE, DistributedEnv
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["robust_attention.cli.planning", "sklearn.datasets", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["robust_attention.jobs.planning", "sklearn.datasets", "torch._dynamo"])
 
 
 class Blow(NamedTuple):
@@ -35,8 +35,8 @@ class Ended(NamedTuple):
 
 
 def _arm(blow):
-    from robust_attention.training import checkpointing
-    from robust_attention.training.classification import Classification
+    from robust_attention.tasks.classification import Classification
+    from robust_attention.training.callbacks import checkpointing
 
     def strike():
         if blow.signal is None:
@@ -98,8 +98,14 @@ def launch(command, *words, ranks=1, blow=None, variables=None, **keys):
     with tempfile.TemporaryDirectory() as folder:
         processes, output = [], Path(folder) / "output"
         for rank in range(ranks):
-            own = variables(rank) if variables else Placement(rank, rank, ranks, 1, "").variables() if ranks > 1 else {}
-            environment = os.environ | own | {MEETING_FILE: f"{folder}/meeting", "GLOO_SOCKET_IFNAME": "lo"}
+            own = (
+                variables(rank)
+                if variables
+                else DistributedEnv(rank, rank, ranks, 1, "").variables()
+                if ranks > 1
+                else {}
+            )
+            environment = os.environ | own | {RENDEZVOUS_FILE: f"{folder}/meeting", "GLOO_SOCKET_IFNAME": "lo"}
             own_blow = blow if blow and blow.rank in (None, rank) else None
             processes.append(
                 _CONTEXT.Process(target=_rank, args=(command, words, environment, Path.cwd(), output, own_blow))

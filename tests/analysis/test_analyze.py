@@ -5,13 +5,13 @@ import pytest
 import timm
 import torch
 
+from robust_attention.analysis.analyzed_model import load_specimen
 from robust_attention.analysis.diagnosis import analyze
 from robust_attention.analysis.mechanisms import collapse
 from robust_attention.analysis.recording import recording
 from robust_attention.analysis.samples import Samples
-from robust_attention.analysis.specimens import load_specimen
 from robust_attention.models import VisionTransformer
-from robust_attention.models.vit import ViTShape
+from robust_attention.models.vit import ViTConfig
 from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, WHOLE_RECIPE, curves, mistake, read, run, stored
 from tests.layouts import class_folders, corpus, picture, scene_folders
 
@@ -75,7 +75,7 @@ def test_the_other_tasks_are_analysed_on_their_own_data(task):
 @pytest.mark.parametrize("variant", ["softmax", "elliptical", "fourier", "rpc", "scaled"])
 def test_the_recorded_weights_give_the_layers_output(variant):
     network = VisionTransformer(
-        ViTShape(image_size=32, patch_size=8, width=12, depth=2, init="torch"), 2, {"name": variant}
+        ViTConfig(image_size=32, patch_size=8, width=12, depth=2, init="torch"), 2, {"name": variant}
     )
     images = torch.randn(1, 3, 32, 32)
     for name, weight in network.named_parameters():
@@ -122,11 +122,11 @@ def bert():
 def test_a_hugging_face_text_encoder_is_seen_as_it_computes(bert):
     text = corpus(Path("text")) / "wiki.test.tokens"
     assert analysed(bert, data=text, tokens=24)["layers"][1]["tokens"] == 24
-    specimen = load_specimen(bert)
-    inputs = specimen.encode("w1 w2 the")
-    first, last = specimen.layers(specimen.network, inputs)
-    torch.testing.assert_close(last.tokens, specimen.network(**inputs).last_hidden_state)
-    keys = specimen.network.encoder.layer[1].attention.self.key(first.tokens)
+    analyzed = load_specimen(bert)
+    inputs = analyzed.encode("w1 w2 the")
+    first, last = analyzed.layers(analyzed.network, inputs)
+    torch.testing.assert_close(last.tokens, analyzed.network(**inputs).last_hidden_state)
+    keys = analyzed.network.encoder.layer[1].attention.self.key(first.tokens)
     torch.testing.assert_close(last.k.transpose(1, 2).flatten(2), keys)
 
     assert "need more than 8 tokens" in mistake("analyze", bert, data=text, tokens=8)

@@ -11,12 +11,12 @@ from robust_attention import load_model, register
 from robust_attention.attention import Attended, AttentionPlan, Variant, registry, variant_names
 from robust_attention.errors import UserError
 from robust_attention.models import VisionTransformer
-from robust_attention.models.vit import ViTShape
+from robust_attention.models.vit import ViTConfig
 from robust_attention.ops import softmax_attention
 from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, mistake, read, run, suites
 from tests.layouts import corpus, scene_folders
 
-SHAPE = ViTShape(image_size=16, patch_size=8, width=16, depth=3, heads=2)
+SHAPE = ViTConfig(image_size=16, patch_size=8, width=16, depth=3, heads=2)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 from robust_attention.benchmarks import commands, operators, published
 from robust_attention.benchmarks.suite import setting_here
 from robust_attention.benchmarks.targets import ratios
-from robust_attention.benchmarks.timing import Rival, compare, repeated
+from robust_attention.benchmarks.timing import Implementation, compare, repeated
 from robust_attention.cli import main
 from tests.commands import mistake, read, run
 
@@ -40,22 +40,22 @@ def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
     assert "give a new file" in mistake("bench", out="bench.json")
 
 
-def test_a_rival_that_disagrees_is_not_timed(monkeypatch):
+def test_an_implementation_that_disagrees_is_not_timed(monkeypatch):
     monkeypatch.setattr(published, "ITERATIONS", 1)
     assert "'the loop as published' is" in mistake("bench", "operator", *QUICK)
     assert "no images in absent" in mistake("bench", "operator", images="absent")
     assert "choose from operator" in mistake("bench", "kernel")
 
 
-def test_rivals_take_turns_and_one_without_memory_keeps_its_row():
+def test_implementations_take_turns_and_one_without_memory_keeps_its_row():
     order = []
 
     def exhausted():
         raise torch.OutOfMemoryError
 
     with setting_here("small") as (_, setting):
-        rivals = {name: lambda name=name: Rival(lambda: order.append(name) or 1.0) for name in "ab"}
-        rows = compare(rivals | {"c": exhausted}, setting)
+        implementations = {name: lambda name=name: Implementation(lambda: order.append(name) or 1.0) for name in "ab"}
+        rows = compare(implementations | {"c": exhausted}, setting)
     assert ("".join(order), rows[2].not_run) == ("ab" * 5, "out of memory")
 
 
@@ -69,7 +69,7 @@ def test_peak_memory_is_the_most_held_at_once():
         assert compare({"work": lambda: repeated(work, setting)}, setting)[0].peak_mib == pytest.approx(3, abs=0.01)
 
 
-def test_a_ratio_is_the_rivals_time_over_ours():
+def test_a_ratio_is_the_baselines_time_over_ours():
     medians = {"rpc": 2.0, "symmetric": 1.0, "RPC in the published style": 14.0}
     rows = [{"name": name, "seconds": [median], "median": median} for name, median in medians.items()]
     found = ratios({"device": "cuda", "size": "full", "comparisons": [{"key": "step/images", "rows": rows}]})

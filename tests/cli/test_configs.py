@@ -6,12 +6,12 @@ from omegaconf import OmegaConf
 
 from robust_attention.attention import AttentionPlan
 from robust_attention.cli.composing import CONF, group_choices, read_config
-from robust_attention.cli.suites import suite_options
-from robust_attention.cli.tasks import task_named
-from robust_attention.data.augmentation import Augmentation
-from robust_attention.models.vit import ViTShape
+from robust_attention.core.settings import canonical
+from robust_attention.data.images.transforms import Augmentation
+from robust_attention.jobs.suites import suite_options
+from robust_attention.models.vit import ViTConfig
 from robust_attention.robustness.suites import suite_class, suite_names
-from robust_attention.settings import canonical
+from robust_attention.tasks.base import task_named
 from robust_attention.training.optimiser import OptimiserOptions
 
 
@@ -43,7 +43,7 @@ def test_every_shipped_config_makes_a_recipe(choice):
 def test_imagenet_defaults_to_the_whole_deit_recipe():
     config = compose("task=imagenet")
     recipe = build_recipe(config)
-    defaults = ViTShape(), Augmentation(), OptimiserOptions()
+    defaults = ViTConfig(), Augmentation(), OptimiserOptions()
     for found, expected in zip((recipe.shape, recipe.augmentation, recipe.optimiser), defaults, strict=True):
         assert canonical(asdict(found)) == canonical(asdict(expected))
     assert (config["batch_size"], config["trainer"]["max_epochs"], recipe.optimiser.peak_rate(1024)) == (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention import gpus
+from robust_attention.core import hardware
 from tests.commands import mistake, read, run
 
 
@@ -45,4 +45,4 @@ def test_under_torchrun_it_checks_gloo():
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
-    assert gpus.compiler_problem() == "Triton needs a C compiler, and there is none; install gcc, or set CC"
+    assert hardware.compiler_problem() == "Triton needs a C compiler, and there is none; install gcc, or set CC"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from robust_attention import load_model
-from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.data.images.classes import imagenet_classes
 from tests import layouts
 from tests.commands import CHECKOUT, TINY, read, run, run_process, suites
 
@@ -72,7 +72,7 @@ def test_the_published_language_model_steps_with_the_whole_vocabulary(tmp_path):
     short = "batch_size=2", "trainer.max_steps=2", "trainer.accelerator=cpu"
     printed = run("train", "task=wikitext103", f"data.root={tmp_path}", *short, run_dir="run")
     assert "a vocabulary of 267,735, cut at [20000, 40000, 200000]" in printed
-    assert "back end: reference" in printed
+    assert "backend: reference" in printed
     assert "32-true" in printed
     assert 1e4 < suites("run")["clean"]["metrics"]["perplexity"] < 1e10
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention.cli.slurm import scheduler
-from robust_attention.training.classification import Classification
+from robust_attention.launch.slurm import scheduler
+from robust_attention.tasks.classification import Classification
 from tests.commands import CHECKOUT, TINY, mistake, read, run
 
 SHORT = *TINY, "trainer.max_steps=1", "suites.clean.samples=8"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
-from robust_attention.data.decoding import decode_image
+from robust_attention.data.images.decoding import decode_image
 from tests.commands import TINY, mistake, read, records, run
 from tests.layouts import encoded, picture, split_folders
 

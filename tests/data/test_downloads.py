@@ -10,8 +10,8 @@ import pytest
 from scipy.io import savemat
 from timm.data import ImageNetInfo
 
-from robust_attention.data.splits import ImageData
-from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.data.images.classes import imagenet_classes
+from robust_attention.data.images.splits import ImageData
 from robust_attention.errors import UserError
 from tests.commands import TINY, cut_short, mistake, run, suites
 from tests.layouts import encoded, labelled_files, picture, split_folders, write_tar

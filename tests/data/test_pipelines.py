@@ -11,12 +11,12 @@ from timm.data import auto_augment
 from timm.data.random_erasing import RandomErasing
 from torchvision.transforms.functional import pil_to_tensor
 
-from robust_attention.data.augmentation import Augmentation
-from robust_attention.data.batch_operations import Programme, erase
-from robust_attention.data.draws import Dice, Operation
-from robust_attention.data.folders import read_class_folders
-from robust_attention.data.pipelines import PIPELINES, Pipeline
-from robust_attention.data.seeding import seed_cpu
+from robust_attention.data.images.batch_operations import BatchedOps, erase
+from robust_attention.data.images.draws import AugmentSampler, Operation
+from robust_attention.data.images.folders import read_class_folders
+from robust_attention.data.images.pipelines import PIPELINES, Pipeline
+from robust_attention.data.images.transforms import Augmentation
+from robust_attention.data.sampling import seed_cpu
 from robust_attention.errors import UserError
 from tests.commands import TINY, mistake, read, run
 from tests.layouts import class_folders, picture
@@ -47,8 +47,8 @@ def test_each_image_takes_timms_operation_at_its_own_level(name, device):
     arguments = [() if level is None else (level,) for level in levels]
     images = [grainy(seed) for seed in range(len(levels) + 1)]
     pixels = torch.stack([pil_to_tensor(image) for image in images]).to(device)
-    programme = Programme.of([*([Operation(name, *own)] for own in arguments), []])
-    found = programme.run(pixels, torch.tensor(FILL, dtype=torch.uint8, device=device).view(3, 1, 1)).cpu()
+    batched_ops = BatchedOps.of([*([Operation(name, *own)] for own in arguments), []])
+    found = batched_ops.run(pixels, torch.tensor(FILL, dtype=torch.uint8, device=device).view(3, 1, 1)).cpu()
     for image, own, result in zip(images, arguments, found, strict=False):
         expected = getattr(auto_augment, name)(image, *own, fillcolor=FILL, resample=Image.Resampling.BICUBIC)
         assert (result.float() - pil_to_tensor(expected)).abs().mean() <= allowed
@@ -61,12 +61,12 @@ def test_those_are_all_of_timms_operations(policy):
 
 
 def test_erasing_takes_timms_boxes_and_fills_them_with_unit_noise():
-    dice, noise = Dice(Augmentation(erasing=0.7), 32), []
+    sampler, noise = AugmentSampler(Augmentation(erasing=0.7), 32), []
     for seed in range(40):
         random.seed(seed)
         expected = RandomErasing(0.7, mode="pixel", device="cpu")(torch.zeros(3, 32, 32))
         random.seed(seed)
-        (found,) = erase(torch.zeros(1, 3, 32, 32), torch.tensor([dice.erased()]))
+        (found,) = erase(torch.zeros(1, 3, 32, 32), torch.tensor([sampler.erased()]))
         assert torch.equal(found != 0, expected != 0)
         noise.append(found[found != 0])
     assert torch.cat(noise).std().item() == pytest.approx(1, abs=0.05)
@@ -124,7 +124,7 @@ def test_pillow_decodes_a_batch_that_torchvision_refuses(odd_files, monkeypatch,
     images, draws, said = read_class_folders(odd_files), [(index, index) for index in range(8)], []
     expected = batch_of(device, "gpu", images, Augmentation(rand_augment=None), draws)[0].float()
     monkeypatch.setattr("torchvision.io.decode_jpeg", refuse)
-    monkeypatch.setattr("robust_attention.data.pipelines.log.warning", lambda *words: said.append(words[1]))
+    monkeypatch.setattr("robust_attention.data.images.pipelines.log.warning", lambda *words: said.append(words[1]))
     assert (batch_of(device, "gpu", images, Augmentation(rand_augment=None), draws)[0] - expected).abs().mean() < 2
     assert said == ["refused"]
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from robust_attention.cli import main
-from robust_attention.data import packing
-from robust_attention.data.splits import ImageData
+from robust_attention.data.images import packing
+from robust_attention.data.images.splits import ImageData
 from tests.commands import TINY, cut_short, mistake, read, run, stored
 from tests.layouts import split_folders
 

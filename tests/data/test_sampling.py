@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from robust_attention.data.augmentation import Augmentation, AugmentedImages
-from robust_attention.data.folders import read_class_folders
-from robust_attention.data.sampler import EpochOrder, RankSampler
+from robust_attention.data.images.folders import read_class_folders
+from robust_attention.data.images.transforms import Augmentation, AugmentedImages
+from robust_attention.data.sampling import EpochOrder, RankSampler
 from tests.layouts import class_folders
 
 

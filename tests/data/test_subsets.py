@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from robust_attention.data.splits import ImageData
-from robust_attention.data.subsets import fixed_order
-from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.data.images.classes import imagenet_classes
+from robust_attention.data.images.splits import ImageData
+from robust_attention.data.sampling import fixed_order
 from robust_attention.errors import UserError
 
 

@@ -9,15 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from robust_attention import limits
+from robust_attention.core import limits
+from robust_attention.core.text import UNKNOWN, Vocabulary, Windows, tokenise
 from robust_attention.data import tokens
 from robust_attention.data.corpus import Corpus
 from robust_attention.data.tokens import encode, encode_for_training
 from robust_attention.data.wikitext import why_not_comparable
-from robust_attention.data.word_swap import swap_words
 from robust_attention.errors import UserError
-from robust_attention.vocabulary import UNKNOWN, Vocabulary, tokenise
-from robust_attention.windows import Windows
+from robust_attention.robustness.suites.perplexity import swap_words
 
 TEXT = " \n = Café b = \n b b Café\n"
 WORDS = ["<eos>", "=", "Café", "b", "=", "<eos>", "b", "b", "Café", "<eos>"]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from robust_attention.distributed.env import usable_cores
 from robust_attention.files import write_json
-from robust_attention.placement import usable_cores
 
 CHECKOUT = Path(__file__).parents[2]
 _SECONDS_FOR_A_COMMAND = 900

@@ -41,7 +41,7 @@ def test_it_trains_stops_resumes_and_is_scored(monkeypatch, capsys):
     printed = run("train", *overrides, "suite=fgsm", run_dir="run")
     assert f"from step {STEPS // 2 + 1}" in printed
     assert "bf16-mixed" in printed
-    assert "RPC back end: triton" in printed
+    assert "RPC backend: triton" in printed
     assert "kernel" not in capsys.readouterr().err
     history, scores = stored("run")["progress"]["history"], suites("run")
     assert scores["fgsm"]["cells"]["attacked"]["top1"] <= scores["fgsm"]["cells"]["clean"]["top1"]
@@ -74,6 +74,6 @@ def test_with_a_fault_in_the_kernel_it_warns_and_finishes_on_the_reference(monke
     monkeypatch.setenv("ROBUST_ATTENTION_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(rpc_launch, "backward", faulty_backward)
     overrides = photographs(256), "compile=false", "batch_size=32", "data.workers=2", "trainer.max_steps=2"
-    assert "RPC back end: reference" in run("train", *main_job(*overrides), run_dir="run")
+    assert "RPC backend: reference" in run("train", *main_job(*overrides), run_dir="run")
     assert "warning: The RPC kernel (bfloat16, 197 tokens of width 64) gives wrong results" in capsys.readouterr().err
     assert read("run/status.json")["state"] == "finished"

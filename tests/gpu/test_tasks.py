@@ -23,7 +23,7 @@ def test_the_language_model_trains_with_the_whole_vocabulary(tmp_path):
         (tmp_path / f"{split}.txt").write_text(" ".join(kept))
     size = sized(["data.workers=2"], ["model.context=8", "model.cutoffs=[10,20]"])
     printed = run("train", "task=wikitext103", f"data.root={tmp_path}", *SHORT, *size, *on_the_kernel(), run_dir="run")
-    assert "RPC back end: triton" in printed
+    assert "RPC backend: triton" in printed
     assert "bf16-mixed" in printed
     assert training_loss("run") > 3
     assert 10 < suites("run")["clean"]["metrics"]["perplexity"] < 1e10
@@ -34,7 +34,7 @@ def test_segmenter_trains_and_is_attacked():
     data = f"data.root={scene_folders(Path('ade'), (32, 2))}"
     size = sized(["data.workers=2"], ["model.image_size=32", "attention.backend=reference"])
     printed = run("train", "task=ade20k", data, *SHORT, *size, "suite=fgsm", run_dir="run")
-    assert ("RPC back end: triton" in printed) != REHEARSAL
+    assert ("RPC backend: triton" in printed) != REHEARSAL
     assert training_loss("run") == pytest.approx(math.log(150), rel=0.3)
     assert suites("run").keys() == {"clean", "fgsm"}
 

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from robust_attention.models.adaptive_softmax import AdaptiveSoftmax
-from robust_attention.models.decoder import Decoder, DecoderShape
+from robust_attention.models.decoder import Decoder, DecoderConfig
 
-SHAPE = DecoderShape(context=12, width=32, depth=2, heads=2, mlp_ratio=2, cutoffs=[5, 12, 500])
+SHAPE = DecoderConfig(context=12, width=32, depth=2, heads=2, mlp_ratio=2, cutoffs=[5, 12, 500])
 RPC = {"name": "rpc", "layers": "all", "iterations": 2, "lam": 0.3, "threshold": "pcp"}
 EVERY_ATTENTION = pytest.mark.parametrize(
     "attention",
@@ -63,6 +63,6 @@ def test_the_adaptive_softmax_is_a_distribution_and_its_losses_agree(cutoffs):
 
 def test_the_small_model_has_the_published_size():
     with torch.device("meta"):
-        model = Decoder(DecoderShape(), 267_735, {"name": "softmax"})
+        model = Decoder(DecoderConfig(), 267_735, {"name": "softmax"})
     block = 4 * 128 * 128 + 2 * 128 * 2048 + 2048 + 128 + 4 * 128
     assert sum(weight.numel() for weight in model.parameters()) == (267_735 + 3) * 129 + 16 * block

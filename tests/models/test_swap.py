@@ -8,7 +8,7 @@ from robust_attention import swap_attention
 from robust_attention.attention import variant_names
 from robust_attention.errors import UserError
 from robust_attention.models import VisionTransformer
-from robust_attention.models.vit import ViTShape
+from robust_attention.models.vit import ViTConfig
 
 IMAGES = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -51,7 +51,7 @@ def test_a_swapped_model_equals_ours_and_trains(name):
     model = create()
     swap_attention(model, name)
     ours = VisionTransformer(
-        ViTShape(image_size=32, patch_size=8, width=24, depth=3, heads=2),
+        ViTConfig(image_size=32, patch_size=8, width=24, depth=3, heads=2),
         4,
         {"name": name, "share_qk": name == "symmetric"},
     )

@@ -9,12 +9,12 @@ from robust_attention import load_model
 from robust_attention.errors import UserError
 from robust_attention.models import ImageClassifier, Preprocessing, Segmenter, VisionTransformer
 from robust_attention.models.pretrained import load_timm_vit
-from robust_attention.models.segmenter import SegmenterShape
+from robust_attention.models.segmenter import SegmenterConfig
 from robust_attention.models.transfer import transfer_model, transfer_weights
 from tests.commands import TINY, TINY_SEGMENTER, mistake, read, run
 from tests.layouts import scene_folders
 
-SHAPE = SegmenterShape(image_size=16, patch_size=8, width=16, depth=2, heads=2, init="torch")
+SHAPE = SegmenterConfig(image_size=16, patch_size=8, width=16, depth=2, heads=2, init="torch")
 SMALL_TIMM = {"embed_dim": 16, "depth": 2, "num_heads": 1}
 
 

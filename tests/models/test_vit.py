@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from robust_attention.cli.composing import read_config
 from robust_attention.models import VisionTransformer
-from robust_attention.models.vit import ViTShape
+from robust_attention.models.vit import ViTConfig
 from tests.commands import CHECKOUT
 
 
@@ -14,7 +14,7 @@ def test_each_size_has_timms_parameters(size):
     options = read_config("model/deit_tiny.yaml") | read_config(f"model/deit_{size}.yaml")
     options.pop("defaults", None)
     with torch.device("meta"):
-        ours = VisionTransformer(ViTShape(**options), 1000, {"name": "softmax"})
+        ours = VisionTransformer(ViTConfig(**options), 1000, {"name": "softmax"})
     theirs = timm.create_model(f"deit_{size}_patch16_224", device="meta")
     assert {k: v.shape for k, v in ours.state_dict().items()} == {k: v.shape for k, v in theirs.state_dict().items()}
     assert ours.shape.heads == theirs.blocks[0].attn.num_heads
@@ -23,7 +23,7 @@ def test_each_size_has_timms_parameters(size):
 @pytest.mark.parametrize("training", [False, True])
 def test_with_softmax_it_equals_timms_model(training):
     theirs = timm.create_model("deit_tiny_patch16_224", drop_path_rate=0.1).train(training)
-    ours = VisionTransformer(ViTShape(), 1000, {"name": "softmax"}).train(training)
+    ours = VisionTransformer(ViTConfig(), 1000, {"name": "softmax"}).train(training)
     ours.load_state_dict(theirs.state_dict())
     images, logits = torch.randn(4, 3, 224, 224), []
     for model in (ours, theirs):
@@ -35,7 +35,7 @@ def test_with_softmax_it_equals_timms_model(training):
 
 def test_it_gives_the_authors_logits():
     golden = load_file(CHECKOUT / "tests/golden/rpc_symvit.safetensors")
-    model = VisionTransformer(ViTShape(image_size=32, patch_size=8, width=48, depth=2, heads=3), 10, {"name": "rpc"})
+    model = VisionTransformer(ViTConfig(image_size=32, patch_size=8, width=48, depth=2, heads=3), 10, {"name": "rpc"})
     model.load_state_dict({name[6:]: tensor for name, tensor in golden.items() if name.startswith("model.")})
     torch.testing.assert_close(model.eval()(golden["input"]), golden["logits"])
 
@@ -43,5 +43,5 @@ def test_it_gives_the_authors_logits():
 @pytest.mark.parametrize(("init", "key_std"), [("timm", 0.28), ("torch", 0.58)])
 def test_the_initialisation_sets_the_scale_of_the_keys(init, key_std):
     torch.manual_seed(0)
-    layer = VisionTransformer(ViTShape(depth=1, init=init), 10, {"name": "rpc"}).blocks[0].attn
+    layer = VisionTransformer(ViTConfig(depth=1, init=init), 10, {"name": "rpc"}).blocks[0].attn
     assert layer.qkv(torch.randn(500, 192)).std().item() == pytest.approx(key_std, abs=0.01)

@@ -59,8 +59,8 @@ def errors_and_allowances(inputs, **options):
     fused = with_gradients(kernel, *inputs, **options)
     eps = torch.finfo(inputs[0].dtype).eps
     found = {}
-    for name, truth, rival, ours in zip(("out", "grad_k", "grad_v"), exact, plain, fused, strict=True):
-        allowed = 2 * (rival - truth).norm().item() + 4 * eps * max(truth.norm().item(), 1)
+    for name, truth, baseline, ours in zip(("out", "grad_k", "grad_v"), exact, plain, fused, strict=True):
+        allowed = 2 * (baseline - truth).norm().item() + 4 * eps * max(truth.norm().item(), 1)
         if name == "grad_k" and truth.shape[2] == 1:
             allowed = max(allowed, 1e-4)  # The exact gradient is zero, by cancellation.
         found[name] = (ours - truth).norm().item(), allowed

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from robust_attention.core.hardware import PRECISIONS, allowing_tf32
 from robust_attention.ops import fourier_launch, rpc_launch
 from robust_attention.ops.calls import KernelCall
 from robust_attention.ops.comparison import kernel_errors, tolerance
-from robust_attention.precision import PRECISIONS, allowing_tf32
 
 pytest.importorskip("triton")
 

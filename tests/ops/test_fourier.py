@@ -110,8 +110,8 @@ def test_the_kernel_keeps_the_accuracy_rule(shape, dtype, std, causal, padded, e
     exact = with_gradients(fourier_attention, *(x.double() for x in inputs), **options)
     plain = with_gradients(fourier_attention, *inputs, backend="reference", **options)
     fused = with_gradients(fourier_attention, *inputs, backend="triton", **options)
-    for name, truth, rival, ours in zip(("out", "q", "k", "v", "r"), exact, plain, fused, strict=True):
-        allowed = 2 * (rival - truth).norm() + 4 * torch.finfo(dtype).eps * max(truth.norm(), 1)
+    for name, truth, baseline, ours in zip(("out", "q", "k", "v", "r"), exact, plain, fused, strict=True):
+        allowed = 2 * (baseline - truth).norm() + 4 * torch.finfo(dtype).eps * max(truth.norm(), 1)
         assert (ours - truth).norm() <= allowed, name
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from robust_attention.models import VisionTransformer
-from robust_attention.models.vit import ViTShape
+from robust_attention.models.vit import ViTConfig
 from robust_attention.ops import rpc_attention_with_shrinkage, rpc_fused, rpc_threshold
 from robust_attention.ops.schedules import Schedule, Tiles, forced
 from tests.ops.accuracy import assert_accurate, draw, kernel, reference, with_gradients
@@ -92,7 +92,7 @@ def test_the_operator_is_registered_correctly():
 
 def _small_model(backend):
     torch.manual_seed(0)
-    shape = ViTShape(image_size=16, patch_size=8, width=32, depth=2, heads=2, drop_path=0, init="torch")
+    shape = ViTConfig(image_size=16, patch_size=8, width=32, depth=2, heads=2, drop_path=0, init="torch")
     attention = {"name": "rpc", "iterations": 2, "lam": 0.5, "backend": backend}
     return VisionTransformer(shape, 3, attention).to(DEVICE)
 

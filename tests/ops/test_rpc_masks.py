@@ -1,4 +1,4 @@
-"""Causal masks, padding and dropout, on both back ends."""
+"""Causal masks, padding and dropout, on both backends."""
 
 import pytest
 import torch

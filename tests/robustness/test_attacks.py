@@ -6,20 +6,19 @@ import torch
 from torch import nn
 
 from robust_attention import load_model
-from robust_attention.cli.suites import build_suites
-from robust_attention.data.splits import ImageData
+from robust_attention.core.runs import RunFolder
+from robust_attention.data.images.splits import ImageData
+from robust_attention.distributed.collectives import Ranks
+from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier
-from robust_attention.robustness.attacks import gradient, libraries
-from robust_attention.robustness.attacks.runner import NORMS, AttackRunner
-from robust_attention.robustness.attacks.target import Target
-from robust_attention.robustness.candidate import Candidate
-from robust_attention.robustness.evaluation import Evaluation
+from robust_attention.robustness.attacks import libraries, runner
+from robust_attention.robustness.attacks.runner import NORMS, AttackRunner, Target
+from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.evaluator import Evaluator
 from robust_attention.robustness.image_cells import MaskedClassifier
-from robust_attention.robustness.ranks import Ranks
-from robust_attention.robustness.records import ScoreBook
-from robust_attention.robustness.scorer import Scorer
+from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.subject import Subject
-from robust_attention.runs import RunFolder
+from robust_attention.robustness.trials import EvalContext
 from tests.commands import TINY, mistake, records, run, suites
 
 QUICK = {
@@ -56,14 +55,14 @@ def attack(subject, name, images, labels, first=0, **options):
 def test_fgsm_and_pgd_agree_with_foolbox(subject, batch):
     theirs, target = foolbox.PyTorchModel(subject.model, (0, 1), "cpu"), Target(subject.model, *batch, [])
     pairs = [
-        (gradient.fgsm(target, 4 / 255), foolbox.attacks.FGSM()),
+        (runner.fgsm(target, 4 / 255), foolbox.attacks.FGSM()),
         (
-            gradient.pgd(target, 4 / 255, steps=10, step_size=0.15, random_start=False),
+            runner.pgd(target, 4 / 255, steps=10, step_size=0.15, random_start=False),
             foolbox.attacks.LinfPGD(rel_stepsize=0.15, steps=10, random_start=False),
         ),
     ]
-    for ours, rival in pairs:
-        expected = rival(theirs, *batch, epsilons=4 / 255)[1]
+    for ours, baseline in pairs:
+        expected = baseline(theirs, *batch, epsilons=4 / 255)[1]
         # A gradient within rounding of zero may take either sign.
         assert ((ours - expected).abs() < 1e-6).float().mean() > 0.999
         assert torch.equal(subject.model(ours).argmax(1), subject.model(expected).argmax(1))
@@ -126,7 +125,7 @@ def test_the_normalised_protocol_is_weaker_unclipped_and_ignores_the_labels(subj
 
 
 def test_an_attack_that_leaves_its_budget_is_stopped(subject, batch):
-    cheat = AttackRunner(perturb=lambda target, eps: gradient.noise(target, 2 * eps), norm="Linf", budget=0.1, seed=0)
+    cheat = AttackRunner(perturb=lambda target, eps: runner.noise(target, 2 * eps), norm="Linf", budget=0.1, seed=0)
     with pytest.raises(RuntimeError, match="budget"):
         cheat(subject.model, *batch, list(range(32)))
 
@@ -193,12 +192,12 @@ class Altered(nn.Module):
 
 
 def warnings_of(trained_run, tmp_path, alter, names, **options):
-    honest = Candidate.load(str(trained_run))
+    honest = LoadedCheckpoint.load(str(trained_run))
     model = ImageClassifier(Altered(honest.model.network, alter), honest.model.classes, honest.model.preprocessing)
     chosen = build_suites(names, "digits", QUICK, {name: {"eps": "32/255", "samples": 60} for name in names}, options)
     trials = [trial for suite in chosen for trial in suite.trials(Subject(model, ImageData(source="digits")))]
-    candidate, book = Candidate(model, None, honest.weights, honest.run, {}), ScoreBook(RunFolder(tmp_path))
-    shown = Evaluation(candidate, book, Scorer(Ranks(torch.device("cpu")))).run(trials)
+    loaded, store = LoadedCheckpoint(model, None, honest.weights, honest.run, {}), ResultStore(RunFolder(tmp_path))
+    shown = Evaluator(loaded, store, EvalContext(Ranks(torch.device("cpu")))).run(trials)
     warnings = suites(tmp_path)["pgd"]["warnings"]
     assert [one["warnings"] for one in shown if one["suite"] == "pgd"] == [warnings]
     return " ".join(warnings)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from robust_attention.robustness.attacks.square import square
-from robust_attention.robustness.attacks.target import Target
-from robust_attention.robustness.hidden_gradients import survivors
+from robust_attention.robustness.attacks.black_box import square
+from robust_attention.robustness.attacks.comparison import survivors
+from robust_attention.robustness.attacks.runner import Target
 from robust_attention.robustness.image_cells import _judge
 from robust_attention.robustness.metrics import detection_metrics
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from robust_attention import load_model
-from robust_attention.training.language import LanguageModelling
+from robust_attention.tasks.language import LanguageModelling
 from tests.commands import TINY_LM, mistake, read, records, run, run_process, suites
 from tests.layouts import corpus
 

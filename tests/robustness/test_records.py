@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.cli.suites import build_suites
-from robust_attention.data.splits import ImageData
+from robust_attention.core.runs import RunFolder
+from robust_attention.data.images.splits import ImageData
+from robust_attention.distributed.collectives import Ranks
+from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier, Preprocessing
 from robust_attention.ops import rpc_attention
-from robust_attention.robustness.candidate import Candidate
+from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.cost import model_cost
-from robust_attention.robustness.evaluation import Evaluation
-from robust_attention.robustness.ranks import Ranks
-from robust_attention.robustness.records import ScoreBook
-from robust_attention.robustness.scorer import Scorer
+from robust_attention.robustness.evaluator import Evaluator
+from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.subject import Subject
-from robust_attention.runs import RunFolder
+from robust_attention.robustness.trials import EvalContext
 from tests.commands import TINY, command_line, mistake, read, records, run, run_process, suites
 from tests.layouts import picture, split_folders
 
@@ -115,9 +115,9 @@ def test_evaluations_at_the_same_time_lose_nothing(trained_run, tmp_path):
     names = ["clean", "noise", "fgsm", "patch_corruption"]
     jobs = []
     for suite in build_suites(names, "digits", {name: {"samples": 8} for name in names}):
-        candidate = Candidate.load(str(trained_run))
-        evaluation = Evaluation(candidate, ScoreBook(RunFolder(tmp_path)), Scorer(Ranks(torch.device("cpu"))))
-        jobs.append((evaluation, suite.trials(Subject(candidate.model, ImageData(source="digits"))) * 5))
+        loaded = LoadedCheckpoint.load(str(trained_run))
+        evaluation = Evaluator(loaded, ResultStore(RunFolder(tmp_path)), EvalContext(Ranks(torch.device("cpu"))))
+        jobs.append((evaluation, suite.trials(Subject(loaded.model, ImageData(source="digits"))) * 5))
     with ThreadPoolExecutor(len(jobs)) as pool:
         list(pool.map(lambda job: job[0].run(job[1]), jobs))
     assert suites(tmp_path).keys() == {*names, "worst_case"}

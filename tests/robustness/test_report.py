@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 from robust_attention.files import write_json
-from robust_attention.robustness.report.intervals import difference_of, mean_of
+from robust_attention.report.comparison import difference_of, mean_of
 from tests.commands import TINY, mistake, read, run
 
 AWKWARD = "=1+1 <b>a&b_c #%$^~{}[x]|é漢"

@@ -16,11 +16,10 @@ from mmseg.evaluation import IoUMetric
 from mmseg.registry import MODELS
 from mmseg.utils import register_all_modules
 
-from robust_attention.data.ade20k import SceneData
-from robust_attention.data.scene_crops import AugmentedScenes, SceneAugmentation, WholeScenes
-from robust_attention.data.seeding import seed_cpu
-from robust_attention.models.segmentation_model import SegmentationModel, WindowPreprocessing, slide
-from robust_attention.models.segmenter import Segmenter, SegmenterShape
+from robust_attention.data.sampling import seed_cpu
+from robust_attention.data.segmentation.ade20k import SegmentationData
+from robust_attention.data.segmentation.transforms import AugmentedCrops, SegmentationAugmentation, WholeImages
+from robust_attention.models.segmenter import SegmentationModel, Segmenter, SegmenterConfig, WindowPreprocessing, slide
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix
 from tests.layouts import scene_folders
 
@@ -53,7 +52,7 @@ def their_dataset(root, split, pipeline):
 def twins(stride=32):
     """Our model and theirs, with the same random weights. Theirs has our encoder as its backbone."""
     torch.manual_seed(0)
-    ours = Segmenter(SegmenterShape(**ENCODER), 150, {"name": "softmax"}).eval()
+    ours = Segmenter(SegmenterConfig(**ENCODER), 150, {"name": "softmax"}).eval()
     for weight in ours.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     head = {"in_channels": 16, "channels": 16, "embed_dims": 16, "num_layers": 2, "num_heads": 2, "num_classes": 150}
@@ -95,7 +94,7 @@ def test_from_files_to_logits_as_theirs_does(tmp_path):
     ours, theirs = twins()
     resize = {"type": "Resize", "scale": (128, 32), "keep_ratio": True}
     samples = their_dataset(scene_folders(tmp_path), "validation", [LOAD[0], resize, {"type": "PackSegInputs"}])
-    pixels = WholeScenes(SceneData(root=str(tmp_path)).validation())[3][0][None] / 255
+    pixels = WholeImages(SegmentationData(root=str(tmp_path)).validation())[3][0][None] / 255
     (result,) = theirs.test_step({key: [value] for key, value in samples[3].items()})
     # They round to bytes after resizing.
     assert (ours(pixels)[0] - result.seg_logits.data).abs().max() < 0.05
@@ -110,7 +109,9 @@ def test_training_crops_equal_theirs_at_the_same_seed(tmp_path):
         {"type": "PhotoMetricDistortion"},
     ]
     theirs = their_dataset(scene_folders(tmp_path), "training", LOAD + steps)
-    ours = AugmentedScenes(SceneData(root=str(tmp_path)).train(), SceneAugmentation(), 32, 128, [0.5] * 3, [2] * 3)
+    ours = AugmentedCrops(
+        SegmentationData(root=str(tmp_path)).train(), SegmentationAugmentation(), 32, 128, [0.5] * 3, [2] * 3
+    )
     heights = set()
     for seed in range(12):
         image, targets = ours[1, seed]
@@ -129,7 +130,7 @@ def test_training_crops_equal_theirs_at_the_same_seed(tmp_path):
 
 
 def test_the_metrics_equal_theirs_on_real_masks(sample_data):
-    ours = WholeScenes(SceneData(root=str(sample_data)).validation())
+    ours = WholeImages(SegmentationData(root=str(sample_data)).validation())
     theirs = their_dataset(sample_data / "ADEChallengeData2016", "validation", [*LOAD, {"type": "PackSegInputs"}])
     metric, matrix = IoUMetric(), 0
     metric.dataset_meta = theirs.metainfo

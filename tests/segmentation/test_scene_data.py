@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from robust_attention.data.ade20k import SceneData
+from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.errors import UserError
 from tests.layouts import scene, scene_folders
 
@@ -20,7 +20,7 @@ def _folders():
 
 
 def first(root="ade", **options):
-    return SceneData(root=root, **options).validation().decode(0)
+    return SegmentationData(root=root, **options).validation().decode(0)
 
 
 def parquet(folder, **columns):
@@ -39,7 +39,7 @@ def test_images_are_rgb_and_labels_move_down_once():
     assert image[20, 0].argmax() == 0
     assert image[20, -1].argmax() == 2
     assert (labels[0, 0], labels[20, 0], labels[20, -1]) == (255, 0, 149)
-    classes = SceneData(root="ade").train().classes
+    classes = SegmentationData(root="ade").train().classes
     assert (classes[0], classes[7], classes[149]) == ("wall", "bed", "flag")
 
 
@@ -48,7 +48,7 @@ def test_the_parent_folder_and_parquet_files_hold_the_same_scenes():
     images, masks = sorted(IMAGE.parent.iterdir()), sorted(MASK.parent.iterdir())
     parquet(Path("hub/scene_parsing"), image=images, annotation=masks)
     parquet(Path("hub/instance_segmentation"), image=images, annotation=images)
-    assert len({SceneData(root=root).validation().fingerprint() for root in ("ade", "parent", "hub")}) == 1
+    assert len({SegmentationData(root=root).validation().fingerprint() for root in ("ade", "parent", "hub")}) == 1
     assert all(map(np.array_equal, first("hub"), first()))
 
 
@@ -95,11 +95,11 @@ def test_a_bad_file_is_named_before_anything_is_scored(spoil, message):
     first()  # That it passed once does not hide the change.
     spoil()
     with pytest.raises(UserError, match=message):
-        SceneData(root="ade").validation()
+        SegmentationData(root="ade").validation()
 
 
 def test_a_photo_that_is_cut_short_during_a_run_is_named():
-    scenes = SceneData(root="ade").validation()
+    scenes = SegmentationData(root="ade").validation()
     IMAGE.write_bytes(IMAGE.read_bytes()[:-60])
     with pytest.raises(UserError, match=r"0\.jpg is cut short"):
         scenes.decode(0)

@@ -11,16 +11,16 @@ from torch.nn.functional import interpolate
 
 from robust_attention import load_model
 from robust_attention.attention.rpc import RPC
-from robust_attention.data.ade20k import SceneData
-from robust_attention.data.scene_crops import WholeScenes
+from robust_attention.data.segmentation.ade20k import SegmentationData
+from robust_attention.data.segmentation.transforms import WholeImages
 from robust_attention.models import SegmentationModel
-from robust_attention.models.segmenter import Segmenter, SegmenterShape, resize_bilinear
+from robust_attention.models.segmenter import Segmenter, SegmenterConfig, resize_bilinear
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
-from robust_attention.robustness.pictures import draw_row
+from robust_attention.robustness.segmentation_cells import draw_row
 from tests.commands import TINY_SEGMENTER, mistake, read, records, run, suites
 from tests.layouts import scene, scene_folders
 
-SHAPE = SegmenterShape(image_size=16, patch_size=8, width=16, depth=3, heads=2)
+SHAPE = SegmenterConfig(image_size=16, patch_size=8, width=16, depth=3, heads=2)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_a_suites_stride_and_flip_reach_the_model(own_run, monkeypatch):
 
 
 def test_the_score_is_that_of_the_loaded_model_at_each_masks_size(learnt):
-    model, scenes = load_model(learnt), WholeScenes(SceneData(root=str(learnt.parent / "ade")).validation())
+    model, scenes = load_model(learnt), WholeImages(SegmentationData(root=str(learnt.parent / "ade")).validation())
     pairs = [(model(scenes[i][0][None] / 255)[0].argmax(0), scenes[i][1]) for i in range(5)]
     right, labelled = sum((a == b).sum() for a, b in pairs), sum((b >= 0).sum() for _, b in pairs)
     clean = suites(learnt)["clean"]

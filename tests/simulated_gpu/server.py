@@ -16,13 +16,13 @@ from multiprocessing.connection import Connection
 import pytest
 
 from robust_attention.cli import main
+from robust_attention.distributed.env import RENDEZVOUS_FILE, DistributedEnv
 from robust_attention.errors import UserError
-from robust_attention.placement import MEETING_FILE, Placement
 from tests.simulated_gpu import fake_cuda, fake_nccl, fake_triton
 from tests.simulated_gpu.fake_tensors import state
 
 _PRELOADED = (
-    "robust_attention.cli.planning",
+    "robust_attention.jobs.planning",
     "robust_attention.openmmlab.pipeline",
     "sklearn.datasets",
     "tests.commands",
@@ -75,8 +75,8 @@ def _run_rank(job, rank):
     os.environ.update(job.environment)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(["-1"] * job.gpus)  # mmengine reads an entry for each rank.
     if job.ranks > 1:
-        os.environ.update(Placement(rank, rank, job.ranks, 1, "").variables())
-        os.environ.update({MEETING_FILE: str(job.scratch / "rendezvous"), "GLOO_SOCKET_IFNAME": "lo"})
+        os.environ.update(DistributedEnv(rank, rank, job.ranks, 1, "").variables())
+        os.environ.update({RENDEZVOUS_FILE: str(job.scratch / "rendezvous"), "GLOO_SOCKET_IFNAME": "lo"})
     state.count, state.capability = job.gpus, job.capability
 
     function, patch = pickle.loads(job.pickled_work)

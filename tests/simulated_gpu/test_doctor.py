@@ -9,7 +9,7 @@ import torch
 
 from robust_attention.benchmarks import operators
 from robust_attention.benchmarks.setting import SIZES
-from robust_attention.benchmarks.timing import Rival, agreed
+from robust_attention.benchmarks.timing import Implementation, agreed
 from robust_attention.doctor import collectives
 from robust_attention.ops import comparison, kernel_cache, schedules
 from robust_attention.ops.calls import case_of
@@ -61,7 +61,7 @@ def test_each_task_steps_on_the_kernel(simulated_gpu):
     _, found = doctor(simulated_gpu, "system", "steps", patch=fail_float16)
     assert [found[name]["status"] for name in ("driver", "GPUs", "cache")] == ["ok"] * 3
     steps = [one for name, one in found.items() if "steps" in name]
-    assert [(one["status"], "back end: triton" in one["detail"]) for one in steps] == [("ok", True)] * 3
+    assert [(one["status"], "backend: triton" in one["detail"]) for one in steps] == [("ok", True)] * 3
 
 
 def old_driver(monkeypatch):
@@ -83,14 +83,14 @@ def test_an_old_driver_or_gpu_is_one_line_with_the_fix(simulated_gpu):
 def set_clocks(monkeypatch):
     """In bfloat16 a backward pass with 128 rows wins, and in float32 the reference."""
 
-    def rival(trial, name, operator, backward):
+    def implementation(trial, name, operator, backward):
         if name.startswith(operators.REFERENCE):
             seconds = 1.0 if trial.dtype == torch.float32 else 4.0
         else:
             seconds = 2.0 if schedules.schedule_for(()).backward.rows == 128 else 3.0
-        return Rival(itertools.repeat(seconds).__next__, lambda: None)
+        return Implementation(itertools.repeat(seconds).__next__, lambda: None)
 
-    monkeypatch.setattr(operators.Trial, "rival", rival)
+    monkeypatch.setattr(operators.Trial, "implementation", implementation)
 
 
 def set_clocks_at_full_size(monkeypatch):
@@ -112,10 +112,10 @@ def test_auto_takes_what_won(simulated_gpu):
 
     job = *tiny_task("imagenet"), "attention.iterations=1", "trainer.max_steps=1", "run_dir=run"
     result = simulated_gpu.call(partial(train_and_get_schedule, *job), patch=fail_float16)
-    assert "RPC back end: triton" in result.stdout
+    assert "RPC backend: triton" in result.stdout
     assert result.value.backward.rows == 128
     (scored_with,) = read("run/results.json")["suites"]["clean"]["environment"]["attention"]
-    assert scored_with == "RPC back end: reference (doctor found it faster than the kernel on this GPU)"
+    assert scored_with == "RPC backend: reference (doctor found it faster than the kernel on this GPU)"
 
 
 def test_timings_of_tiny_shapes_decide_nothing(simulated_gpu, tmp_path):
@@ -125,12 +125,12 @@ def test_timings_of_tiny_shapes_decide_nothing(simulated_gpu, tmp_path):
 
 
 def fail_one_schedule(monkeypatch):
-    def rival(trial, name, operator, backward):
+    def implementation(trial, name, operator, backward):
         if not name.startswith(operators.REFERENCE) and schedules.schedule_for(()).resident:
             agreed(name, [torch.zeros(1)], [torch.ones(1)], 0.1)
-        return Rival(itertools.repeat(1.0).__next__, lambda: None)
+        return Implementation(itertools.repeat(1.0).__next__, lambda: None)
 
-    monkeypatch.setattr(operators.Trial, "rival", rival)
+    monkeypatch.setattr(operators.Trial, "implementation", implementation)
 
 
 def test_a_kernel_that_is_wrong_only_at_full_size_is_not_used(simulated_gpu):

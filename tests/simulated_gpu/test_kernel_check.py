@@ -74,7 +74,7 @@ def test_a_wrong_kernel_gets_a_warning_and_the_run_is_the_references(simulated_g
     assert warning.startswith(f"warning: The {WRONG}")
     trained_with = read("run/results.json")["training"]["environment"]["attention"]
     for (line,) in (trained_with, suites("run")["clean"]["environment"]["attention"]):
-        assert line.startswith(f"RPC back end: reference (the {WRONG}")
+        assert line.startswith(f"RPC backend: reference (the {WRONG}")
     simulated_gpu.run("train", *job, REFERENCE, run_dir="reference", patch=forbid_checks)
     torch.testing.assert_close(stored("run")["state_dict"], stored("reference")["state_dict"], atol=0, rtol=0)
 
@@ -90,7 +90,7 @@ def test_a_wrong_kernel_gets_a_warning_and_the_run_is_the_references(simulated_g
 def test_all_ranks_take_the_reference_if_one_has_to(simulated_gpu, job):
     result = simulated_gpu.run("train", *job, ranks=2, run_dir="run", patch=spoil_gradient_on_rank_1)
     assert "is allowed) on rank 1, so the reference is used" in result.stderr
-    assert "RPC back end: reference" in result.stdout
+    assert "RPC backend: reference" in result.stdout
     assert read("run/status.json")["state"] == "finished"
 
 
@@ -98,10 +98,10 @@ def test_a_failure_to_build_is_tried_again_and_a_pass_is_not(simulated_gpu, job)
     for patch, cause in ((fail_to_build, "RuntimeError: ptxas fatal"), (remove_compiler, "CC is no-such-compiler")):
         result = simulated_gpu.run("train", *job, run_dir=patch.__name__, patch=patch)
         assert f"does not build ({cause}" in result.stderr
-        assert "RPC back end: reference" in result.stdout
+        assert "RPC backend: reference" in result.stdout
     for folder, patch in (("mended", None), ("cached", forbid_checks)):
         result = simulated_gpu.run("train", *job, run_dir=folder, patch=patch)
-        assert ("RPC back end: triton" in result.stdout, result.stderr) == (True, "")
+        assert ("RPC backend: triton" in result.stdout, result.stderr) == (True, "")
 
 
 def test_a_kernel_that_crashes_the_gpu_does_so_once(simulated_gpu, job):

@@ -19,21 +19,21 @@ def generator_of_the_cpu(monkeypatch):
     def uniform(target):
         return torch.rand(target.images.shape, device=target.images.device, generator=torch.Generator())
 
-    monkeypatch.setattr("robust_attention.robustness.attacks.target.Target.uniform", uniform)
+    monkeypatch.setattr("robust_attention.robustness.attacks.runner.Target.uniform", uniform)
 
 
 def numpy_without_cpu(monkeypatch):
     def validation_step(module, batch, batch_idx):
         batch[1].numpy()
 
-    monkeypatch.setattr("robust_attention.training.classification.Classification.validation_step", validation_step)
+    monkeypatch.setattr("robust_attention.tasks.classification.Classification.validation_step", validation_step)
 
 
 def gpu_used_in_a_loader_worker(monkeypatch):
     def collate(pipeline, samples):
         return torch.zeros(len(samples), device="cuda")
 
-    monkeypatch.setattr("robust_attention.data.pipelines.Pipeline.collate", collate)
+    monkeypatch.setattr("robust_attention.data.images.pipelines.Pipeline.collate", collate)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def cpu_tensor_given_to_nccl(monkeypatch):
     def loss(module, batch):
         module.trainer.strategy.reduce(torch.zeros(1))
 
-    monkeypatch.setattr("robust_attention.training.classification.Classification.loss", loss)
+    monkeypatch.setattr("robust_attention.tasks.classification.Classification.loss", loss)
 
 
 def first_gpu_used_by_every_rank(monkeypatch):

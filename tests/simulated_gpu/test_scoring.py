@@ -44,10 +44,10 @@ def test_tf32_is_on_only_where_it_is_asked_for_and_is_recorded(simulated_gpu):
 def run_out_of_memory(monkeypatch):
     score = ImageCell.score
 
-    def small_gpu(cell, model, scorer, title):
-        if scorer.batch_size > 1:
+    def small_gpu(cell, model, context, title):
+        if context.batch_size > 1:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return score(cell, model, scorer, title)
+        return score(cell, model, context, title)
 
     monkeypatch.setattr(ImageCell, "score", small_gpu)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.data.images.classes import imagenet_classes
 from robust_attention.robustness.suites.base import suite_class, suite_names
 from tests.commands import run, suites
 from tests.layouts import class_folders

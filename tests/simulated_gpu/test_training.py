@@ -8,7 +8,7 @@ import torch
 
 from robust_attention.attention import variant_names
 from robust_attention.attention.registry import variant_class, variant_options
-from robust_attention.data.pipelines import PIPELINES
+from robust_attention.data.images.pipelines import PIPELINES
 from robust_attention.training.module import TaskModule
 from tests.commands import curves, stored, suites
 from tests.simulated_gpu.fake_cuda import GPU_NAME
@@ -113,7 +113,7 @@ def test_a_pipeline_feeds_the_gpu_from_a_worker(simulated_gpu, pipeline):
     assert stored("run")["progress"]["pipeline"] == pipeline
     assert "Pillow decodes" not in result.stderr  # That fallback would hide an error in decoding on the device.
     # The JPEG decoder has a stream of its own, for which the pipeline waits on purpose.
-    expected = ["synchronize at robust_attention.data.pipelines"] if pipeline == "gpu" else []
+    expected = ["synchronize at robust_attention.data.images.pipelines"] if pipeline == "gpu" else []
     assert [re.sub(r":\d+$", "", sync) for sync in syncs_of_a_step(result)] == expected
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.data.images.classes import imagenet_classes
 from tests.commands import CHECKOUT
 from tests.layouts import corpus, scene_folders, split_folders
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention import progress
-from robust_attention.placement import Placement
+from robust_attention.core import printing
+from robust_attention.distributed.env import DistributedEnv
 from tests.commands import TINY, command_line, mistake, read, run
 from tests.processes import succeed
 
@@ -33,7 +33,7 @@ def test_mpiruns_ranks_train_one_model_and_each_says_who_it_is():
 
 def test_mpichs_variables_place_a_rank(monkeypatch):
     with_variables(monkeypatch, "PMI_RANK=3 MPI_LOCALRANKID=1 PMI_SIZE=4 MPI_LOCALNRANKS=2")
-    assert Placement.given() == Placement(3, 1, 2, 2, "mpirun")
+    assert DistributedEnv.given() == DistributedEnv(3, 1, 2, 2, "mpirun")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_log_file_gets_a_line_for_each_epoch_and_interval_and_no_bar(monkeypat
     assert "\r" not in printed
     assert re.findall(r"Epoch (\d) of 3, step (\d) of 9", printed) == [("1", "3"), ("2", "6"), ("3", "9")]
     assert re.search(r"step 3 of 9, loss .*, val/top1 .*, 0:00:\d\d left", printed)
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(printing, "SECONDS_BETWEEN_LINES", 0)
     assert run("train", *words, run_dir="two").count("Epoch ") == 9
 
 

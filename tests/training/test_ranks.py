@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from robust_attention.attention import variant_names
+from robust_attention.core.runs import RunFolder
+from robust_attention.distributed.env import DistributedEnv
 from robust_attention.errors import UserError
-from robust_attention.placement import Placement
-from robust_attention.runs import RunFolder
 from tests.commands import (
     CHECKOUT,
     TINY,
@@ -115,7 +115,7 @@ def test_srun_gives_the_device_count_and_a_wrong_one_is_one_line():
 
 def test_ranks_that_were_given_different_runs_do_not_train():
     def node(rank):
-        return Placement(rank, 0, 1, 2, "").variables() | {"MASTER_ADDR": "127.0.0.1", "OWN_SEED": str(rank)}
+        return DistributedEnv(rank, 0, 1, 2, "").variables() | {"MASTER_ADDR": "127.0.0.1", "OWN_SEED": str(rank)}
 
     codes, printed = launch("train", *TINY, "seed='${oc.decode:${oc.env:OWN_SEED}}'", ranks=2, variables=node)
     assert (codes, printed.count("error:"), printed.count("\n")) == ([1, 1], 1, 3), printed
@@ -129,7 +129,7 @@ def test_two_nodes_of_one_rank_are_two_ranks():
         *TINY,
         *STEADY,
         ranks=2,
-        variables=lambda rank: Placement(rank, 0, 1, 2, "").variables() | {"MASTER_ADDR": "127.0.0.1"},
+        variables=lambda rank: DistributedEnv(rank, 0, 1, 2, "").variables() | {"MASTER_ADDR": "127.0.0.1"},
     )
     assert printed.count("2 device(s) × 3") == 1
 
@@ -154,12 +154,12 @@ def test_a_batch_script_is_no_rank_and_a_step_is(monkeypatch, variables, expecte
         monkeypatch.setenv(name, value)
     if expected == "unevenly":
         with pytest.raises(UserError, match=expected):
-            Placement.given()
+            DistributedEnv.given()
     elif expected is None:
-        assert Placement.given() is None
+        assert DistributedEnv.given() is None
     else:
-        assert Placement.given() == Placement(*expected, "srun")
-        assert Placement.given().meeting_point()["MASTER_ADDR"] == "g03"
+        assert DistributedEnv.given() == DistributedEnv(*expected, "srun")
+        assert DistributedEnv.given().rendezvous()["MASTER_ADDR"] == "g03"
 
 
 def test_a_local_sweep_on_two_ranks_has_one_folder_for_each_job():

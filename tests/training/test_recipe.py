@@ -8,10 +8,10 @@ from timm.layers import DropPath
 
 from robust_attention import load_model
 from robust_attention.models import VisionTransformer
-from robust_attention.models.vit import ViTShape
-from robust_attention.training.batches import BatchPlan
+from robust_attention.models.vit import ViTConfig
 from robust_attention.training.devices import choose_precision
 from robust_attention.training.optimiser import OptimiserOptions
+from robust_attention.training.trainer import BatchPlan
 from tests.commands import TINY, read, run
 
 
@@ -22,7 +22,7 @@ def test_accumulation_follows_from_the_global_batch(ranks, per_device, accumulat
 
 
 def test_only_weight_matrices_decay_and_the_rate_is_scaled():
-    model = VisionTransformer(ViTShape(depth=1), 10, {"name": "rpc"})
+    model = VisionTransformer(ViTConfig(depth=1), 10, {"name": "rpc"})
     groups = OptimiserOptions().build(model, model.no_weight_decay(), 1024).param_groups
     decay = {id(weight): group["weight_decay"] for group in groups for weight in group["params"]}
     layers = ["patch_embed.proj", "head", *(f"blocks.0.{n}" for n in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"))]
@@ -48,7 +48,7 @@ def test_the_rate_warms_up_and_then_follows_a_cosine():
     assert all(0 <= float(row["train/layer0/shrinkage_share"]) < 1 for row in rows)
     assert "Effective batch: 32" in printed
     assert "Learning rate: 0.001" in printed
-    assert printed.count("RPC back end: reference") == 1
+    assert printed.count("RPC backend: reference") == 1
 
 
 def test_random_masks_differ_between_seeds_and_steps(monkeypatch):

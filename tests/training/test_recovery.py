@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.training.classification import Classification
+from robust_attention.tasks.classification import Classification
 from tests.commands import TINY, WHOLE_RECIPE, cut_short, mistake, read, run, stored
 from tests.layouts import split_folders
 from tests.processes import launch

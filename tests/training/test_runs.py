@@ -8,8 +8,8 @@ import torch
 import yaml
 from filelock import FileLock
 
-from robust_attention.training import interruptions
-from robust_attention.training.classification import Classification
+from robust_attention.tasks.classification import Classification
+from robust_attention.training.callbacks import interruptions
 from tests.commands import TINY, WHOLE_RECIPE, mistake, read, run, stored
 from tests.layouts import split_folders
 

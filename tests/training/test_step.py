@@ -12,11 +12,11 @@ from robust_attention.attention import variant_names
 from robust_attention.benchmarks.steps import batch_for, network_for
 from robust_attention.benchmarks.suite import setting_here
 from robust_attention.models.blocks import set_activation_checkpointing
-from robust_attention.training import throughput
-from robust_attention.training.classification import Classification
-from robust_attention.training.language import LanguageModelling
-from robust_attention.training.monitor import Monitor
-from robust_attention.training.segmentation import Segmentation
+from robust_attention.tasks.classification import Classification
+from robust_attention.tasks.language import LanguageModelling
+from robust_attention.tasks.segmentation import Segmentation
+from robust_attention.training.callbacks import cost
+from robust_attention.training.callbacks.monitor import Monitor
 from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, WHOLE_RECIPE, curves, mistake, run, stored
 from tests.layouts import corpus, scene_folders
 from tests.processes import Blow, launch, succeed
@@ -120,9 +120,9 @@ def test_a_run_logs_its_speed_and_refuses_what_it_cannot_compile(trained_run):
 @pytest.mark.parametrize(("waited", "warnings"), [(4, 0), (10, 1)])
 def test_a_lasting_wait_for_data_gets_advice_once(monkeypatch, waited, warnings):
     clock, said = SimpleNamespace(now=0), []
-    monkeypatch.setattr(throughput, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(throughput.log, "warning", lambda *arguments: said.append(arguments[1:]))
-    meter = throughput.Throughput(lambda: "advice")
+    monkeypatch.setattr(cost, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(cost.log, "warning", lambda *arguments: said.append(arguments[1:]))
+    meter = cost.Throughput(lambda: "advice")
     for stretch in range(8):
         clock.now += 40
         found = meter.read(200, waited if stretch else 40)

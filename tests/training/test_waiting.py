@@ -11,21 +11,20 @@ import pytest
 import torch
 from torch import distributed
 
-from robust_attention import placement
-from robust_attention.cli import supervisor
-from robust_attention.cli.console import mistakes_as_messages
 from robust_attention.data.loading import count_workers
+from robust_attention.distributed import env, process_group
+from robust_attention.distributed.collectives import Ranks
+from robust_attention.distributed.env import RENDEZVOUS_FILE, DistributedEnv
 from robust_attention.errors import UserError
-from robust_attention.placement import MEETING_FILE, Placement
-from robust_attention.robustness.ranks import Ranks
-from robust_attention.training import process_group
+from robust_attention.jobs.console import mistakes_as_messages
+from robust_attention.launch import local
 from tests.commands import TINY, mistake
 from tests.processes import _CONTEXT
 
 CONNECT, STEP, WORK = (f"ROBUST_ATTENTION_{name}_TIMEOUT" for name in ("CONNECT", "STEP", "WORK"))
 _COLLECTIVES = {
-    "largest": lambda: Ranks.of_job().largest(1),
-    "on_each": lambda: Ranks.of_job().on_each(lambda: 1),
+    "largest": lambda: Ranks.of_job().all_reduce_max(1),
+    "all_gather": lambda: Ranks.of_job().all_gather(lambda: 1),
     "ddp": lambda: distributed.all_reduce(torch.ones(1)),
 }
 
@@ -33,10 +32,10 @@ _COLLECTIVES = {
 def _rank(rank, barrier, folder, variables, collective, late_start, late_collective):
     os.chdir(folder)
     barrier.wait()  # Imports do not count as lateness.
-    os.environ.update({MEETING_FILE: str(Path("meeting").absolute()), "GLOO_SOCKET_IFNAME": "lo"} | variables)
+    os.environ.update({RENDEZVOUS_FILE: str(Path("meeting").absolute()), "GLOO_SOCKET_IFNAME": "lo"} | variables)
     with Path(f"rank{rank}").open("w") as stream, redirect_stderr(stream), mistakes_as_messages():
         time.sleep(rank * late_start)
-        with process_group.joined(Placement(rank, rank, 2, 1, ""), {"accelerator": "cpu"}):
+        with process_group.joined(DistributedEnv(rank, rank, 2, 1, ""), {"accelerator": "cpu"}):
             time.sleep(rank * late_collective)
             _COLLECTIVES[collective]()
 
@@ -56,7 +55,7 @@ def first_of_two_ranks(variables, collective, late_start=0, late_collective=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("collective", "variable"), [("largest", STEP), ("ddp", STEP), ("on_each", WORK)])
+@pytest.mark.parametrize(("collective", "variable"), [("largest", STEP), ("ddp", STEP), ("all_gather", WORK)])
 def test_a_rank_gives_up_on_one_that_hangs_and_names_the_limit(collective, variable):
     code, printed = first_of_two_ranks({variable: "2"}, collective, late_collective=600)
     assert (code, printed.count("\n")) == (1, 1), printed
@@ -74,7 +73,7 @@ def test_a_rank_that_never_starts_is_one_line():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "collective", "late_start"),
-    [({CONNECT: "2"}, "largest", 3), ({CONNECT: "2"}, "ddp", 0), ({CONNECT: "2", STEP: "2"}, "on_each", 0)],
+    [({CONNECT: "2"}, "largest", 3), ({CONNECT: "2"}, "ddp", 0), ({CONNECT: "2", STEP: "2"}, "all_gather", 0)],
 )
 def test_a_slow_rank_is_not_held_to_the_shorter_limits(variables, collective, late_start):
     assert first_of_two_ranks(variables, collective, late_start, late_collective=3) == (0, "")
@@ -103,7 +102,7 @@ def test_on_gpus_nccl_has_a_timeout_and_a_failure_of_the_gloo_group_is_told(monk
     monkeypatch.setattr(distributed, "new_group", new_group)
     with (
         pytest.raises(UserError, match=r"Rank 1 .*\(Connection refused\); set GLOO_SOCKET_IFNAME"),
-        process_group.joined(Placement(1, 1, 2, 1, ""), {}),
+        process_group.joined(DistributedEnv(1, 1, 2, 1, ""), {}),
     ):
         pass
     assert timeouts == {"nccl": timedelta(minutes=11), "gloo": timedelta(minutes=2)}
@@ -120,7 +119,7 @@ def test_a_bad_timeout_is_refused_before_the_ranks_start(monkeypatch, variable, 
 )
 def test_the_launcher_explains_ranks_that_may_have_ended_without_a_line(codes, nodes, message):
     with pytest.raises(UserError, match=message):
-        supervisor._raise_for(codes, 0, nodes)
+        local._raise_for(codes, 0, nodes)
 
 
 @pytest.mark.parametrize(
@@ -139,5 +138,5 @@ def test_the_launcher_explains_ranks_that_may_have_ended_without_a_line(codes, n
 )
 def test_four_ranks_share_their_nodes_cores_once(monkeypatch, slurm, usable, workers):
     monkeypatch.setattr(os, "environ", dict(f"SLURM_{pair}".split("=") for pair in slurm.split()))
-    monkeypatch.setattr(placement, "usable_cores", lambda: usable)
+    monkeypatch.setattr(env, "usable_cores", lambda: usable)
     assert count_workers("auto", torch.device("cuda"), 4) == workers

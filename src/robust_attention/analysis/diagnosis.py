@@ -7,31 +7,67 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.stats import t as student
 from torch import Tensor
 from tqdm import tqdm
 
+from robust_attention.analysis.analyzed_model import AnalyzedModel, load_specimen
 from robust_attention.analysis.heads import Scores, gram_spectra, head_scores, require_enough_tokens
 from robust_attention.analysis.mechanisms import collapse, shrinkage_view
 from robust_attention.analysis.recording import Layer
 from robust_attention.analysis.samples import Samples
-from robust_attention.analysis.specimens import Specimen, load_specimen
-from robust_attention.analysis.tally import Tally
 from robust_attention.analysis.verdicts import JUDGED, differences, verdict
-from robust_attention.data.subsets import fixed_order
+from robust_attention.core.hardware import environment
+from robust_attention.core.validation import distinct, require_integer
+from robust_attention.data.sampling import fixed_order
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
-from robust_attention.options import distinct, require_integer
-from robust_attention.provenance import environment
 
 log = logging.getLogger(__name__)
+
+
+class Tally:
+    """Welford's sums, for each entry of an array. A NaN is a failure: it is counted, and enters no mean."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+        self._count: Any = 0
+        self._mean: Any = 0.0
+        self._squares: Any = 0.0
+
+    def add(self, values: Any) -> None:
+        values = np.asarray(values, dtype=np.float64)
+        good = np.isfinite(values)
+        self._seen, self._count = self._seen + 1, self._count + good
+        step = np.where(good, values - self._mean, 0)
+        self._mean = self._mean + step / np.maximum(self._count, 1)
+        self._squares = self._squares + step * np.where(good, values - self._mean, 0)
+
+    def summary(self) -> dict[str, Any]:
+        """`margin` is half the interval's width. None stands where too few samples give a figure."""
+        count, freedom = self._count, np.maximum(self._count - 1, 1)
+        margin = student.ppf(0.975, freedom) * np.sqrt(self._squares / freedom / np.maximum(count, 1))
+        return {
+            "mean": _where_known(count > 0, self._mean),
+            "margin": _where_known(count > 1, margin),
+            "failed": np.asarray(self._seen - count).tolist(),
+        }
+
+
+def _where_known(known: Any, values: Any) -> Any:
+    found = np.array(values, dtype=object)
+    found[~np.asarray(known)] = None
+    return found.tolist()
+
 
 # The untrained model has its own keys, and so its own chance.
 _UNTRAINED = {"learned": "untrained", "gaussian": "untrained_gaussian"}
 
 
 def analyze(
-    checkpoint: str | Path | Specimen,
+    checkpoint: str | Path | AnalyzedModel,
     data: str | Path | Samples,
     *,
     samples: int = 16,
@@ -41,18 +77,18 @@ def analyze(
     """What `robust-attention analyze` writes. For other weights or passages, pass what `load_specimen` gives."""
     require_integer("samples", samples)
     require_integer("seed", seed, minimum=0)
-    specimen = checkpoint if isinstance(checkpoint, Specimen) else load_specimen(str(checkpoint))
-    data = data if isinstance(data, Samples) else Samples.at(Path(data).expanduser(), specimen.tokens)
+    analyzed = checkpoint if isinstance(checkpoint, AnalyzedModel) else load_specimen(str(checkpoint))
+    data = data if isinstance(data, Samples) else Samples.at(Path(data).expanduser(), analyzed.tokens)
     chosen = fixed_order(data.available, "analysis", seed)[:samples].tolist()
     if len(chosen) < samples:
         log.warning("%s has only %d sample(s), of the %d asked for.", data.name, len(chosen), samples)
-    untrained, sums = specimen.untrained(seed), _Sums()
+    untrained, sums = analyzed.untrained(seed), _Sums()
     for index in tqdm(chosen, "samples", leave=False, disable=None, file=sys.stdout):
-        inputs = specimen.encode(data.read(index))
-        pairs = list(zip(*(specimen.layers(one, inputs) for one in (specimen.network, untrained)), strict=True))
+        inputs = analyzed.encode(data.read(index))
+        pairs = list(zip(*(analyzed.layers(one, inputs) for one in (analyzed.network, untrained)), strict=True))
         wanted = {number: pairs[number] for number in _choose(layers, len(pairs))}
         for layer, _ in wanted.values():
-            require_enough_tokens(layer.k, _advice_on_tokens(specimen))
+            require_enough_tokens(layer.k, _advice_on_tokens(analyzed))
         sums.add(wanted, derive_seed("controls", seed, index))
     return {
         "data": data.name,
@@ -60,7 +96,7 @@ def analyze(
         "available": data.available,
         "seed": seed,
         **sums.summary(),
-        "shrinkage": shrinkage_view(specimen, data.read(chosen[0]), seed),
+        "shrinkage": shrinkage_view(analyzed, data.read(chosen[0]), seed),
         "environment": environment(torch.device("cpu")),
     }
 
@@ -74,8 +110,8 @@ def _choose(layers: int | Sequence[int] | None, depth: int) -> list[int]:
     return numbers
 
 
-def _advice_on_tokens(specimen: Specimen) -> str:
-    if specimen.tokens is not None:
+def _advice_on_tokens(analyzed: AnalyzedModel) -> str:
+    if analyzed.tokens is not None:
         return "raise tokens, or give a longer text, or a model with a longer context"
     return "analyse a model with more patches or heads, as from model.patch_size=4"
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, normalize
 
+from robust_attention.analysis.analyzed_model import AnalyzedModel
 from robust_attention.analysis.recording import Layer
-from robust_attention.analysis.specimens import Specimen
 from robust_attention.attention.rpc import RPC
 from robust_attention.models.classifier import ImageModel
 from robust_attention.ops.rpc_reference import shrinkage_threshold, sweeps
@@ -36,20 +36,20 @@ def removed_by_shrinkage(layer: Layer) -> Tensor:
     return torch.stack(removed).mean(0)
 
 
-def shrinkage_view(specimen: Specimen, image: Any, seed: int) -> dict[str, Any] | None:
+def shrinkage_view(analyzed: AnalyzedModel, image: Any, seed: int) -> dict[str, Any] | None:
     """The first RPC layer on an image, and on that image with some patches replaced by black and white noise."""
-    model = specimen.model
+    model = analyzed.model
     if not isinstance(model, ImageModel):
         return None
-    clean, generator = specimen.encode(image), torch.Generator().manual_seed(seed)
-    side, grid = clean.shape[2], specimen.network.shape.grid  # type: ignore[union-attr]
+    clean, generator = analyzed.encode(image), torch.Generator().manual_seed(seed)
+    side, grid = clean.shape[2], analyzed.network.shape.grid  # type: ignore[union-attr]
     assert isinstance(grid, int)
     replaced = torch.randperm(grid**2, generator=generator) < max(1, round(_REPLACED_SHARE * grid**2))
     noise = model.normalise(torch.randint(2, clean.shape, generator=generator))
     corrupted = noise.where(interpolate(replaced.view(1, 1, grid, grid).float(), side) > 0, clean)
     view: dict[str, Any] = {"replaced": replaced.view(grid, grid).tolist()}
     for name, inputs in (("clean", clean), ("corrupted", corrupted)):
-        layers = specimen.layers(specimen.network, inputs)
+        layers = analyzed.layers(analyzed.network, inputs)
         layer = next((one for one in layers if isinstance(one.variant, RPC) and "decoder" not in one.name), None)
         if layer is None:
             return None

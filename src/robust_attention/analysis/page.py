@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from robust_attention.analysis import tables
 from robust_attention.analysis.verdicts import JUDGED, SMALLEST_GAP
-from robust_attention.robustness.report.html import data_url, plot_style, render, small_axes
+from robust_attention.report.html import data_url, plot_style, render, small_axes
 
 Data = Mapping[str, Any]
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from robust_attention.data.folders import ImageFiles
-from robust_attention.data.images import LabelledImages
+from robust_attention.core.text import split_lines
+from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.data.images.folders import ImageFiles
 from robust_attention.data.listing import list_images
-from robust_attention.data.scenes import Scenes
+from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.errors import UserError
 from robust_attention.files import read_text
-from robust_attention.vocabulary import split_lines
 
 
 def _in_parts(words: list[str], most: int) -> list[str]:
@@ -27,8 +27,8 @@ class Samples(NamedTuple):
     read: Callable[[int], Any]  # a Pillow image, or a text
 
     @classmethod
-    def of_images(cls, name: str, images: LabelledImages | Scenes) -> Self:
-        if isinstance(images, Scenes):
+    def of_images(cls, name: str, images: LabelledImages | SegmentationDataset) -> Self:
+        if isinstance(images, SegmentationDataset):
             return cls(name, len(images), lambda index: Image.fromarray(images.decode(index)[0]))
         return cls(name, len(images), images.decode)
 

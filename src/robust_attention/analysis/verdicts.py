@@ -58,8 +58,8 @@ def verdict(score: str, by_control: Mapping[str, Mapping[str, Any]]) -> dict[str
         text = "further from the planted case than chance is"
     else:
         text = f"{position:.1%} ± {margin:.1%} of the way to the planted case"
-        rivals = {"learned_minus_shuffled": "shuffled values"} if score not in _BLIND_TO_ORDER else {}
-        rivals["lead_over_untrained"] = "the untrained model"
-        if matched := [title for name, title in rivals.items() if not clearly_ahead(name)]:
+        baselines = {"learned_minus_shuffled": "shuffled values"} if score not in _BLIND_TO_ORDER else {}
+        baselines["lead_over_untrained"] = "the untrained model"
+        if matched := [title for name, title in baselines.items() if not clearly_ahead(name)]:
             text += f", but no further than {' or '.join(matched)}"
     return {"tells": True, "position": position, "text": text}

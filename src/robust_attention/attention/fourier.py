@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from robust_attention.attention.interface import Attended, Context, Site, Variant
 from robust_attention.attention.registry import register
+from robust_attention.core.validation import require_choice, require_flag, require_number
 from robust_attention.ops import fourier_attention
 from robust_attention.ops.backends import BACKENDS, backend_for_case
 from robust_attention.ops.calls import case_of
-from robust_attention.options import require_choice, require_flag, require_number
 
 
 @register("fourier")
@@ -29,4 +29,4 @@ class Fourier(Variant):
     def describe(self, device: torch.device, dtype: torch.dtype) -> str:
         case = case_of("Fourier", dtype, self.site.head_dim, self.site.tokens, self.site.causal)
         backend = backend_for_case(self.backend, device, case)
-        return f"Fourier back end: {backend.name} ({backend.reason})"
+        return f"Fourier backend: {backend.name} ({backend.reason})"

@@ -62,5 +62,5 @@ class Variant(nn.Module):
         return {"causal": self.site.causal, "key_padding_mask": context.key_padding_mask, "dropout": context.dropout}
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """A line that a run prints once, such as the back end in use."""
+        """A line that a run prints once, such as the backend in use."""
         return None

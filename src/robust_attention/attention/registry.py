@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from robust_attention.attention.interface import Variant
+from robust_attention.core.plugins import note_definition, origin_of
 from robust_attention.errors import UserError
-from robust_attention.plugins import note_definition, origin_of
 
 V = TypeVar("V", bound=type[Variant])
 

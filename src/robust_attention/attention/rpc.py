@@ -40,4 +40,4 @@ class RPC(Variant):
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> str:
         backend = rpc_backend(self.backend, device, dtype, self.site.head_dim, self.site.tokens, self.site.causal)
-        return f"RPC back end: {backend.name} ({backend.reason})"
+        return f"RPC backend: {backend.name} ({backend.reason})"

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from robust_attention.attention.interface import Attended, Context, Site, Variant
 from robust_attention.attention.registry import register
+from robust_attention.core.validation import require_choice
 from robust_attention.ops import scaled_attention
-from robust_attention.options import require_choice
 
 
 @register("scaled")

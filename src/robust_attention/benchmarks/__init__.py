@@ -1,1 +1,1 @@
-"""Times rivals side by side, after checking that they agree."""
+"""Times implementations side by side, after checking that they agree."""

@@ -18,19 +18,19 @@ from typing import Any
 
 import torch
 
-from robust_attention.benchmarks import feeding, made_data, steps
+from robust_attention.benchmarks import dataloading, steps, synthetic
 from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import Comparison, Rival, compare, looped
-from robust_attention.data.augmentation import Augmentation
-from robust_attention.data.splits import ImageData
+from robust_attention.benchmarks.timing import Comparison, Implementation, compare, looped
+from robust_attention.core.runs import RunFolder
+from robust_attention.core.settings import spell
+from robust_attention.data.images.splits import ImageData
+from robust_attention.data.images.transforms import Augmentation
 from robust_attention.errors import UserError
-from robust_attention.runs import RunFolder
-from robust_attention.settings import spell
-from robust_attention.training.classification import Classification, ClassificationRecipe
+from robust_attention.tasks.classification import Classification, ClassificationRecipe
 from robust_attention.training.fit import fit
-from robust_attention.training.launch import Launch
 from robust_attention.training.loggers import LoggerOptions
 from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+from robust_attention.training.trainer import TrainerConfig
 
 TIMM_FASTEST, ON_DEVICE = "timm's fastest settings, softmax", "bare loop: data on the device"
 LIGHTNING = "train.py's loop: data on the device"
@@ -90,43 +90,45 @@ def _train_from_device(setting: Setting) -> float:
         task="imagenet",
         shape=shape,
         attention={"name": "rpc"},
-        data=ImageData(root=str(made_data.photographs(setting))),
+        data=ImageData(root=str(synthetic.photographs(setting))),
         crop_fraction=1,
         augmentation=Augmentation(mixup=0, cutmix=0),
         optimiser=OptimiserOptions(),
         ema=EmaOptions(),
     )
     trainer = {"accelerator": setting.device.type, "devices": 1, "max_steps": 2 * stretch, "log_every_n_steps": stretch}
-    launch = Launch(trainer, seed=0, batch_size=batch, workers=0, compile=setting.compile)
+    launch = TrainerConfig(trainer, seed=0, batch_size=batch, workers=0, compile=setting.compile)
     with tempfile.TemporaryDirectory(dir=setting.scratch) as folder, redirect_stdout(io.StringIO()):
         fit(_FedFromDevice(recipe, launch), RunFolder(Path(folder)), LoggerOptions(name="csv"), {})
         return _logged_seconds(folder, batch)
 
 
-def _loop(step: steps.Step, batches: feeding.Batches, setting: Setting, error: float | None = None) -> Rival:
+def _loop(
+    step: steps.Step, batches: dataloading.Batches, setting: Setting, error: float | None = None
+) -> Implementation:
     return looped(batches, lambda batch: step(*batch), setting, error)
 
 
 def training(setting: Setting) -> Iterator[Comparison]:
-    def other(name: str, batches: feeding.Batches) -> Rival:
-        step, error = steps.rival_step(name, setting)
+    def other(name: str, batches: dataloading.Batches) -> Implementation:
+        step, error = steps.baseline_step(name, setting)
         return _loop(step, batches, setting, error)
 
-    def bare(batches: feeding.Batches) -> Rival:
+    def bare(batches: dataloading.Batches) -> Implementation:
         return _loop(steps.own_step("images", steps.network_for("images", "rpc", setting), setting), batches, setting)
 
-    rivals = {
-        steps.PUBLISHED_STYLE: partial(other, steps.PUBLISHED_STYLE, partial(feeding.published_batches, setting)),
-        TIMM_FASTEST: partial(other, steps.TIMM, partial(feeding.timm_batches, setting)),
+    implementations = {
+        steps.PUBLISHED_STYLE: partial(other, steps.PUBLISHED_STYLE, partial(dataloading.published_batches, setting)),
+        TIMM_FASTEST: partial(other, steps.TIMM, partial(dataloading.timm_batches, setting)),
         ON_DEVICE: partial(bare, partial(repeat, steps.batch_for("images", None, setting))),
-        LIGHTNING: partial(Rival, partial(_train_from_device, setting)),
+        LIGHTNING: partial(Implementation, partial(_train_from_device, setting)),
     }
-    for title, choice in feeding.own_choices(setting).items():
+    for title, choice in dataloading.own_choices(setting).items():
         if setting.on_gpu or choice[0] != "gpu":  # On a CPU, that pipeline is the hybrid one with another decoder.
-            rivals[f"train.py: {title}"] = partial(Rival, partial(_train, *choice, setting))
+            implementations[f"train.py: {title}"] = partial(Implementation, partial(_train, *choice, setting))
     batch = setting.size.images[1]
     title = f"Training the ViT at batch {batch}, with {setting.launch.workers} worker(s)"
-    yield Comparison("train", title, batch, compare(rivals, setting, whole_loops=True))
+    yield Comparison("train", title, batch, compare(implementations, setting, whole_loops=True))
 
 
 def startup(setting: Setting) -> Iterator[Comparison]:
@@ -134,5 +136,5 @@ def startup(setting: Setting) -> Iterator[Comparison]:
         "train --help": partial(_run, "train", "--help"),
         "an unknown key": partial(_run, "train", "no_such_key=1", succeeds=False),
     }
-    rivals = {name: partial(Rival, clock) for name, clock in clocks.items()}
-    yield Comparison("startup", "Until a command answers", None, compare(rivals, setting))
+    implementations = {name: partial(Implementation, clock) for name, clock in clocks.items()}
+    yield Comparison("startup", "Until a command answers", None, compare(implementations, setting))

@@ -1,4 +1,4 @@
-"""The attention operators beside their rivals, at the three tasks' shapes and over token counts."""
+"""The attention operators beside their baselines, at the three tasks' shapes and over token counts."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from robust_attention.benchmarks.published import ITERATIONS, library, pursuit, written_out
 from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import CannotRun, Comparison, Rival, agreed, compare, repeated
+from robust_attention.benchmarks.timing import CannotRun, Comparison, Implementation, agreed, compare, repeated
+from robust_attention.core.hardware import allowing_tf32
 from robust_attention.ops import fourier_attention, rpc_attention
 from robust_attention.ops.backends import choose_backend
 from robust_attention.ops.calls import uses_tf32
-from robust_attention.precision import allowing_tf32
 
 Operator = Callable[[Tensor, Tensor], Tensor]
 
@@ -63,7 +63,7 @@ class Trial:
         wide = torch.float64 if self.dtype == torch.float32 else torch.float32
         return _both_ways(self._reference, *(x.to(wide) for x in self._inputs))
 
-    def rival(self, name: str, operator: Operator, backward: bool) -> Rival:
+    def implementation(self, name: str, operator: Operator, backward: bool) -> Implementation:
         setting, inputs = self._setting, self._inputs
         if name.startswith(KERNEL) and (chosen := choose_backend("auto", setting.device, self.dtype)).name != "triton":
             raise CannotRun(chosen.reason)
@@ -83,9 +83,11 @@ class Trial:
         return repeated(work, setting, error, graphed=True)
 
     def comparison(self, key: str, title: str, operators: Mapping[str, Operator], backward: bool = True) -> Comparison:
-        rivals = {name: partial(self.rival, name, operator, backward) for name, operator in operators.items()}
+        implementations = {
+            name: partial(self.implementation, name, operator, backward) for name, operator in operators.items()
+        }
         passes = "forward and backward" if backward else "forward"
-        return Comparison(key, f"{title} at {self.case}: {passes}", None, compare(rivals, self._setting))
+        return Comparison(key, f"{title} at {self.case}: {passes}", None, compare(implementations, self._setting))
 
 
 def _both_ways(operator: Operator, k: Tensor, v: Tensor, upstream: Tensor) -> list[Tensor]:
@@ -94,7 +96,7 @@ def _both_ways(operator: Operator, k: Tensor, v: Tensor, upstream: Tensor) -> li
     return [out.detach(), *torch.autograd.grad(out, inputs, upstream.to(out.dtype))]
 
 
-def rpc_rivals(causal: bool) -> dict[str, Operator]:
+def rpc_implementations(causal: bool) -> dict[str, Operator]:
     return {
         ONE_CALL: lambda k, v: library(k, v, causal),
         PUBLISHED: lambda k, v: pursuit(k, v, causal, written_out),
@@ -105,7 +107,7 @@ def rpc_rivals(causal: bool) -> dict[str, Operator]:
     }
 
 
-def fourier_rivals(causal: bool) -> dict[str, Operator]:
+def fourier_implementations(causal: bool) -> dict[str, Operator]:
     def on(backend: str) -> Operator:
         return lambda k, v: fourier_attention(k.flip(2), k, v, _FOURIER_R, causal=causal, backend=backend)
 
@@ -118,7 +120,7 @@ def rpc(setting: Setting) -> Iterator[Comparison]:
 
 
 def rpc_at(case: Case, key: str, setting: Setting) -> Iterator[Comparison]:
-    operators = rpc_rivals(case.causal)
+    operators = rpc_implementations(case.causal)
     trial = Trial(case, operators[REFERENCE], setting)
     yield trial.comparison(f"{key}/forward", "RPC", operators, backward=False)
     yield trial.comparison(f"{key}/both", "RPC", operators)
@@ -132,7 +134,7 @@ def rpc_at(case: Case, key: str, setting: Setting) -> Iterator[Comparison]:
 
 
 def scaling(setting: Setting) -> Iterator[Comparison]:
-    operators, like = rpc_rivals(causal=False), task_case("scenes", setting)
+    operators, like = rpc_implementations(causal=False), task_case("scenes", setting)
     for tokens in setting.size.token_counts:
         trial = Trial(like._replace(tokens=tokens), operators[REFERENCE], setting)
         yield trial.comparison(f"scaling/{tokens}", "RPC", operators)
@@ -140,5 +142,5 @@ def scaling(setting: Setting) -> Iterator[Comparison]:
 
 def fourier(setting: Setting) -> Iterator[Comparison]:
     for task, case in task_cases(setting).items():
-        operators = fourier_rivals(case.causal)
+        operators = fourier_implementations(case.causal)
         yield Trial(case, operators[REFERENCE], setting).comparison(f"fourier/{task}", "Fourier", operators)

@@ -1,4 +1,4 @@
-"""The rivals in the RPC authors' style: written-out attention, eager, and a wait for the device in every step."""
+"""The baselines in the RPC authors' style: written-out attention, eager, and a wait for the device in every step."""
 
 from collections.abc import Callable
 from typing import Any

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from robust_attention.models.decoder import DecoderShape
-from robust_attention.models.segmenter import SegmenterShape
-from robust_attention.models.vit import ViTShape
-from robust_attention.training.launch import Launch
+from robust_attention.models.decoder import DecoderConfig
+from robust_attention.models.segmenter import SegmenterConfig
+from robust_attention.models.vit import ViTConfig
+from robust_attention.training.trainer import TrainerConfig
 
 
 @dataclass(frozen=True)
 class Size:
     """Each task has a model and a batch size. The operators' shapes follow from those."""
 
-    images: tuple[ViTShape, int]
-    scenes: tuple[SegmenterShape, int]
-    text: tuple[DecoderShape, int]
+    images: tuple[ViTConfig, int]
+    scenes: tuple[SegmenterConfig, int]
+    text: tuple[DecoderConfig, int]
     words: int
     token_counts: tuple[int, ...]
     steps: int  # that a loop over data is timed for, at least
@@ -36,15 +36,15 @@ _WIKITEXT_WORDS = 267_735
 
 SIZES = {
     "full": Size(
-        (ViTShape(), 256), (SegmenterShape(), 8), (DecoderShape(), 96), _WIKITEXT_WORDS, _TOKEN_COUNTS, 60, 7, 0.5
+        (ViTConfig(), 256), (SegmenterConfig(), 8), (DecoderConfig(), 96), _WIKITEXT_WORDS, _TOKEN_COUNTS, 60, 7, 0.5
     ),
     "small": Size(
-        (ViTShape(), 8), (SegmenterShape(), 1), (DecoderShape(), 2), _WIKITEXT_WORDS, _TOKEN_COUNTS[:6], 8, 5, 0.3
+        (ViTConfig(), 8), (SegmenterConfig(), 1), (DecoderConfig(), 2), _WIKITEXT_WORDS, _TOKEN_COUNTS[:6], 8, 5, 0.3
     ),
     "smoke": Size(
-        (ViTShape(image_size=32, **_TINY), 4),
-        (SegmenterShape(image_size=32, **_TINY), 1),
-        (DecoderShape(context=8, cutoffs=[10, 20], **_TINY), 2),
+        (ViTConfig(image_size=32, **_TINY), 4),
+        (SegmenterConfig(image_size=32, **_TINY), 1),
+        (DecoderConfig(context=8, cutoffs=[10, 20], **_TINY), 2),
         *(30, (16, 32), 2, 1, 0.0),
         operator_shape=(1, 4, 32, 16),  # With fewer rows, rounding to bfloat16 can change a gradient by half.
     ),
@@ -54,7 +54,7 @@ SIZES = {
 @dataclass(frozen=True, eq=False)
 class Setting:
     size: Size
-    launch: Launch  # the device, precision, compilation and workers of a run here
+    launch: TrainerConfig  # the device, precision, compilation and workers of a run here
     compile: bool | str
     scratch: Path
     images: Path | None = None  # a folder of the user's, in place of made-up JPEGs

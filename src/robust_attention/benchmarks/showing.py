@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from robust_attention.tables import aligned
+from robust_attention.core.printing import aligned
 
 Data = dict[str, Any]
 
@@ -33,7 +33,7 @@ def comparison_table(comparison: Data) -> str:
 
 
 def ratio_table(ratios: list[Data]) -> str:
-    lines = [["comparison", "ours", "rival", "rival / ours", "target", ""]]
+    lines = [["comparison", "ours", "baseline", "baseline / ours", "target", ""]]
     for one in ratios:
         verdict = {True: "met", False: "missed", None: "not its device and size"}[one["met"]]
         ratio = f"{one['ratio']:.2f} in {'time' if one['figure'] == 'median' else 'memory'}"

@@ -12,15 +12,15 @@ from torch.nn.functional import cross_entropy
 from robust_attention.attention import variant_names
 from robust_attention.benchmarks.published import timm_twin
 from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import Comparison, Rival, agreed, compare, repeated
+from robust_attention.benchmarks.timing import Comparison, Implementation, agreed, compare, repeated
 from robust_attention.models import Segmenter, VisionTransformer
 from robust_attention.models.adaptive_softmax import mark_tails_dynamic, tail_rows
 from robust_attention.models.decoder import Decoder
-from robust_attention.training.classification import Classification
-from robust_attention.training.compiling import Compilation, compiled
-from robust_attention.training.language import LanguageModelling
+from robust_attention.tasks.classification import Classification
+from robust_attention.tasks.language import LanguageModelling
+from robust_attention.tasks.segmentation import Segmentation
 from robust_attention.training.optimiser import OptimiserOptions, SgdOptions
-from robust_attention.training.segmentation import Segmentation
+from robust_attention.training.trainer import Compilation, compiled
 
 Step = Callable[..., Tensor]  # it returns the loss
 
@@ -90,8 +90,8 @@ def _timm_objective(network: nn.Module, images: Tensor, targets: Tensor) -> tupl
     return cross_entropy(network(images).float(), targets), None
 
 
-def rival_step(name: str, setting: Setting) -> tuple[Step, float]:
-    """And how far that rival's logits are from those of our model with the same weights."""
+def baseline_step(name: str, setting: Setting) -> tuple[Step, float]:
+    """And how far that baseline's logits are from those of our model with the same weights."""
     published, launch = name == PUBLISHED_STYLE, setting.launch
     ours = network_for("images", "rpc" if published else "softmax", setting).eval()
     twin, images = timm_twin(ours).eval(), batch_for("images", ours, setting)[0][:4]
@@ -103,7 +103,7 @@ def rival_step(name: str, setting: Setting) -> tuple[Step, float]:
     return _step(twin.train(), objective, optimiser, setting, waits=published), error
 
 
-def _own(task: str, variant: str, setting: Setting, compilation: Compilation) -> Rival:
+def _own(task: str, variant: str, setting: Setting, compilation: Compilation) -> Implementation:
     network = network_for(task, variant, setting)
     step = own_step(task, network, setting, compilation)
     # A text's batches differ in their shapes, which a compiled step has to follow.
@@ -111,26 +111,26 @@ def _own(task: str, variant: str, setting: Setting, compilation: Compilation) ->
     return _with_memory(repeated(lambda: step(*next(batches)), setting), compilation)
 
 
-def _with_memory(rival: Rival, compilation: Compilation) -> Rival:
+def _with_memory(implementation: Implementation, compilation: Compilation) -> Implementation:
     """A replayed graph allocates nothing, so its peak would mean nothing."""
-    return rival._replace(work=None) if compilation.mode == "graphs" else rival
+    return implementation._replace(work=None) if compilation.mode == "graphs" else implementation
 
 
-def _other(name: str, setting: Setting) -> Rival:
-    step, error = rival_step(name, setting)
-    rival = repeated(partial(step, *batch_for("images", None, setting)), setting, error)
-    return _with_memory(rival, setting.launch.compilation) if name == TIMM else rival
+def _other(name: str, setting: Setting) -> Implementation:
+    step, error = baseline_step(name, setting)
+    implementation = repeated(partial(step, *batch_for("images", None, setting)), setting, error)
+    return _with_memory(implementation, setting.launch.compilation) if name == TIMM else implementation
 
 
 def steps(setting: Setting) -> Iterator[Comparison]:
     variants = setting.variants or variant_names()
     for task in setting.tasks:
-        rivals = {name: partial(_other, name, setting) for name in (PUBLISHED_STYLE, TIMM) if task == "images"}
+        implementations = {name: partial(_other, name, setting) for name in (PUBLISHED_STYLE, TIMM) if task == "images"}
         compilation = setting.launch.compilation
-        rivals |= {variant: partial(_own, task, variant, setting, compilation) for variant in variants}
+        implementations |= {variant: partial(_own, task, variant, setting, compilation) for variant in variants}
         if setting.on_gpu and compilation.mode == "on" and "rpc" in variants:
-            rivals["compile=graphs, rpc"] = partial(_own, task, "rpc", setting, Compilation("graphs"))
+            implementations["compile=graphs, rpc"] = partial(_own, task, "rpc", setting, Compilation("graphs"))
         count = getattr(setting.size, task)[1]
-        with torch._dynamo.config.patch(recompile_limit=4 * len(rivals)):  # The variants share one function.
-            rows = compare(rivals, setting)
+        with torch._dynamo.config.patch(recompile_limit=4 * len(implementations)):  # The variants share one function.
+            rows = compare(implementations, setting)
         yield Comparison(f"step/{task}", f"{_TITLES[task]} step at batch {count}", count, rows)

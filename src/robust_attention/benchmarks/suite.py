@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from robust_attention.attention import variant_names
-from robust_attention.benchmarks import commands, feeding, operators, scoring, showing, steps, targets, tuning
+from robust_attention.benchmarks import commands, dataloading, operators, scoring, showing, steps, targets, tuning
 from robust_attention.benchmarks.setting import SIZES, TASKS, Setting
+from robust_attention.core.hardware import environment, now, triton_version
+from robust_attention.core.runs import write_versioned
+from robust_attention.core.validation import as_list, require_choice, require_integer
 from robust_attention.data.listing import list_images
+from robust_attention.distributed.env import usable_cores
 from robust_attention.errors import UserError
 from robust_attention.files import atomic_write
-from robust_attention.options import as_list, require_choice, require_integer
-from robust_attention.placement import usable_cores
-from robust_attention.provenance import environment, now, triton_version
-from robust_attention.runs import write_versioned
-from robust_attention.training.launch import Launch
+from robust_attention.training.trainer import TrainerConfig
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _TIMED = {
     "scaling": operators.scaling,
     "fourier": operators.fourier,
     "step": steps.steps,
-    "pipeline": feeding.pipelines,
+    "pipeline": dataloading.pipelines,
     "train": commands.training,
     "eval": scoring.scoring,
     "startup": commands.startup,
@@ -57,7 +57,7 @@ def setting_here(
     if require_choice("size", size, ["auto", *SIZES]) == "auto":
         size = "full" if on_gpu else "small"
     trainer = {"max_steps": 1, "devices": [gpu] if on_gpu else 1, "accelerator": "cuda" if on_gpu else "cpu"}
-    launch = Launch(trainer, seed=0, batch_size=SIZES[size].images[1], workers=workers, compile=compile)
+    launch = TrainerConfig(trainer, seed=0, batch_size=SIZES[size].images[1], workers=workers, compile=compile)
     launch.devices.make_current()
     sizes = SIZES[size] if rounds is None else replace(SIZES[size], rounds=require_integer("rounds", rounds))
     tasks = tuple(require_choice("Each of tasks", task, TASKS) for task in as_list(tasks or TASKS))

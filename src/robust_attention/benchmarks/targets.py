@@ -13,8 +13,8 @@ from robust_attention.benchmarks.steps import PUBLISHED_STYLE, TIMM
 class _Target(NamedTuple):
     comparison: str
     ours: str  # the best of the rows whose names start so
-    rival: str
-    least: float  # of the rival's figure over ours
+    baseline: str
+    least: float  # of the baseline's figure over ours
     device: str = "cuda"
     figure: str = "median"
 
@@ -52,9 +52,9 @@ def ratios(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for target in _TARGETS:
         rows = comparisons.get(target.comparison, [])
         ours = [row for row in rows if row["name"].startswith(target.ours)]
-        for rival in (row for row in rows if ours and row["name"] == target.rival):
+        for baseline in (row for row in rows if ours and row["name"] == target.baseline):
             best = min(ours, key=lambda row: row[target.figure])
-            ratio = rival[target.figure] / best[target.figure]
+            ratio = baseline[target.figure] / best[target.figure]
             counts = (results["device"], results["size"]) == (
                 target.device,
                 "small" if target.device == "cpu" else "full",

@@ -1,4 +1,4 @@
-"""Times rivals in turns, so that a machine's changing speed falls on all alike."""
+"""Times implementations in turns, so that a machine's changing speed falls on all alike."""
 
 import gc
 import os
@@ -24,14 +24,14 @@ OFF_ITS_REFERENCE = "off its reference"
 _ENOUGH_SECONDS = 15
 
 
-class Rival(NamedTuple):
+class Implementation(NamedTuple):
     clock: Callable[[], float]  # the seconds of one call or one batch
     work: Work | None = None  # whose peak memory counts
     error: float | None = None  # relative; None if it computes something else than the others
 
 
 class CannotRun(Exception):
-    """The rival stays in the table, with this reason."""
+    """The implementation stays in the table, with this reason."""
 
 
 @dataclass
@@ -57,21 +57,26 @@ class Comparison(NamedTuple):
         return self._asdict() | {"rows": [row.as_data() for row in self.rows]}
 
 
-def compare(rivals: Mapping[str, Callable[[], Rival]], setting: Setting, *, whole_loops: bool = False) -> list[Row]:
-    """Every rival is built, which checks its results, before any is timed."""
-    torch.compiler.reset()  # A full cache would leave a "compiled" rival eager.
-    rows = {name: Row(name) for name in rivals}
-    ready: dict[str, Rival] = {}
+def compare(
+    implementations: Mapping[str, Callable[[], Implementation]], setting: Setting, *, whole_loops: bool = False
+) -> list[Row]:
+    """Every implementation is built, which checks its results, before any is timed."""
+    torch.compiler.reset()  # A full cache would leave a "compiled" implementation eager.
+    rows = {name: Row(name) for name in implementations}
+    ready: dict[str, Implementation] = {}
     rounds = min(setting.size.rounds, 3) if whole_loops else setting.size.rounds
     for turn in range(-1, rounds):
         for name, row in ((name, row) for name, row in rows.items() if row.not_run is None):
             try:
                 if turn < 0:
-                    rival = ready[name] = rivals[name]()
-                    row.error, row.peak_mib = rival.error, rival.work and _peak_mib(rival.work, setting)
+                    implementation = ready[name] = implementations[name]()
+                    row.error, row.peak_mib = (
+                        implementation.error,
+                        implementation.work and _peak_mib(implementation.work, setting),
+                    )
                 elif whole_loops or sum(row.seconds) < _ENOUGH_SECONDS:
                     row.seconds.append(ready[name].clock())
-            except Exception as cause:  # One rival must not cost the others' figures; the command fails at its end.
+            except Exception as cause:  # The others are still timed, and the command fails at its end.
                 row.seconds, row.not_run = [], _reason(cause)
                 ready.pop(name, None)
     return list(rows.values())
@@ -95,7 +100,7 @@ def agreed(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], toler
     return error
 
 
-def repeated(work: Work, setting: Setting, error: float | None = None, *, graphed: bool = False) -> Rival:
+def repeated(work: Work, setting: Setting, error: float | None = None, *, graphed: bool = False) -> Implementation:
     """`graphed` takes the launches out of a GPU's time."""
 
     def clock() -> float:
@@ -113,12 +118,12 @@ def repeated(work: Work, setting: Setting, error: float | None = None, *, graphe
 
     for _ in range(3 if setting.on_gpu else 1):  # A CUDA graph is recorded at the second call.
         work()
-    return Rival(clock, work, error)
+    return Implementation(clock, work, error)
 
 
 def looped(
     batches: Callable[[], Iterable[Any]], step: Callable[[Any], object], setting: Setting, error: float | None = None
-) -> Rival:
+) -> Implementation:
     """Each round starts the loop afresh, and leaves its start out."""
 
     def clock() -> float:
@@ -130,7 +135,7 @@ def looped(
                 marks.append(time.perf_counter())
         return (marks[1] - marks[0]) / steps
 
-    return Rival(clock, error=error)
+    return Implementation(clock, error=error)
 
 
 def _peak_mib(work: Work, setting: Setting) -> float:

@@ -15,13 +15,13 @@ from robust_attention.benchmarks.operators import (
     Case,
     Operator,
     Trial,
-    fourier_rivals,
-    rpc_rivals,
+    fourier_implementations,
+    rpc_implementations,
     task_case,
     task_cases,
 )
 from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import OFF_ITS_REFERENCE, CannotRun, Comparison, Rival, Row, compare
+from robust_attention.benchmarks.timing import OFF_ITS_REFERENCE, CannotRun, Comparison, Implementation, Row, compare
 from robust_attention.errors import first_line
 from robust_attention.ops import fourier_fused, rpc_fused
 from robust_attention.ops.calls import case_of
@@ -54,39 +54,46 @@ def _candidates(operator: str, shipped: Schedule) -> dict[str, Schedule]:
     return candidates
 
 
-def _under(schedule: Schedule, trial: Trial, kernel: Operator) -> Rival:
+def _under(schedule: Schedule, trial: Trial, kernel: Operator) -> Implementation:
     from triton.runtime.errors import OutOfResources
 
     try:
         with forced(schedule):
-            rival = trial.rival(KERNEL, kernel, backward=True)
+            implementation = trial.implementation(KERNEL, kernel, backward=True)
     except OutOfResources as error:
         raise CannotRun(first_line(error)) from error
-    assert rival.work is not None
-    return Rival(forced(schedule)(rival.clock), forced(schedule)(rival.work), rival.error)
+    assert implementation.work is not None
+    return Implementation(
+        forced(schedule)(implementation.clock), forced(schedule)(implementation.work), implementation.error
+    )
 
 
 def schedules(setting: Setting) -> Iterator[Comparison]:
     for task, case in task_cases(setting).items():
-        for name, operators in (("RPC", rpc_rivals(case.causal)), ("Fourier", fourier_rivals(case.causal))):
+        for name, operators in (
+            ("RPC", rpc_implementations(case.causal)),
+            ("Fourier", fourier_implementations(case.causal)),
+        ):
             trial = Trial(case, operators[REFERENCE], setting)
             candidates = _candidates(name, _shipped(name, setting.dtype, case))
-            rivals = {title: partial(_under, one, trial, operators[KERNEL]) for title, one in candidates.items()}
+            implementations = {
+                title: partial(_under, one, trial, operators[KERNEL]) for title, one in candidates.items()
+            }
             title = f"{name}'s schedules at {case}: forward and backward"
-            yield Comparison(f"schedules/{name.lower()}/{task}", title, None, compare(rivals, setting))
+            yield Comparison(f"schedules/{name.lower()}/{task}", title, None, compare(implementations, setting))
 
 
 def find_fastest(case: Case, dtype: torch.dtype, setting: Setting) -> tuple[Timings, list[Row]]:
     """Times RPC's kernel beside its reference: in the type of training, also other schedules and the compiler."""
-    operators, shipped = rpc_rivals(case.causal), _shipped("RPC", dtype, case)
+    operators, shipped = rpc_implementations(case.causal), _shipped("RPC", dtype, case)
     trial, trains = Trial(case, operators[REFERENCE], setting, dtype), dtype == setting.dtype
     candidates = _candidates("RPC", shipped) if trains else {SHIPPED: shipped}
-    rivals = {title: partial(_under, one, trial, operators[KERNEL]) for title, one in candidates.items()}
+    implementations = {title: partial(_under, one, trial, operators[KERNEL]) for title, one in candidates.items()}
     references = [REFERENCE]
     if trains and setting.launch.compilation.enabled:
         references.append(f"{REFERENCE}, {COMPILED}")
-    rivals |= {name: partial(trial.rival, name, operators[REFERENCE], True) for name in references}
-    rows = compare(rivals, setting)
+    implementations |= {name: partial(trial.implementation, name, operators[REFERENCE], True) for name in references}
+    rows = compare(implementations, setting)
     seconds = {row.name: median(row.seconds) if row.seconds else math.inf for row in rows}
 
     # The two passes are launched apart, so what each one's best tiles save adds up.

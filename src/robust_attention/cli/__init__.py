@@ -7,9 +7,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from robust_attention.cli.console import mistakes_as_messages
+from robust_attention.core.plugins import is_loading
 from robust_attention.errors import UserError
-from robust_attention.plugins import is_loading
+from robust_attention.jobs.console import mistakes_as_messages
 
 _COMMANDS = {
     "train": ("train", "train a model, and score it"),
@@ -23,7 +23,7 @@ _COMMANDS = {
     "export": ("export", "write a model as safetensors, with a config and a model card"),
     "import": ("importing", "read a checkpoint of the RPC authors' code"),
     "prepare": ("prepare", "pack labelled images into a few large files"),
-    "bench": ("bench", "time the operators, the step and the input pipeline beside their rivals"),
+    "bench": ("bench", "time the operators, the step and the input pipeline beside their baselines"),
     "snapshot": ("snapshot", "check a job, and copy the code that it is to run from"),
 }
 
@@ -34,16 +34,16 @@ def main(command: str | None = None, arguments: Sequence[str] | None = None) -> 
         return
     if arguments is None:
         gc.set_threshold(100_000)  # Imports and configs make millions of objects; the default collects every 700.
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    argv = list(sys.argv[1:] if arguments is None else arguments)
     if "LOCAL_RANK" in os.environ:  # torch.distributed.launch and DeepSpeed also pass it as an argument.
-        words = [word for word in words if not re.fullmatch(r"--local[-_]rank=\d+", word)]
+        argv = [argument for argument in argv if not re.fullmatch(r"--local[-_]rank=\d+", argument)]
     with mistakes_as_messages():
         if command is None:
-            command = words.pop(0) if words else "--help"
+            command = argv.pop(0) if argv else "--help"
         if command in ("-h", "--help"):
             listed = "".join(f"\n  {name:10}{purpose}" for name, (_, purpose) in _COMMANDS.items())
             print(f"usage: robust-attention COMMAND [--help | options]\n{listed}")
         elif command in _COMMANDS:
-            importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").main(words)
+            importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").main(argv)
         else:
             raise UserError(f"There is no command '{command}'; choose from {', '.join(_COMMANDS)}.")

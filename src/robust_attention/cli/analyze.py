@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from robust_attention.cli.words import parse_words, result_folder
+from robust_attention.cli.arguments import parse_arguments, result_folder
+from robust_attention.core.printing import aligned
+from robust_attention.core.validation import require_integer
 from robust_attention.errors import UserError
-from robust_attention.options import require_integer
-from robust_attention.tables import aligned
 
 if TYPE_CHECKING:
+    from robust_attention.analysis.analyzed_model import AnalyzedModel
     from robust_attention.analysis.samples import Samples
-    from robust_attention.analysis.specimens import Specimen
 
 _USAGE = """usage: robust-attention analyze CHECKPOINT [data=IMAGES|TEXT] [key=value ...]
 
@@ -29,8 +29,8 @@ analysis.html. CHECKPOINT is a run, a checkpoint, an export, timm/<name> or hf/<
 _SETTINGS = {"data": None, "samples": 16, "seed": 0, "tokens": None, "layers": None, "weights": "raw"}
 
 
-def main(words: Sequence[str]) -> None:
-    given = parse_words(words, _USAGE, ["checkpoint"], _SETTINGS | {"plugins": [], "run_dir": None})
+def main(argv: Sequence[str]) -> None:
+    given = parse_arguments(argv, _USAGE, ["checkpoint"], _SETTINGS | {"plugins": [], "run_dir": None})
     if given["tokens"] is not None:
         require_integer("tokens", given["tokens"])
     settings = {key: given[key] for key in ("checkpoint", *_SETTINGS)}
@@ -38,17 +38,17 @@ def main(words: Sequence[str]) -> None:
     file = result_folder(given["run_dir"], "analysis", name, settings) / "analysis.json"
 
     from robust_attention.analysis import tables
+    from robust_attention.analysis.analyzed_model import load_specimen
     from robust_attention.analysis.diagnosis import analyze
     from robust_attention.analysis.page import as_html
-    from robust_attention.analysis.specimens import load_specimen
+    from robust_attention.core.plugins import load_plugins
+    from robust_attention.core.runs import write_versioned
     from robust_attention.files import write_text
-    from robust_attention.plugins import load_plugins
-    from robust_attention.runs import write_versioned
 
     load_plugins(given["plugins"])
-    specimen = load_specimen(given["checkpoint"], given["weights"], given["tokens"])
-    data = _own_data(given["checkpoint"], specimen) if given["data"] is None else str(given["data"])
-    found = analyze(specimen, data, **{key: given[key] for key in ("samples", "layers", "seed")})
+    analyzed = load_specimen(given["checkpoint"], given["weights"], given["tokens"])
+    data = _own_data(given["checkpoint"], analyzed) if given["data"] is None else str(given["data"])
+    found = analyze(analyzed, data, **{key: given[key] for key in ("samples", "layers", "seed")})
     analysis: dict[str, Any] = {"checkpoint": given["checkpoint"], "settings": settings, **found}
     page = as_html(analysis)
     for name in ("clean", "corrupted") if analysis["shrinkage"] else ():
@@ -62,21 +62,21 @@ def main(words: Sequence[str]) -> None:
     print(f"Each layer and head is in {file.with_suffix('.html')}, and in {file.name} beside it.")
 
 
-def _own_data(checkpoint: str, specimen: "Specimen") -> "Samples":
+def _own_data(checkpoint: str, analyzed: "AnalyzedModel") -> "Samples":
     from robust_attention.analysis.samples import Samples
-    from robust_attention.cli.tasks import task_named
-    from robust_attention.robustness.candidate import Candidate
+    from robust_attention.robustness.checkpoint import LoadedCheckpoint
+    from robust_attention.tasks.base import task_named
 
-    candidate = None if specimen.model is None else Candidate.load(checkpoint)
-    if candidate is None or "data" not in candidate.config:
-        kind = "a folder of images" if specimen.tokens is None else "a text file"
+    loaded = None if analyzed.model is None else LoadedCheckpoint.load(checkpoint)
+    if loaded is None or "data" not in loaded.config:
+        kind = "a folder of images" if analyzed.tokens is None else "a text file"
         raise UserError(f"{checkpoint} has no data of its own; add data=<{kind}>.")
-    task, trained = candidate.run["task"], candidate.run["settings"].get("data", {}) | candidate.config["data"]
+    task, trained = loaded.run["task"], loaded.run["settings"].get("data", {}) | loaded.config["data"]
     name = f"the run's validation data ({task})"
     try:
-        validation = task_named(task).subject(task, candidate.model, trained, {}).data.validation()
+        validation = task_named(task).subject(task, loaded.model, trained, {}).data.validation()
     except UserError as error:
         raise UserError(f"The run's own data cannot be read, so add data=<path>. ({error})") from error
-    if specimen.tokens is None:
+    if analyzed.tokens is None:
         return Samples.of_images(name, validation)
-    return Samples.of_lines(name, validation.lines(), specimen.tokens)
+    return Samples.of_lines(name, validation.lines(), analyzed.tokens)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from robust_attention.cli.words import parse_words
+from robust_attention.cli.arguments import parse_arguments
 from robust_attention.errors import UserError
 
 _USAGE = """usage: robust-attention bench [PART ...] [key=value ...]
 
-Times rivals in turns on one device, after checking that they agree. Writes the figures as JSON, and a plot beside it.
+Times implementations in turns on one device, after checking that they agree. Writes the figures as JSON, and a plot.
 
   operator     RPC beside the published loop, that loop compiled, and one library call, at the tasks' shapes;
                on a GPU also in float32 and TF32
@@ -27,7 +27,7 @@ Times rivals in turns on one device, after checking that they agree. Writes the 
   size=auto       full on a GPU; small, with smaller batches and up to 4,096 tokens, on a CPU; or smoke
   compile=auto    as in train; false also leaves the compiled operators out
   workers=auto    as data.workers in train
-  rounds=null     how often each rival is timed; by default 7 at full size
+  rounds=null     how often each implementation is timed; by default 7 at full size
   tasks=null      some of [images,scenes,text], for operator, fourier, step and schedules
   variants=null   those whose step is timed, as [rpc,symmetric]
   images=null     a folder of your JPEGs, in place of made-up ones
@@ -37,10 +37,10 @@ Times rivals in turns on one device, after checking that they agree. Writes the 
 _NULL_BY_DEFAULT = ("rounds", "tasks", "variants", "images")
 
 
-def main(words: Sequence[str]) -> None:
-    parts = list(dict.fromkeys(word for word in words if "=" not in word and not word.startswith("-")))
+def main(argv: Sequence[str]) -> None:
+    parts = list(dict.fromkeys(argument for argument in argv if "=" not in argument and not argument.startswith("-")))
     timing = dict.fromkeys(("size", "compile", "workers"), "auto") | dict.fromkeys(_NULL_BY_DEFAULT)
-    given = parse_words([w for w in words if w not in parts], _USAGE, [], timing | {"out": None, "show": None})
+    given = parse_arguments([w for w in argv if w not in parts], _USAGE, [], timing | {"out": None, "show": None})
     paths = {key: Path(str(given[key])).expanduser() for key in ("images", "out", "show") if given[key] is not None}
     if "show" in paths:
         for key in (key for key in timing if given[key] != timing[key]):
@@ -52,7 +52,7 @@ def main(words: Sequence[str]) -> None:
         raise UserError(f"out is {out}; give a new file that ends in .json.")
     from robust_attention.benchmarks.suite import USUAL_PARTS, run_benchmarks
     from robust_attention.benchmarks.timing import FAILED
-    from robust_attention.cli.console import quieten_libraries
+    from robust_attention.jobs.console import quieten_libraries
 
     quieten_libraries()
     options = {key: given[key] for key in timing} | {"images": paths.get("images")}
@@ -61,12 +61,12 @@ def main(words: Sequence[str]) -> None:
     print(f"The figures are in {out}.")
     reasons = [row["not_run"] or "" for comparison in results["comparisons"] for row in comparison["rows"]]
     if failed := [reason for reason in reasons if reason.startswith(FAILED)]:
-        raise UserError(f"{len(failed)} rival(s) were not timed. The first {failed[0]}")
+        raise UserError(f"{len(failed)} implementation(s) were not timed. The first {failed[0]}")
 
 
 def _show(file: Path, plot: Path, keys: list[str]) -> None:
     from robust_attention.benchmarks.showing import comparison_table, resource_table
-    from robust_attention.runs import read_versioned
+    from robust_attention.core.runs import read_versioned
 
     results = read_versioned(file)
     if not {"comparisons", "ratios"} <= results.keys():

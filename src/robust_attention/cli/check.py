@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from robust_attention.cli.words import parse_words
+from robust_attention.cli.arguments import parse_arguments
+from robust_attention.core.validation import as_list
 from robust_attention.errors import UserError
-from robust_attention.options import as_list
 
 _USAGE = """usage: robust-attention check VARIANT [plugins=FILE] [attention.OPTION=VALUE ...]
 
@@ -13,8 +13,8 @@ Says whether a variant sees the future, its batch-mates or padding, has wrong gr
 precision, or breaks under torch.compile or activation checkpointing. VARIANT is a name, or a plug-in's file."""
 
 
-def main(words: Sequence[str]) -> None:
-    given = parse_words(words, _USAGE, ["attention"], {"plugins": []}, open_ended=True)
+def main(argv: Sequence[str]) -> None:
+    given = parse_arguments(argv, _USAGE, ["attention"], {"plugins": []}, open_ended=True)
     wanted, plugins = given.pop("attention"), as_list(given.pop("plugins"))
     options = {key.removeprefix("attention."): value for key, value in given.items()}
     failed = [name for name in _variants(wanted, plugins) if not _passes(name, options)]
@@ -24,7 +24,7 @@ def main(words: Sequence[str]) -> None:
 
 def _variants(wanted: str, plugins: list[str]) -> list[str]:
     from robust_attention.attention import variant_class, variant_names
-    from robust_attention.plugins import load_plugins, named_plugins, plugin_of
+    from robust_attention.core.plugins import load_plugins, named_plugins, plugin_of
 
     load_plugins(plugins)
     if not wanted.endswith(".py"):

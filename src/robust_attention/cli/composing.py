@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -18,34 +18,22 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from robust_attention.cli.config_files import reading_config_files, require_not_hidden
-from robust_attention.cli.console import mistakes_as_messages, open_console
 from robust_attention.cli.overrides import for_hydra, parses, require_shallow
-from robust_attention.code_version import CONF
+from robust_attention.core.code_version import CONF
+from robust_attention.core.settings import flatten
+from robust_attention.core.validation import as_list, require_known
 from robust_attention.errors import UserError, first_line
-from robust_attention.options import as_list, require_known
-from robust_attention.settings import flatten
-
-Config = dict[str, Any]
+from robust_attention.jobs.config import Config
+from robust_attention.jobs.console import mistakes_as_messages, open_console
+from robust_attention.launch.run import Composed
 
 _LOCAL, _SLURM = "hydra._internal.core_plugins.basic_launcher", "hydra_plugins.robust_attention_launcher"
 _GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger", "experiment", "debug")
 
 
-class Composed(NamedTuple):
-    config: Config
-    overrides: list[str]
-    sweep: str | None  # its name, with -m
-    slurm: dict[str, Any] | None  # the `hydra.launcher.*` options, with hydra/launcher=slurm
-
-
-def with_titles(jobs: Sequence[Composed]) -> Iterator[tuple[str, Composed]]:
-    """Each job after the overrides that set it apart in the sweep."""
-    shared = set.intersection(*(set(job.overrides) for job in jobs))
-    for job in jobs:
-        yield " ".join(word for word in job.overrides if word not in shared) or "the job", job
-
-
-def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], None] | None = None) -> list[Composed]:
+def compose(
+    name: str, overrides: Sequence[str], run_elsewhere: Callable[[Config], None] | None = None
+) -> list[Composed]:
     """Every job of the command. Under a launcher of Hydra's own, each is handed to `run_elsewhere` instead."""
     command_line, composed = list(sys.argv), []
     escaped: list[Exception] = []
@@ -54,7 +42,7 @@ def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], N
         setup = HydraConfig.get()
         launcher: Any = OmegaConf.to_container(setup.launcher, resolve=True)
         kind, swept = launcher["_target_"].rpartition(".")[0], setup.mode == RunMode.MULTIRUN
-        overrides = [word.lstrip("+") for word in setup.overrides.task]
+        overrides = [override.lstrip("+") for override in setup.overrides.task]
         if swept and kind not in (_LOCAL, _SLURM) and run_elsewhere is not None:
             with mistakes_as_messages():
                 return run_elsewhere(_plain(config, name))
@@ -65,8 +53,8 @@ def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], N
             escaped.append(error)  # Raised through Hydra, it would get a line of Hydra's in front.
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print its own account of an error, and exit.
-    is_sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(words))
-    sys.argv = [command_line[0], *(for_hydra(word, is_sweep) for word in _for_command(name, words))]
+    is_sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(overrides))
+    sys.argv = [command_line[0], *(for_hydra(override, is_sweep) for override in _for_command(name, overrides))]
     try:
         with reading_config_files():
             hydra.main(str(CONF), name, version_base="1.3")(collect)()
@@ -80,21 +68,21 @@ def compose(name: str, words: Sequence[str], run_elsewhere: Callable[[Config], N
     return composed
 
 
-def _for_command(name: str, words: Sequence[str]) -> Iterator[str]:
-    for word in words:
-        key = word.partition("=")[0]
-        if word in ("experiment=null", "debug=null") and name == "train":
+def _for_command(name: str, overrides: Sequence[str]) -> Iterator[str]:
+    for override in overrides:
+        key = override.partition("=")[0]
+        if override in ("experiment=null", "debug=null") and name == "train":
             continue
-        require_shallow(word)
-        _require_known_choice(word)
+        require_shallow(override)
+        _require_known_choice(override)
         if name == "eval" and key in ("attention", "model", "experiment"):
-            raise UserError(f"eval takes the model from the checkpoint; leave {word} out.")
-        if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in words):
+            raise UserError(f"eval takes the model from the checkpoint; leave {override} out.")
+        if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in overrides):
             raise UserError(f"{key} is an option of a launcher; add hydra/launcher=slurm.")
         if name == "eval" and key == "task":
-            yield f"expected_{word}"  # Hydra would take `task` for training's group of configs.
-        elif word != "debug=null":
-            yield word
+            yield f"expected_{override}"  # Hydra would take `task` for training's group of configs.
+        elif override != "debug=null":
+            yield override
 
 
 def read_config(file: str, resolve: bool = True) -> Config:
@@ -137,12 +125,12 @@ def _require_effect(content: Config, choices: Any) -> None:
         require_not_hidden(f"suites/{suite}.yaml")
 
 
-def _require_known_choice(word: str) -> None:
-    key, _, value = word.partition("=")
+def _require_known_choice(override: str) -> None:
+    key, _, value = override.partition("=")
     if (
         value
         and key in _GROUPS
-        and parses(word)
+        and parses(override)
         and not re.fullmatch(r"(?!(true|false|null)\b)[\"'a-z_].*", value, re.I)
     ):
         raise UserError(f"There is no {key} '{value}'; choose from {', '.join(group_choices(key))}.")

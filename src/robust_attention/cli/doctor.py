@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from robust_attention.cli.words import parse_words
+from robust_attention.cli.arguments import parse_arguments
+from robust_attention.core.validation import require_choice
+from robust_attention.distributed.env import DistributedEnv
 from robust_attention.errors import ReportedElsewhere, UserError, some_of
-from robust_attention.options import require_choice
-from robust_attention.placement import Placement
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +27,19 @@ Checks that this machine can train, and says how to mend what it cannot. It need
   out=runs/doctor/<time>.json    what it found, for a bug report"""
 
 
-def main(words: Sequence[str]) -> None:
-    parts = [word for word in words if "=" not in word and not word.startswith("-")]
+def main(argv: Sequence[str]) -> None:
+    parts = [argument for argument in argv if "=" not in argument and not argument.startswith("-")]
     options = {"size": "auto", "compile": "auto", "out": None}
-    given = parse_words([word for word in words if word not in parts], _USAGE, [], options)
+    given = parse_arguments([argument for argument in argv if argument not in parts], _USAGE, [], options)
     out = Path(str(given["out"] or f"runs/doctor/{time.strftime('%Y%m%d-%H%M%S')}.json")).expanduser()
-    placement = Placement.given()
-    leads = placement is None or placement.rank == 0
+    env = DistributedEnv.given()
+    leads = env is None or env.rank == 0
     if out.suffix != ".json" or (leads and out.exists()):
         raise UserError(f"out is {out}; give a new file that ends in .json.")
     require_choice("size", given["size"], ("auto", "full", "smoke"))
-    from robust_attention.cli.console import quieten_libraries
     from robust_attention.doctor.findings import FAILED
     from robust_attention.doctor.report import PARTS, run_doctor
+    from robust_attention.jobs.console import quieten_libraries
 
     for part in parts:
         require_choice("A part", part, PARTS)

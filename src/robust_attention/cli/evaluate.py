@@ -5,5 +5,5 @@ from collections.abc import Sequence
 from robust_attention.cli.sweeps import run_command
 
 
-def main(words: Sequence[str]) -> None:
-    run_command("eval", words)
+def main(argv: Sequence[str]) -> None:
+    run_command("eval", argv)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from robust_attention.cli.words import parse_words
+from robust_attention.cli.arguments import parse_arguments
 from robust_attention.errors import UserError
 from robust_attention.files import remove_partial_files, visible_files, write_text
 
@@ -16,34 +16,34 @@ Writes model.safetensors, config.json and a model card with the measured results
 CHECKPOINT is a run folder or a checkpoint. Both may also be given as checkpoint=... and out=..."""
 
 
-def main(words: Sequence[str]) -> None:
-    given = parse_words(words, _USAGE, ["checkpoint", "out"], {"weights": "raw", "plugins": []})
+def main(argv: Sequence[str]) -> None:
+    given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"weights": "raw", "plugins": []})
+    from robust_attention.core.plugins import load_plugins
+    from robust_attention.core.runs import RunFolder
     from robust_attention.models.checkpoints import names_timm_model, read_checkpoint
     from robust_attention.models.exports import write_export
-    from robust_attention.plugins import load_plugins
-    from robust_attention.robustness.candidate import Candidate
-    from robust_attention.robustness.records import ScoreBook
-    from robust_attention.robustness.report.model_card import model_card
-    from robust_attention.runs import RunFolder
+    from robust_attention.report.model_card import model_card
+    from robust_attention.robustness.checkpoint import LoadedCheckpoint
+    from robust_attention.robustness.results import ResultStore
 
     if names_timm_model(given["checkpoint"]):
         raise UserError(f"{given['checkpoint']} is published already; export a run or a checkpoint of ours.")
     load_plugins(given["plugins"])
-    candidate, out = Candidate.load(given["checkpoint"], given["weights"]), Path(given["out"]).expanduser()
-    assert candidate.file is not None
-    weights, checkpoint = candidate.weights, read_checkpoint(candidate.file)
+    loaded, out = LoadedCheckpoint.load(given["checkpoint"], given["weights"]), Path(given["out"]).expanduser()
+    assert loaded.file is not None
+    weights, checkpoint = loaded.weights, read_checkpoint(loaded.file)
     _require_free(out, weights["hash"])
-    books = ScoreBook(candidate.own_folder(Path())), ScoreBook(RunFolder(out))
-    found = (record for book in books for record in book.records())
+    stores = ResultStore(loaded.own_folder(Path())), ResultStore(RunFolder(out))
+    found = (record for store in stores for record in store.records())
     same = (one for one in found if all(one["weights"].get(key) == weights[key] for key in ("hash", "chosen_by")))
     records = list({str([one["suite"], one["protocol"]]): one for one in same}.values())
     remove_partial_files(out)
-    write_export(out, checkpoint, candidate.model.network.state_dict(), weights["kind"])
-    write_text(out / "README.md", model_card(candidate, records, checkpoint["model"].get("plugin")))
+    write_export(out, checkpoint, loaded.model.network.state_dict(), weights["kind"])
+    write_text(out / "README.md", model_card(loaded, records, checkpoint["model"].get("plugin")))
     log.info(
         "Exported the %s weights of %s to %s, with %d score(s) on the card.",
         weights["kind"],
-        candidate.file,
+        loaded.file,
         out,
         len(records),
     )

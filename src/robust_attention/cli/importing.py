@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from robust_attention.cli.words import parse_words
+from robust_attention.cli.arguments import parse_arguments
+from robust_attention.core.runs import RunFolder
+from robust_attention.core.settings import spell
 from robust_attention.errors import UserError
 from robust_attention.files import remove_partial_files, visible_files
-from robust_attention.runs import RunFolder
-from robust_attention.settings import spell
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,8 @@ and load_model. Nothing in the file is run. Both may also be given as checkpoint
 For other classes than ImageNet's 1,000, classes= names the folder of class folders that it was trained on."""
 
 
-def main(words: Sequence[str]) -> None:
-    given = parse_words(words, _USAGE, ["checkpoint", "out"], {"classes": None})
+def main(argv: Sequence[str]) -> None:
+    given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"classes": None})
     from robust_attention.data.listing import subfolders
     from robust_attention.models.authors_format import convert
     from robust_attention.models.checkpoints import write_checkpoint_file

@@ -8,9 +8,9 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from robust_attention import limits
+from robust_attention.core import limits
+from robust_attention.core.runs import expand
 from robust_attention.errors import UserError
-from robust_attention.runs import expand
 
 # Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
 _OPEN_KEY = re.compile(r"(attention|trainer|suites|hydra\.launcher)\.[\w.-]+=")
@@ -19,26 +19,26 @@ _PATH_KEY = re.compile(
 )
 
 
-def for_hydra(word: str, is_sweep: bool) -> str:
-    key, _, value = word.partition("=")
-    if key and word == f"{key}=":
+def for_hydra(override: str, is_sweep: bool) -> str:
+    key, _, value = override.partition("=")
+    if key and override == f"{key}=":
         raise UserError(f"{key}= has no value; give one, or leave it out.")
     if value and _PATH_KEY.fullmatch(key):
-        word = f"{key}={_path_value(key, value, is_sweep)}"
-    return "++" + word if _OPEN_KEY.match(word) else word
+        override = f"{key}={_path_value(key, value, is_sweep)}"
+    return "++" + override if _OPEN_KEY.match(override) else override
 
 
-def require_shallow(word: str) -> None:
+def require_shallow(override: str) -> None:
     """Hydra's parser recurses into every bracket and every dot."""
-    key = word.partition("=")[0]
-    depth = max(accumulate((sign in "[{(") - (sign in "]})") for sign in word), default=0)
-    if depth > limits.NESTING or (key != word and key.count(".") > limits.NESTING):
+    key = override.partition("=")[0]
+    depth = max(accumulate((sign in "[{(") - (sign in "]})") for sign in override), default=0)
+    if depth > limits.NESTING or (key != override and key.count(".") > limits.NESTING):
         raise UserError(f"{key[:40]} is nested more than {limits.NESTING} levels deep; flatten it.")
 
 
-def parses(word: str) -> bool:
+def parses(override: str) -> bool:
     try:
-        OverridesParser.create().parse_overrides([word])
+        OverridesParser.create().parse_overrides([override])
     except HydraException:
         return False
     return True

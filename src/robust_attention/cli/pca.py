@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Sequence
 
-from robust_attention.cli.words import parse_words, result_folder
+from robust_attention.cli.arguments import parse_arguments, result_folder
+from robust_attention.core.printing import aligned
 from robust_attention.errors import UserError
-from robust_attention.tables import aligned
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +30,16 @@ _SPIKE = {"dimension": 5, "noise": 0.5, "spike": 2}
 _TRAINING = {"step": None, "steps": None, "starts": 8, "seed": 0}
 
 
-def main(words: Sequence[str]) -> None:
-    given = parse_words(words, _USAGE, [], _PROBLEM | dict.fromkeys(_SPIKE) | _TRAINING | {"run_dir": None})
+def main(argv: Sequence[str]) -> None:
+    given = parse_arguments(argv, _USAGE, [], _PROBLEM | dict.fromkeys(_SPIKE) | _TRAINING | {"run_dir": None})
     spike = {key: given[key] for key in _SPIKE if given[key] is not None}
     if spike and (given["wishart"] is None or given["spectrum"] is not None):
         raise UserError(f"{next(iter(spike))} belongs to the spiked case; give wishart=<n>, and no spectrum.")
     from robust_attention.analysis.attention_pca import Problem, train_attention_pca
     from robust_attention.analysis.attention_pca.plots import picture
     from robust_attention.analysis.attention_pca.problem import spiked_spectrum
+    from robust_attention.core.runs import write_versioned
     from robust_attention.files import atomic_write
-    from robust_attention.runs import write_versioned
 
     if given["spectrum"] is None:
         given["spectrum"] = Problem.spectrum if given["wishart"] is None else spiked_spectrum(**_SPIKE | spike)  # type: ignore[arg-type]

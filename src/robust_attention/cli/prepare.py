@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from robust_attention.caching import reading_data_once
-from robust_attention.cli.words import parse_words
+from robust_attention.cli.arguments import parse_arguments
+from robust_attention.core.caching import reading_data_once
+from robust_attention.distributed.env import usable_cores
 from robust_attention.errors import UserError
 from robust_attention.files import require_writable
 from robust_attention.hashing import digest
-from robust_attention.placement import usable_cores
 
 _USAGE = """usage: robust-attention prepare DATA OUT [shorter_side=PIXELS] [key=value ...]
 
@@ -23,12 +23,12 @@ goes on.
   workers=<all cores>"""
 
 
-def main(words: Sequence[str]) -> None:
+def main(argv: Sequence[str]) -> None:
     defaults = {"shorter_side": None, "shard_images": 10_000, "workers": usable_cores()}
-    given = parse_words(words, _USAGE, ["data", "out"], defaults | {"train_split": "train", "val_split": None})
-    from robust_attention.cli.console import quieten_libraries
-    from robust_attention.data.packing import pack
-    from robust_attention.data.splits import ImageData
+    given = parse_arguments(argv, _USAGE, ["data", "out"], defaults | {"train_split": "train", "val_split": None})
+    from robust_attention.data.images.packing import pack
+    from robust_attention.data.images.splits import ImageData
+    from robust_attention.jobs.console import quieten_libraries
 
     quieten_libraries()
     data = ImageData(root=given["data"], train_split=given["train_split"], val_split=given["val_split"])

@@ -16,7 +16,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see {self.prog} --help.")
 
 
-def _parse(words: Sequence[str]) -> argparse.Namespace:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         "robust-attention report", description="Compare runs: print a table, and write it in every format."
     )
@@ -29,16 +29,16 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--out", type=Path, default=Path("report"), help="the folder to write to (default: report)")
     output.add_argument("--format", choices=["terminal", *_SUFFIXES], help="print this one format, and write nothing")
-    return parser.parse_intermixed_args(words)
+    return parser.parse_intermixed_args(argv)
 
 
-def main(words: Sequence[str]) -> None:
-    options = _parse(words)
-    from robust_attention.robustness.report.document import Report
-    from robust_attention.robustness.report.latex import as_latex
-    from robust_attention.robustness.report.overview import as_png
-    from robust_attention.robustness.report.page import as_html
-    from robust_attention.robustness.report.plain_formats import as_csv, as_markdown, as_terminal
+def main(argv: Sequence[str]) -> None:
+    options = _parse(argv)
+    from robust_attention.report.document import Report
+    from robust_attention.report.latex import as_latex
+    from robust_attention.report.overview import as_png
+    from robust_attention.report.page import as_html
+    from robust_attention.report.plain_formats import as_csv, as_markdown, as_terminal
 
     writers = {
         "terminal": as_terminal,

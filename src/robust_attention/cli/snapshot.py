@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from robust_attention.caching import reading_data_once
 from robust_attention.cli.composing import compose
-from robust_attention.code_version import take_snapshot
+from robust_attention.core.caching import reading_data_once
+from robust_attention.core.code_version import take_snapshot
+from robust_attention.core.plugins import named_plugins
 from robust_attention.errors import UserError
-from robust_attention.plugins import named_plugins
 
 _USAGE = """usage: robust-attention snapshot train|eval [key=value ...]
 
@@ -17,17 +17,17 @@ Checks that job as for a cluster, and copies the source, the configs and its plu
 Prints the copy's folder; with it first in PYTHONPATH, `python -m robust_attention` runs from the copy."""
 
 
-def main(words: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(words):
+def main(argv: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(argv):
         print(_USAGE)
         return
-    if not words or words[0] not in ("train", "eval") or any(word.startswith("-") for word in words):
+    if not argv or argv[0] not in ("train", "eval") or any(argument.startswith("-") for argument in argv):
         raise UserError(f"snapshot takes one job; {_USAGE.splitlines()[0]}")
-    from robust_attention.cli.planning import plan
+    from robust_attention.jobs.planning import plan
 
     with redirect_stdout(sys.stderr), reading_data_once():
-        (job,) = compose(words[0], words[1:])
-        for planned in plan(words[0], job.config, cluster_has_gpus=True):
+        (job,) = compose(argv[0], argv[1:])
+        for planned in plan(argv[0], job.config, cluster_has_gpus=True):
             if planned.problem:
                 raise UserError(f"{planned.folder}: {planned.problem}")
     root = Path(str(job.config["runs_root"])).expanduser()

@@ -3,40 +3,40 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from robust_attention.cli.slurm import scheduler
-from robust_attention.cli.slurm.tickets import Ticket
+from robust_attention.core.printing import aligned
+from robust_attention.core.runs import RunFolder, expand, find_runs
 from robust_attention.errors import UserError, explain
-from robust_attention.runs import RunFolder, expand, find_runs
-from robust_attention.tables import aligned
+from robust_attention.launch.slurm import scheduler
+from robust_attention.launch.slurm.scheduler import SlurmJobRecord
 
 _USAGE = """usage: robust-attention status [RUNS ...]
 
 Lists the runs and SLURM jobs in those folders or globs (default: runs) as queued, running, done, stopped or failed."""
 
 
-def main(words: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(words):
+def main(argv: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(argv):
         print(_USAGE)
         return
-    patterns = list(words) or ["runs"]
+    patterns = list(argv) or ["runs"]
     for pattern in patterns:
         if not find_runs(expand(pattern)):
             raise UserError(f"There is no run in {pattern}; give run folders, or a folder or glob that has some.")
     runs = find_runs(path for pattern in patterns for path in expand(pattern))
-    tickets = [Ticket.all_in(run.slurm_folder) for run in runs]
-    queue = scheduler.queue() if any(tickets) and scheduler.is_installed() else {}
-    rows = [row for run, own in zip(runs, tickets, strict=True) for row in _rows(run, own, queue)]
+    records = [SlurmJobRecord.all_in(run.slurm_folder) for run in runs]
+    queue = scheduler.queue() if any(records) and scheduler.is_installed() else {}
+    rows = [row for run, own in zip(runs, records, strict=True) for row in _rows(run, own, queue)]
     print(aligned([["run", "job", "state", "step", ""], *rows]))
     print(", ".join(f"{count} {state}" for state, count in sorted(Counter(row[2] for row in rows).items())))
 
 
-def _rows(run: RunFolder, tickets: list[Ticket], queue: Mapping[str, scheduler.Queued]) -> Iterator[list[str]]:
+def _rows(run: RunFolder, records: list[SlurmJobRecord], queue: Mapping[str, scheduler.Queued]) -> Iterator[list[str]]:
     try:
         status = run.status()
     except UserError as error:
         yield [str(run.path), "train", "unknown", "", explain(error)]
         return
-    training = next((ticket for ticket in tickets if ticket.command == "train"), None)
+    training = next((record for record in records if record.command == "train"), None)
     step = f"{status['step']:,} of {status['total_steps']:,}" if status else ""
     # A job's word stands, unless the run has been worked on since, or is complete whatever a later job said.
     is_complete = status and status["state"] == "finished" and run.results_file.is_file()
@@ -47,10 +47,10 @@ def _rows(run: RunFolder, tickets: list[Ticket], queue: Mapping[str, scheduler.Q
     elif status:
         state, detail = _own_state(run, status["state"], status["error"])
         yield [str(run.path), "train", state, step, detail]
-    for ticket in (ticket for ticket in tickets if ticket is not training):
-        state, detail = ticket.state(queue)
-        yield [str(run.path), f"eval {ticket.title}", state, "", detail]
-    if not status and not tickets:
+    for record in (record for record in records if record is not training):
+        state, detail = record.state(queue)
+        yield [str(run.path), f"eval {record.title}", state, "", detail]
+    if not status and not records:
         yield [str(run.path), "", "done", "", "not trained here"]
 
 

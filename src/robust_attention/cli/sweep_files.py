@@ -8,30 +8,30 @@ from typing import Any, NamedTuple
 import yaml
 
 from robust_attention.cli.composing import group_choices
-from robust_attention.cli.yaml_files import explaining_yaml_errors, read_yaml_text
-from robust_attention.code_version import CONF
+from robust_attention.cli.config_files import explaining_yaml_errors, read_yaml_text
+from robust_attention.core.code_version import CONF
 from robust_attention.errors import UserError
 
-Line = dict[str, str]  # each word, under its key
+Line = dict[str, str]  # each override, under its key
 
 _FORM = "it needs a list `jobs` and may have a list `shared`, each of lines such as attention=rpc seed=0,1"
 
 
 class Grid(NamedTuple):
-    words: list[str]  # of one command
-    line: Line | None  # the words that a sweep file gives this grid alone
+    overrides: list[str]  # of one command
+    line: Line | None  # the overrides that a sweep file gives this grid alone
 
 
-def grids(words: Sequence[str]) -> list[Grid]:
-    """The commands that these words stand for. The command line wins, then a job's line, then `shared`."""
-    named = [word.partition("=")[2] for word in words if word.startswith("sweep=")]
-    own = [word for word in words if not word.startswith("sweep=")]
-    if not named or {"-h", "--help"} & set(words):
+def grids(overrides: Sequence[str]) -> list[Grid]:
+    """The commands that these overrides stand for. The command line wins, then a job's line, then `shared`."""
+    named = [override.partition("=")[2] for override in overrides if override.startswith("sweep=")]
+    own = [override for override in overrides if not override.startswith("sweep=")]
+    if not named or {"-h", "--help"} & set(overrides):
         return [Grid(own, None)]
     if len(named) > 1:
         raise UserError("sweep is given twice; give one.")
     shared, lines = _read(named[0])
-    given = _by_key((word for word in own if word not in ("-m", "--multirun")), "The command")
+    given = _by_key((override for override in own if override not in ("-m", "--multirun")), "The command")
     if "attention" in given and any("attention" in line for line in lines):
         lines = _narrowed(lines, shared, _variants(given))
         del given["attention"]
@@ -51,11 +51,11 @@ def _narrowed(lines: list[Line], shared: Line, chosen: list[str]) -> list[Line]:
     return [line | {"attention": f"attention={','.join(names)}"} for line, names in pairs if names]
 
 
-def _by_key(words: Iterable[str], where: object) -> Line:
+def _by_key(overrides: Iterable[str], where: object) -> Line:
     line: Line = {}
-    for word in words:
-        if line.setdefault(key := word.partition("=")[0], word) != word:
-            raise UserError(f"{where} has both {line[key]} and {word}; keep one, or sweep them as {key}=a,b.")
+    for override in overrides:
+        if line.setdefault(key := override.partition("=")[0], override) != override:
+            raise UserError(f"{where} has both {line[key]} and {override}; keep one, or sweep them as {key}=a,b.")
     return line
 
 
@@ -65,11 +65,11 @@ def _read(name: str) -> tuple[Line, list[Line]]:
     if not file.is_file():
         raise UserError(f"There is no sweep '{name}'; choose from {', '.join(shipped)}, or give a YAML file.")
     shared, jobs = _entries(file)
-    lines = [_by_key(_words(entry, file), file) for entry in jobs]
-    launchers = [word for line in lines for word in line.values() if word.startswith("hydra/launcher")]
+    lines = [_by_key(_overrides(entry, file), file) for entry in jobs]
+    launchers = [override for line in lines for override in line.values() if override.startswith("hydra/launcher")]
     if launchers:
         raise UserError(f"{file} has {launchers[0]} on a job's line; a sweep has one, so move it to `shared`.")
-    return _by_key((word for entry in shared for word in _words(entry, file)), file), lines
+    return _by_key((override for entry in shared for override in _overrides(entry, file)), file), lines
 
 
 def _entries(file: Path) -> tuple[list[Any], list[Any]]:
@@ -86,14 +86,14 @@ def _entries(file: Path) -> tuple[list[Any], list[Any]]:
     raise UserError(f"{file} is no sweep; {_FORM}.")
 
 
-def _words(entry: Any, file: Path) -> list[str]:
+def _overrides(entry: Any, file: Path) -> list[str]:
     try:
-        words = shlex.split(entry) if isinstance(entry, str) else []
+        overrides = shlex.split(entry) if isinstance(entry, str) else []
     except ValueError as error:
         raise UserError(f"{file} has the entry {entry}, whose quotes do not match; close them.") from error
-    if not words or not all("=" in word or word.startswith("~") for word in words):
+    if not overrides or not all("=" in override or override.startswith("~") for override in overrides):
         raise UserError(
             f"{file} has the entry '{entry}', which is no line of key=value words; "
             "write it so, and inside [ ] quote one that has commas."
         )
-    return words
+    return overrides

@@ -6,27 +6,28 @@ import shlex
 from collections.abc import Sequence
 from functools import partial
 
-from robust_attention import limits
-from robust_attention.cli.composing import Composed, Config, compose, with_titles
-from robust_attention.cli.console import Failures
-from robust_attention.cli.jobs import run_job
-from robust_attention.cli.slurm.site import site_environment
+from robust_attention.cli.composing import compose
 from robust_attention.cli.sweep_files import Grid, grids
+from robust_attention.core import limits
+from robust_attention.core.settings import canonical, flatten
 from robust_attention.errors import UserError, explain
-from robust_attention.settings import canonical, flatten
+from robust_attention.jobs.config import Config
+from robust_attention.jobs.console import Failures
+from robust_attention.launch.run import Composed, run_job, with_titles
+from robust_attention.launch.slurm.site import site_environment
 
 log = logging.getLogger(__name__)
 
 
-def run_command(command: str, words: Sequence[str]) -> None:
-    listing, words = _asks_for_jobs(words)
-    found = grids(words)
-    with site_environment(wanted="hydra/launcher=slurm" in found[0].words):
+def run_command(command: str, overrides: Sequence[str]) -> None:
+    listing, overrides = _asks_for_jobs(overrides)
+    found = grids(overrides)
+    with site_environment(wanted="hydra/launcher=slurm" in found[0].overrides):
         by_grid: list[list[Composed]] = []
         for grid in found:
             least = sum(map(len, by_grid)) + len(found) - len(by_grid)
             limits.require_at_most("The sweep's number of jobs", least, limits.SWEEP_JOBS, "split it")
-            by_grid.append(compose(command, grid.words, None if listing else partial(run_job, command)))
+            by_grid.append(compose(command, grid.overrides, None if listing else partial(run_job, command)))
         if not by_grid[0]:  # It was --help, or another of Hydra's launchers has run the jobs.
             return
         first = by_grid[0][0]
@@ -38,7 +39,7 @@ def run_command(command: str, words: Sequence[str]) -> None:
         if listing:
             print("\n".join(shlex.join(job.overrides) for job in jobs))
         elif first.slurm is not None:
-            from robust_attention.cli.slurm.submission import submit
+            from robust_attention.launch.slurm.submission import submit
 
             submit(command, jobs)
         elif first.sweep is None:
@@ -51,20 +52,20 @@ def run_command(command: str, words: Sequence[str]) -> None:
             failures.raise_any()
 
 
-def _asks_for_jobs(words: Sequence[str]) -> tuple[bool, Sequence[str]]:
+def _asks_for_jobs(overrides: Sequence[str]) -> tuple[bool, Sequence[str]]:
     """Hydra's `--cfg job` shows one config; of a sweep, it lists the jobs. Also gives the words that are left."""
-    if any(word in ("-m", "--multirun") or word.startswith("sweep=") for word in words):
-        for place, word in enumerate(words):
-            if word == "--cfg=job":
-                return True, [*words[:place], *words[place + 1 :]]
-            if word in ("-c", "--cfg") and list(words[place + 1 : place + 2]) == ["job"]:
-                return True, [*words[:place], *words[place + 2 :]]
-    return False, words
+    if any(override in ("-m", "--multirun") or override.startswith("sweep=") for override in overrides):
+        for place, override in enumerate(overrides):
+            if override == "--cfg=job":
+                return True, [*overrides[:place], *overrides[place + 1 :]]
+            if override in ("-c", "--cfg") and list(overrides[place + 1 : place + 2]) == ["job"]:
+                return True, [*overrides[:place], *overrides[place + 2 :]]
+    return False, overrides
 
 
 def _check_jobs(jobs: list[Composed]) -> None:
     """A mistake on a file's last line should not wait until the others have trained."""
-    from robust_attention.cli.train_job import check_options
+    from robust_attention.jobs.train import check_options
 
     for title, job in with_titles(jobs):
         try:
@@ -103,18 +104,19 @@ def _with_own_options(composed: list[Composed]) -> list[Composed]:
     for job, own in zip(composed, options, strict=True):
         foreign = all_options - own
         attention = {key: value for key, value in job.config["attention"].items() if key not in foreign}
-        words = [
-            word
-            for word in job.overrides
-            if word.partition("=")[0].removeprefix("attention.") not in foreign or not word.startswith("attention.")
+        overrides = [
+            override
+            for override in job.overrides
+            if override.partition("=")[0].removeprefix("attention.") not in foreign
+            or not override.startswith("attention.")
         ]
-        jobs.append(job._replace(config=job.config | {"attention": attention}, overrides=words))
+        jobs.append(job._replace(config=job.config | {"attention": attention}, overrides=overrides))
     return jobs
 
 
 def _options_of(config: Config) -> set[str]:
     from robust_attention.attention.registry import variant_class, variant_options
-    from robust_attention.plugins import load_plugins
+    from robust_attention.core.plugins import load_plugins
 
     try:
         load_plugins(config["plugins"])

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from robust_attention import limits
-from robust_attention.caching import once
+from robust_attention.core import limits
+from robust_attention.core.caching import once
+from robust_attention.core.text import LinePart, split_lines
 from robust_attention.data.hub import (
     HUB_PREFIX,
     VALIDATION_NAMES,
@@ -17,7 +18,6 @@ from robust_attention.data.hub import (
     pick_column,
 )
 from robust_attention.errors import UserError
-from robust_attention.vocabulary import LinePart, split_lines
 
 _HUB_CONFIGS = dict.fromkeys(("Salesforce/wikitext", "wikitext"), "wikitext-103-v1")
 _FILE_NAMES = ("wiki.{}.tokens", "{}.txt", "wiki.{}.raw")

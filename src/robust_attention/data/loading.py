@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from robust_attention.core.validation import require_integer
+from robust_attention.distributed.env import cores_per_rank
+from robust_attention.distributed.signals import leave_signals_to_parent
 from robust_attention.errors import UserError
-from robust_attention.options import require_integer
-from robust_attention.placement import cores_per_rank
-from robust_attention.stopping import leave_signals_to_parent
 
 _MOST_WORKERS = 16
 

@@ -13,12 +13,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from robust_attention.caching import cache_lock, once
+from robust_attention.core.caching import cache_lock, once
+from robust_attention.core.text import END, UNKNOWN, Vocabulary, tokenise
 from robust_attention.data.corpus import Text
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import atomic_write, cache_folder, read_json, write_json
 from robust_attention.hashing import digest
-from robust_attention.vocabulary import END, UNKNOWN, Vocabulary, tokenise
 
 # Part of a cached file's name: raise it when the encoding changes.
 _ENCODING = 1

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import distributed
 
+from robust_attention.distributed.collectives import Ranks, cpu_group
+from robust_attention.distributed.env import CONNECT_TIMEOUT
 from robust_attention.doctor.findings import FAILED, OK, SKIPPED, Finding
 from robust_attention.errors import first_line
-from robust_attention.placement import CONNECT_TIMEOUT
-from robust_attention.robustness.ranks import Ranks, cpu_group
 
 _ELEMENTS = 2**22  # about a bucket of DDP's gradients
 _HEAD_START_SECONDS = 5  # for rank 0 to report, since a launcher ends all ranks when one exits

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from robust_attention.benchmarks.suite import setting_here
+from robust_attention.core.hardware import environment, now, triton_version
+from robust_attention.core.runs import write_versioned
+from robust_attention.distributed.collectives import Ranks
+from robust_attention.distributed.env import DistributedEnv
+from robust_attention.distributed.process_group import joined
 from robust_attention.doctor import collectives, kernels, steps, system
 from robust_attention.doctor.findings import FAILED, SKIPPED, Finding, worst
 from robust_attention.errors import UserError, explain
-from robust_attention.placement import Placement
-from robust_attention.provenance import environment, now, triton_version
-from robust_attention.robustness.ranks import Ranks
-from robust_attention.runs import write_versioned
-from robust_attention.training.process_group import joined
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: boo
     """Under a launcher every rank checks its own GPU, and rank 0 reports the worst finding of each line."""
     report: dict[str, Any] = {"started": now(), "machine": _machine(), "findings": []}
     findings: list[Finding] = []
-    placement, clock = Placement.given(), time.monotonic()
+    env, clock = DistributedEnv.given(), time.monotonic()
 
     def record(finding: Finding) -> None:
         nonlocal clock
@@ -43,7 +43,7 @@ def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: boo
         log.info("%s", finding)
         seconds, clock = time.monotonic() - clock, time.monotonic()
         report["findings"].append(finding._asdict() | {"seconds": round(seconds, 1)})
-        if placement is None or placement.rank == 0:
+        if env is None or env.rank == 0:
             write_versioned(out, report)
 
     def record_and_exit(finding: Finding) -> None:
@@ -53,7 +53,7 @@ def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: boo
 
     with ExitStack() as stack:
         try:
-            stack.enter_context(joined(placement, {}))
+            stack.enter_context(joined(env, {}))
         except UserError as error:
             for finding in system.check_system() if "system" in parts else ():
                 record(finding)
@@ -62,7 +62,7 @@ def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: boo
             return findings
         ranks = Ranks.of_job()
         for own in _check(parts, ranks, size, compile, record_and_exit):
-            of_ranks = ranks.on_each(lambda own=own: own)  # type: ignore[misc]
+            of_ranks = ranks.all_gather(lambda own=own: own)  # type: ignore[misc]
             record(worst(of_ranks))
             if any(finding.fatal for finding in of_ranks):
                 record(_REST_SKIPPED)
@@ -75,15 +75,15 @@ def _check(
 ) -> Iterator[Finding]:
     found = list(system.check_system())
     unusable = [finding for finding in found if finding.status == FAILED and finding.name in ("driver", "GPUs")]
-    yield from found if "system" in parts or any(ranks.on_each(lambda: unusable)) else []
-    if any(ranks.on_each(lambda: unusable)):
+    yield from found if "system" in parts or any(ranks.all_gather(lambda: unusable)) else []
+    if any(ranks.all_gather(lambda: unusable)):
         yield _REST_SKIPPED
         return
 
     if size == "auto" and not torch.cuda.is_available():
         size = "smoke"
-    placement = Placement.given()
-    with setting_here(size, compile, rounds=_ROUNDS, gpu=placement.local_rank if placement else 0) as (_, setting):
+    env = DistributedEnv.given()
+    with setting_here(size, compile, rounds=_ROUNDS, gpu=env.local_rank if env else 0) as (_, setting):
         if "ranks" in parts:
             yield from collectives.check_collectives(Ranks.current(setting.device), on_hang)
         for part, check in _ON_THE_DEVICE.items():

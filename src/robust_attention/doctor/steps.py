@@ -8,13 +8,13 @@ import torch
 
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.steps import OBJECTIVES, batch_for, network_for, own_step
+from robust_attention.distributed.collectives import Ranks
 from robust_attention.doctor.findings import FAILED, OK, Finding
 from robust_attention.doctor.kernels import TASK_NAMES
 from robust_attention.errors import explain
 from robust_attention.models.blocks import describe_attention
 from robust_attention.ops.backends import recording_calls
 from robust_attention.robustness.kernel_choice import choose_for_calls
-from robust_attention.robustness.ranks import Ranks
 from robust_attention.training.failures import for_the_user
 
 _STEPS = 3

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
+from robust_attention.core.hardware import architecture_problem, compiler_problem, driver_problem
+from robust_attention.distributed.env import DistributedEnv, cores_per_rank
 from robust_attention.doctor.findings import FAILED, OK, SKIPPED, WARNING, Finding
 from robust_attention.errors import first_line
 from robust_attention.files import cache_folder
-from robust_attention.gpus import architecture_problem, compiler_problem, driver_problem
-from robust_attention.placement import Placement, cores_per_rank
 
 _GIB = 2**30
 _CORES_FOR_A_GPU = 8
@@ -28,8 +28,8 @@ def check_system() -> Iterator[Finding]:
     driver = _driver()
     yield driver
     gpus = torch.cuda.device_count() if driver.status == OK else 0
-    placement = Placement.given()
-    ranks_here = placement.per_node if placement else max(gpus, 1)
+    env = DistributedEnv.given()
+    ranks_here = env.per_node if env else max(gpus, 1)
     yield _architecture(gpus)
     yield _compiler(gpus)
     yield _cores(gpus, ranks_here)

@@ -2,10 +2,9 @@
 
 from robust_attention.models.checkpoints import load_model
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
+from robust_attention.models.decoder import LanguageModel
 from robust_attention.models.kinds import Model
-from robust_attention.models.language_model import LanguageModel
-from robust_attention.models.segmentation_model import SegmentationModel
-from robust_attention.models.segmenter import Segmenter
+from robust_attention.models.segmenter import SegmentationModel, Segmenter
 from robust_attention.models.vit import VisionTransformer
 
 __all__ = [

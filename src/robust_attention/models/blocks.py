@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from robust_attention.attention import Attended, AttentionLayer, Variant
-from robust_attention.options import require_integer, require_multiple, require_number
+from robust_attention.core.validation import require_integer, require_multiple, require_number
 
 NORM_EPS = 1e-6
 

@@ -13,23 +13,20 @@ import torch
 from torch import nn
 
 from robust_attention.attention import variant_class, variant_names
-from robust_attention.checkpoint_summary import add_summary, read_summary
+from robust_attention.core.checkpoint_summary import add_summary, read_summary
+from robust_attention.core.plugins import helpers_of, load_plugins, plugin_of
+from robust_attention.core.runs import RunFolder, require_format_version
+from robust_attention.core.text import Vocabulary
+from robust_attention.core.validation import require_choice
 from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import atomic_write
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
-from robust_attention.models.decoder import Decoder, DecoderShape
-from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, read_export
+from robust_attention.models.decoder import Decoder, DecoderConfig, LanguageModel
+from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, misfits_of, read_export, state_hash
 from robust_attention.models.kinds import Model, Network
-from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model, timm_folder
-from robust_attention.models.segmentation_model import SegmentationModel, WindowPreprocessing
-from robust_attention.models.segmenter import Segmenter, SegmenterShape
-from robust_attention.models.states import misfits_of, state_hash
-from robust_attention.models.vit import VisionTransformer, ViTShape
-from robust_attention.options import require_choice
-from robust_attention.plugins import helpers_of, load_plugins, plugin_of
-from robust_attention.runs import RunFolder, require_format_version
-from robust_attention.vocabulary import Vocabulary
+from robust_attention.models.segmenter import SegmentationModel, Segmenter, SegmenterConfig, WindowPreprocessing
+from robust_attention.models.vit import VisionTransformer, ViTConfig
 
 log = logging.getLogger(__name__)
 
@@ -100,12 +97,12 @@ def model_entries(model: Model) -> dict[str, Any]:
 def _build(stored: dict[str, Any], attention: dict[str, Any], file: Path) -> Model:
     if stored["architecture"] == "decoder":
         vocabulary = Vocabulary(stored["vocabulary"].split("\n"))
-        return LanguageModel(Decoder(DecoderShape(**stored["shape"]), len(vocabulary), attention), vocabulary)
+        return LanguageModel(Decoder(DecoderConfig(**stored["shape"]), len(vocabulary), attention), vocabulary)
     if stored["architecture"] == "vit":
-        network = VisionTransformer(ViTShape(**stored["shape"]), len(stored["classes"]), attention)
+        network = VisionTransformer(ViTConfig(**stored["shape"]), len(stored["classes"]), attention)
         return ImageClassifier(network, stored["classes"], Preprocessing(**stored["preprocessing"]))
     if stored["architecture"] == "segmenter":
-        segmenter = Segmenter(SegmenterShape(**stored["shape"]), len(stored["classes"]), attention)
+        segmenter = Segmenter(SegmenterConfig(**stored["shape"]), len(stored["classes"]), attention)
         return SegmentationModel(segmenter, stored["classes"], WindowPreprocessing(**stored["preprocessing"]))
     raise UserError(f"{file} holds a model of the kind '{stored['architecture']}'; upgrade robust-attention.")
 

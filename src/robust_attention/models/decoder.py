@@ -4,21 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from robust_attention import limits
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
+from robust_attention.core import limits
+from robust_attention.core.text import END, Vocabulary, Windows, split_lines, tokenise
+from robust_attention.core.validation import as_list, require_integer
 from robust_attention.errors import UserError
 from robust_attention.models.adaptive_softmax import AdaptiveSoftmax
 from robust_attention.models.blocks import Block, Extras, check_block_options, host_modules, run_blocks
-from robust_attention.options import as_list, require_integer
 
 _INIT_STD = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecoderShape:
+class DecoderConfig:
     """The `model.*` options; the defaults are the small published model's."""
 
     context: int = 256
@@ -55,7 +58,7 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 class Decoder(nn.Module):
     """Takes token ids [B, N], and a `key_padding_mask` that is true at padding."""
 
-    def __init__(self, shape: DecoderShape, words: int, attention: Mapping[str, Any]) -> None:
+    def __init__(self, shape: DecoderConfig, words: int, attention: Mapping[str, Any]) -> None:
         super().__init__()
         self.shape = shape
         self.plan = shape.plan(attention)
@@ -109,3 +112,41 @@ class Decoder(nn.Module):
     def forward(self, tokens: Tensor, key_padding_mask: Tensor | None = None) -> Tensor:
         """log p of each next word, [B, N, V]."""
         return self.head(self.features(tokens, key_padding_mask)[0], self.embedding.weight)
+
+
+_WINDOWS_AT_ONCE = 16
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, network: Decoder, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.network, self.vocabulary = network, vocabulary
+
+    def forward(self, tokens: Tensor, key_padding_mask: Tensor | None = None) -> Tensor:
+        """log p of each next word, [B, N, V], from token ids [B, N]."""
+        return self.network(tokens, key_padding_mask)
+
+    def encode(self, text: str) -> Tensor:
+        """Token ids, with `<eos>` after every line and `<unk>` for a word that the model lacks."""
+        tokens = (token for line in split_lines(text.removeprefix("\ufeff")) for token in tokenise(line))
+        return torch.tensor(list(self.vocabulary.encode(tokens)), dtype=torch.int64)
+
+    @torch.no_grad()
+    def score(self, text: str, stride: int | None = None) -> Tensor:
+        """log p of each token of `encode(text)`. The first is predicted as the start of a line.
+
+        A text longer than the context is scored in disjoint segments, or in windows `stride` apart.
+        """
+        context, device = self.network.shape.context, self.network.embedding.weight.device
+        if stride is not None and require_integer("stride", stride) > context:
+            raise UserError(f"stride is {stride}, which would skip tokens; give at most the context, {context}.")
+        if not isinstance(text, str) or not text.removeprefix("\ufeff"):
+            raise UserError("score takes one text; give a word or more.")
+        stream = np.concatenate([[self.vocabulary.ids[END]], self.encode(text).numpy()])
+        batches = DataLoader(Windows(stream, context, stride or context), _WINDOWS_AT_ONCE, generator=torch.Generator())
+        return -torch.cat(
+            [self.network.losses(inputs.to(device), targets.to(device))[0] for inputs, targets in batches]
+        )
+
+    def perplexity(self, text: str, stride: int | None = None) -> float:
+        return (-self.score(text, stride).double().mean()).exp().item()

@@ -1,16 +1,36 @@
-"""An exported model: `model.safetensors`, and all the rest of a checkpoint that matters in `config.json`."""
+"""An exported model: `model.safetensors`, and the rest of its checkpoint in `config.json`. Also the hash of weights."""
 
+import hashlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
+from torch import Tensor, nn
 
+from robust_attention.core.runs import read_versioned, write_versioned
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import atomic_write, read_json, visible_files
-from robust_attention.models.states import state_hash
-from robust_attention.runs import read_versioned, write_versioned
+
+
+def misfits_of(network: nn.Module, state: Mapping[str, Tensor]) -> list[str]:
+    """The names that only one of them has, or that they have in different shapes."""
+    wanted = {name: tensor.shape for name, tensor in network.state_dict().items()}
+    found = {name: tensor.shape for name, tensor in state.items()}
+    return sorted(name for name in wanted | found if wanted.get(name) != found.get(name))
+
+
+def state_hash(state: Mapping[str, Tensor]) -> str:
+    """The same for equal weights, whichever file or device holds them."""
+    content = hashlib.sha256()
+    for name, tensor in sorted(state.items()):
+        content.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        content.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
+    return content.hexdigest()[:16]
+
 
 WEIGHTS_NAME, CONFIG_NAME = "model.safetensors", "config.json"
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from robust_attention.errors import UserError, first_line
-from robust_attention.models.vit import ViTShape
+from robust_attention.models.vit import ViTConfig
 
 # Where training scripts keep the weights, among the optimiser's state and the like.
 _STATE_KEYS = ("model", "state_dict", "model_state_dict", "module", "net")
@@ -61,7 +61,7 @@ def without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def vit_shape(state: Mapping[str, Tensor], heads: int, file: Path) -> ViTShape:
+def vit_shape(state: Mapping[str, Tensor], heads: int, file: Path) -> ViTConfig:
     """The weights give every size but the number of heads."""
     try:
         width, _, _, patch_size = state["patch_embed.proj.weight"].shape
@@ -74,6 +74,6 @@ def vit_shape(state: Mapping[str, Tensor], heads: int, file: Path) -> ViTShape:
     depth = len({name.split(".")[1] for name in state if name.startswith("blocks.")})
     if width % heads:
         raise UserError(f"The weights in {file} are {width} wide, which {heads} heads do not divide; check the model.")
-    return ViTShape(
+    return ViTConfig(
         image_size=image_size, patch_size=patch_size, width=width, depth=depth, heads=heads, mlp_ratio=mlp_ratio
     )

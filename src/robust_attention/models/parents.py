@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from robust_attention.attention import AttentionPlan
+from robust_attention.core.runs import RunFolder, expand, find_runs, unless_damaged
+from robust_attention.core.settings import differences, settings_hash
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.checkpoints import (
     ForeignFile,
@@ -16,11 +18,9 @@ from robust_attention.models.checkpoints import (
     read_checkpoint,
     weights_hash,
 )
+from robust_attention.models.decoder import LanguageModel
 from robust_attention.models.kinds import Model, Network
-from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.pretrained import load_timm_vit, load_vit_file, pretrained_name
-from robust_attention.runs import RunFolder, expand, find_runs, unless_damaged
-from robust_attention.settings import differences, settings_hash
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from torch import nn
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.files import read_json
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
+from robust_attention.models.exports import misfits_of
 from robust_attention.models.foreign_weights import read_state_dict, vit_shape
-from robust_attention.models.states import misfits_of
-from robust_attention.models.vit import VisionTransformer, ViTShape
+from robust_attention.models.vit import VisionTransformer, ViTConfig
 
 TIMM_PREFIX = "timm/"
 _WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -37,7 +37,7 @@ def load_timm_vit(path: str) -> ImageClassifier:
     if not isinstance(network, TimmViT):
         raise UserError(f"{path} is no vision transformer; {advice}.")
     first: Any = network.blocks[0]
-    shape = ViTShape(
+    shape = ViTConfig(
         image_size=view.image_size,
         patch_size=network.patch_embed.patch_size[0],
         width=network.embed_dim,

@@ -1,24 +1,30 @@
 """Segmenter (Strudel et al., arXiv:2105.05633): our ViT, and a mask transformer on the same attention layer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import trunc_normal_
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, normalize
+from torch.nn.functional import interpolate, normalize, pad
+from torch.utils.checkpoint import checkpoint
 
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
 from robust_attention.attention.plan import EncoderDecoderPlan
+from robust_attention.core.validation import distinct, require_integer, require_number
+from robust_attention.errors import UserError
 from robust_attention.models.blocks import Block, Extras, run_blocks
-from robust_attention.models.vit import VisionTransformer, ViTShape, initialise_linear_layers
+from robust_attention.models.classifier import ImageModel
+from robust_attention.models.vit import VisionTransformer, ViTConfig, initialise_linear_layers
 from robust_attention.ops.arguments import at_least_float32
-from robust_attention.options import require_integer, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmenterShape(ViTShape):
+class SegmenterConfig(ViTConfig):
     """The `model.*` options. `image_size` is the side of a training crop, and of a window."""
 
     image_size: int = 512
@@ -30,8 +36,8 @@ class SegmenterShape(ViTShape):
         require_integer("model.decoder_depth", self.decoder_depth)
         require_number("model.decoder_dropout", self.decoder_dropout, "[0, 1)")
 
-    def encoder(self) -> ViTShape:
-        return ViTShape(**{field.name: getattr(self, field.name) for field in fields(ViTShape)})
+    def encoder(self) -> ViTConfig:
+        return ViTConfig(**{field.name: getattr(self, field.name) for field in fields(ViTConfig)})
 
     def plan(self, attention: Mapping[str, Any]) -> EncoderDecoderPlan:
         return EncoderDecoderPlan(self.depth, self.decoder_depth, **attention)
@@ -40,7 +46,7 @@ class SegmenterShape(ViTShape):
 class MaskTransformer(nn.Module):
     """Patches attend together with one token for each class. A logit is their cosine, normalised over classes."""
 
-    def __init__(self, shape: SegmenterShape, classes: int, plan: AttentionPlan) -> None:
+    def __init__(self, shape: SegmenterConfig, classes: int, plan: AttentionPlan) -> None:
         super().__init__()
         width, dropout, tokens = shape.width, shape.decoder_dropout, shape.grid**2 + classes
         self.input_proj = nn.Linear(width, width)
@@ -89,7 +95,7 @@ def resize_bilinear(logits: Tensor, height: int, width: int) -> Tensor:
 class Segmenter(nn.Module):
     """From normalised windows [B, 3, S, S] to logits [B, classes, S, S]."""
 
-    def __init__(self, shape: SegmenterShape, num_classes: int, attention: Mapping[str, Any]) -> None:
+    def __init__(self, shape: SegmenterConfig, num_classes: int, attention: Mapping[str, Any]) -> None:
         super().__init__()
         self.shape = shape
         self.plan = shape.plan(attention)
@@ -109,3 +115,86 @@ class Segmenter(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.forward_with_extras(images)[0]
+
+
+# The published 2,048 px beside a window of 512.
+_LONGEST_SIDE_IN_WINDOWS = 4
+
+
+@dataclass(frozen=True)
+class WindowPreprocessing:
+    """Resize until the short side is `image_size`, or the long one `longest_side`, and normalise."""
+
+    image_size: int
+    mean: Sequence[float] = IMAGENET_DEFAULT_MEAN
+    std: Sequence[float] = IMAGENET_DEFAULT_STD
+
+    @property
+    def longest_side(self) -> int:
+        return _LONGEST_SIDE_IN_WINDOWS * self.image_size
+
+    def resized(self, size: Sequence[int], scale: float = 1.0) -> list[int]:
+        factor = scale * min(self.image_size / min(size), self.longest_side / max(size))
+        return [max(1, int(side * factor + 0.5)) for side in size]
+
+
+def slide(predict: Callable[[Tensor], Tensor], images: Tensor, window: int, stride: int) -> Tensor:
+    """The mean of the windows' logits. The last window lies flush with the edge.
+
+    An image smaller than the window is filled up with zeros, as a training crop is.
+    """
+    height, width = images.shape[2:]
+    images = pad(images, (0, max(window - width, 0), 0, max(window - height, 0)))
+    starts = [[*range(0, side - window, stride), side - window] for side in images.shape[2:]]
+    total, count = None, torch.zeros_like(images[:1, :1])
+    for top, left in product(*starts):
+        place = ..., slice(top, top + window), slice(left, left + window)
+        logits = predict(images[place]).to(images.dtype)
+        if total is None:
+            # Classes last in memory: resizing and the argmax are then several times faster on a CPU.
+            shape = *logits.shape[:2], *images.shape[2:]
+            total = torch.empty(
+                shape, dtype=logits.dtype, device=logits.device, memory_format=torch.channels_last
+            ).zero_()
+        total[place].add_(logits)
+        count[place] += 1
+    assert total is not None
+    return (total / count)[..., :height, :width]
+
+
+class SegmentationModel(ImageModel):
+    """From RGB in [0, 1], [B, 3, H, W] of any size, to logits [B, classes, H, W]."""
+
+    network: Segmenter
+
+    def __init__(self, network: Segmenter, classes: Sequence[str], preprocessing: WindowPreprocessing) -> None:
+        super().__init__(network, classes, preprocessing.mean, preprocessing.std)
+        self.preprocessing = preprocessing
+
+    def forward(
+        self, images: Tensor, *, stride: int | None = None, scales: float | Sequence[float] = (1.0,), flip: bool = False
+    ) -> Tensor:
+        """With several scales or `flip`, the logits are the logarithm of the views' mean probabilities."""
+        window = self.preprocessing.image_size
+        if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+            raise UserError(f"The images are {images.dtype} {list(images.shape)}; give floats of shape [B, 3, H, W].")
+        if stride is not None and require_integer("stride", stride) > window:
+            raise UserError(f"stride is {stride}, which would skip pixels; give at most the window, {window}.")
+        factors = distinct("scales", scales, lambda key, scale: require_number(key, scale, "(0, inf)"))
+        views = list(product(factors, [False, True] if flip else [False]))
+        if len(views) == 1:
+            return self._view(images, stride or window, *views[0])
+
+        def probabilities(images: Tensor, *view: Any) -> Tensor:
+            return self._view(images, stride or window, *view).softmax(1)
+
+        # Each view is computed again for a gradient, or an attack would hold all of them at the mask's size.
+        total = reduce(torch.add, (checkpoint(probabilities, images, *view, use_reentrant=False) for view in views))
+        return (total / len(views)).clamp_min(torch.finfo(total.dtype).tiny).log()
+
+    def _view(self, images: Tensor, stride: int, scale: float, mirrored: bool) -> Tensor:
+        size = images.shape[2:]
+        inputs = self.normalise(interpolate(images, self.preprocessing.resized(size, scale), mode="bilinear"))
+        logits = slide(self.network, inputs.flip(3) if mirrored else inputs, self.preprocessing.image_size, stride)
+        logits = logits.flip(3) if mirrored else logits
+        return interpolate(logits.contiguous(memory_format=torch.channels_last), size, mode="bilinear")

@@ -9,13 +9,13 @@ from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from robust_attention.attention import AttentionLayer
+from robust_attention.core.settings import canonical, spell
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.classifier import ImageClassifier
+from robust_attention.models.decoder import LanguageModel
 from robust_attention.models.kinds import Model
-from robust_attention.models.language_model import LanguageModel
 from robust_attention.models.segmenter import Segmenter
 from robust_attention.models.vit import VisionTransformer
-from robust_attention.settings import canonical, spell
 
 State = dict[str, Tensor]
 

@@ -9,14 +9,14 @@ from timm.layers import PatchEmbed, resample_abs_pos_embed, trunc_normal_
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from robust_attention import limits
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
+from robust_attention.core import limits
+from robust_attention.core.validation import require_choice, require_integer, require_multiple, require_number
 from robust_attention.models.blocks import NORM_EPS, Block, Extras, check_block_options, host_modules, run_blocks
-from robust_attention.options import require_choice, require_integer, require_multiple, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
-class ViTShape:
+class ViTConfig:
     """The `model.*` options; the defaults are DeiT-tiny's."""
 
     image_size: int = 224
@@ -62,7 +62,7 @@ def initialise_linear_layers(model: nn.Module) -> None:
 class VisionTransformer(nn.Module):
     """Takes normalised images. With softmax attention it is timm's model, parameter names included."""
 
-    def __init__(self, shape: ViTShape, num_classes: int, attention: Mapping[str, Any]) -> None:
+    def __init__(self, shape: ViTConfig, num_classes: int, attention: Mapping[str, Any]) -> None:
         super().__init__()
         self.shape = shape
         self.plan = shape.plan(attention)

@@ -9,11 +9,11 @@ from mmengine.model import BaseModule
 from mmseg.registry import MODELS
 from torch import Tensor
 
+from robust_attention.core.validation import from_options
 from robust_attention.errors import UserError
 from robust_attention.models.parents import Parent, normalisation
 from robust_attention.models.transfer import transfer_weights
-from robust_attention.models.vit import VisionTransformer, ViTShape
-from robust_attention.options import from_options
+from robust_attention.models.vit import VisionTransformer, ViTConfig
 
 
 @MODELS.register_module()
@@ -33,7 +33,7 @@ class RobustAttentionViT(BaseModule):
         super().__init__()
         if init_from and pretrained:
             raise UserError("The backbone has init_from, and its model has pretrained; set the latter to None.")
-        self.network = VisionTransformer(from_options(ViTShape, "backbone", shape), 0, attention)
+        self.network = VisionTransformer(from_options(ViTConfig, "backbone", shape), 0, attention)
         self._init_from = init_from or pretrained
 
     def init_weights(self) -> None:

@@ -36,7 +36,7 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, uns
     obstacle = unsupported or _obstacle(device, dtype)
     if requested == "triton":
         if obstacle:
-            raise UserError(f"The triton back end cannot run: {obstacle}. Use backend=auto or reference.")
+            raise UserError(f"The triton backend cannot run: {obstacle}. Use backend=auto or reference.")
         return Backend("triton", "asked for" if device.type == "cuda" else "asked for, in the interpreter")
     if device.type != "cuda":
         return Backend("reference", f"the device is {device.type}, and the kernel needs CUDA")

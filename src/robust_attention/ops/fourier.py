@@ -1,13 +1,13 @@
-"""Fourier attention's public function (FourierFormer, arXiv:2206.00206): it checks arguments and picks a back end."""
+"""Fourier attention's public function (FourierFormer, arXiv:2206.00206): it checks arguments and picks a backend."""
 
 import torch
 from torch import Tensor
 
+from robust_attention.core.validation import require_choice, require_number
 from robust_attention.errors import UserError
 from robust_attention.ops import fourier_fused, fourier_reference
 from robust_attention.ops.arguments import at_least_float32, prepare
 from robust_attention.ops.backends import BACKENDS, takes_kernel
-from robust_attention.options import require_choice, require_number
 
 
 def fourier_attention(
@@ -37,7 +37,7 @@ def fourier_attention(
     if isinstance(r, Tensor) and r.shape not in ((), (1,), (q.shape[3],)):
         raise UserError(f"r is {list(r.shape)}; give one number, or one for each of the {q.shape[3]} features.")
 
-    # r (q − k) = rq − rk, so the back ends never see r, and autograd finds its gradient from theirs.
+    # r (q − k) = rq − rk, so the backends never see r, and autograd finds its gradient from theirs.
     q, k = at_least_float32(q), at_least_float32(k)
     r = r.to(q.dtype) if isinstance(r, Tensor) else r
     fused = takes_kernel("Fourier", backend, v, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout)

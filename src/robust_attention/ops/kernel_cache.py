@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from robust_attention.core.hardware import compiler_problem, triton_version
 from robust_attention.errors import UserError, explain
 from robust_attention.files import cache_folder, read_json, write_json
-from robust_attention.gpus import compiler_problem
 from robust_attention.hashing import digest
 from robust_attention.ops import comparison
 from robust_attention.ops.calls import Case, KernelCall, uses_tf32
 from robust_attention.ops.schedules import Schedule, Tiles, schedule_for
-from robust_attention.provenance import triton_version
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,14 @@
-"""RPC-Attention's public functions: they check the arguments and pick a back end."""
+"""RPC-Attention's public functions: they check the arguments and pick a backend."""
 
 import torch
 from torch import Tensor
 
-from robust_attention import limits
+from robust_attention.core import limits
+from robust_attention.core.validation import require_choice, require_integer, require_number
 from robust_attention.ops import rpc_fused, rpc_reference, rpc_threshold
 from robust_attention.ops.arguments import prepare
 from robust_attention.ops.backends import BACKENDS, Backend, backend_for_case, takes_kernel
 from robust_attention.ops.calls import case_of
-from robust_attention.options import require_choice, require_integer, require_number
 
 
 def rpc_attention(
@@ -96,5 +96,5 @@ def check_rpc_options(iterations: int, lam: float, threshold: str, backend: str,
 def rpc_backend(
     requested: str, device: torch.device, dtype: torch.dtype, width: int, tokens: int = 1, causal: bool = False
 ) -> Backend:
-    """The back end that such a call runs on, and why."""
+    """The backend that such a call runs on, and why."""
     return backend_for_case(requested, device, case_of("RPC", dtype, width, tokens, causal))

@@ -1,5 +1,6 @@
 """Cells of labelled images: each is scored once, at any batch size, on any number of ranks."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
@@ -9,14 +10,46 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from robust_attention.data.crops import Crop, distorted
-from robust_attention.data.images import LabelledImages, warn_of_exif_rotation
-from robust_attention.data.subsets import fixed_order
+from robust_attention.core.caching import cached_json
+from robust_attention.data.images.dataset import LabelledImages, reading_threads, warn_of_exif_rotation
+from robust_attention.data.images.transforms import Crop, distorted
+from robust_attention.data.sampling import fixed_order
+from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.models import ImageClassifier
-from robust_attention.robustness.old_cells import data_checksum, old_stamp
-from robust_attention.robustness.scorer import Scorer
 from robust_attention.robustness.subject import model_crop
-from robust_attention.robustness.trials import Cell, Outcome
+from robust_attention.robustness.trials import Cell, EvalContext, Outcome
+
+log = logging.getLogger(__name__)
+
+
+# The last look at an image set's files, before a cell of format version 1 is adopted under today's key.
+#
+# The answers are cached, so a set is read once however many runs have scored it.
+
+
+_WORTH_ANNOUNCING = 1000
+
+
+def old_stamp(images: LabelledImages | SegmentationDataset) -> str:
+    def compute() -> dict[str, str]:
+        if len(images) >= _WORTH_ANNOUNCING:
+            log.info("Checking %s files once, to reuse the scores that are stored for them.", f"{len(images):,}")
+        return {"stamp": images.old_stamp()}
+
+    return cached_json("old_cells", images.stamp(), "check the files", compute)["stamp"]
+
+
+def data_checksum(
+    images: LabelledImages | SegmentationDataset, indices: list[int], checksum: Callable[[int], int]
+) -> str:
+    """The `data` of an outcome on those images. An old key alone may stand for another folder, or other pixels."""
+
+    def compute() -> dict[str, str]:
+        with reading_threads() as pool:
+            return {"data": f"{sum(pool.map(checksum, indices)) % 2**64:016x}"}
+
+    return cached_json("old_cells", [images.stamp(), indices], "check the files", compute)["data"]
+
 
 # From uint8 [3, H, W] and the image's index to uint8 [3, H, W]. Runs in the loader's workers.
 Distortion = Callable[[Tensor, int], Tensor]
@@ -137,10 +170,10 @@ class ImageCell(Cell):
     def _indices(self, images: LabelledImages) -> np.ndarray:
         return np.arange(len(images)) if self.subset is None else self.subset.indices(len(images))
 
-    def score(self, model: ImageClassifier, scorer: Scorer, title: str) -> ImageOutcome:
+    def score(self, model: ImageClassifier, context: EvalContext, title: str) -> ImageOutcome:
         images = self.images()
         indices = self._indices(images)
-        shares = scorer.ranks.on_each(lambda: self._run(model, scorer, images, indices.tolist(), title))
+        shares = context.ranks.all_gather(lambda: self._run(model, context, images, indices.tolist(), title))
         parts = [part for part in shares if part]
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         order = np.argsort(columns["index"])
@@ -158,16 +191,16 @@ class ImageCell(Cell):
         )
 
     def _run(
-        self, model: ImageClassifier, scorer: Scorer, images: LabelledImages, indices: list[int], title: str
+        self, model: ImageClassifier, context: EvalContext, images: LabelledImages, indices: list[int], title: str
     ) -> dict[str, np.ndarray]:
-        device = scorer.ranks.device
-        masked = MaskedClassifier(model, images.classes, scorer.dtype)
+        device = context.ranks.device
+        masked = MaskedClassifier(model, images.classes, context.dtype)
         samples = _Samples(images, self.crop or model_crop(model), self.distort)
         # Filled in on the device, so that no batch waits for it; and made at once, because small arrays kept between
         # large batches fragment the heap until it holds them all.
         columns: dict[str, Tensor] = {}
         done = 0
-        for pixels, labels, index, mark, sideways in scorer.own_batches(samples, indices, title):
+        for pixels, labels, index, mark, sideways in context.own_batches(samples, indices, title):
             inputs, labels = pixels.to(device, non_blocking=True).float() / 255, labels.to(device, non_blocking=True)
             found = {"index": index, "mark": mark, "sideways": sideways}
             if self.attack is not None:

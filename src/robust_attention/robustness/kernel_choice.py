@@ -8,13 +8,13 @@ from functools import partial
 import torch
 
 from robust_attention.attention import Variant
+from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import UserError
 from robust_attention.models import Model
 from robust_attention.ops import backends, schedules
 from robust_attention.ops.calls import Case, KernelCall
 from robust_attention.ops.kernel_cache import check_kernel, read_timings
 from robust_attention.robustness.cost import run_on_blank_sample
-from robust_attention.robustness.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ def choose_for_calls(calls: dict[KernelCall, str], ranks: Ranks, *, compiled: bo
     # A kernel that `doctor` saw fail at full size goes on to `_failures`, which says so.
     working = {case: timed for case, timed in timings.items() if timed is not None and math.isfinite(timed.kernel)}
     slower = {case for case, timed in working.items() if timed.reference_wins(compiled)}
-    for case in set().union(*ranks.on_each(lambda: slower)):
+    for case in set().union(*ranks.all_gather(lambda: slower)):
         backends.avoided[case] = "doctor found it faster than the kernel on this GPU"
 
     wanted = {call: asked for call, asked in calls.items() if asked == "triton" or call.case not in backends.avoided}
-    for rank, failures in enumerate(ranks.on_each(partial(_failures, wanted, ranks.device))):
+    for rank, failures in enumerate(ranks.all_gather(partial(_failures, wanted, ranks.device))):
         where = f" on rank {rank}" if rank else ""
         for case, failure in failures.items():
             if case not in backends.avoided:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from robust_attention.core.settings import canonical
 from robust_attention.hashing import digest
-from robust_attention.robustness.candidate import Candidate
-from robust_attention.robustness.records import ScoreBook
+from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.trials import Cell, Trial
-from robust_attention.settings import canonical
 
 log = logging.getLogger(__name__)
 
@@ -22,58 +22,58 @@ _KEY_LENGTH, _OLD_KEY_LENGTH = 32, 24
 
 @dataclass(frozen=True)
 class StoredCells:
-    candidate: Candidate
-    book: ScoreBook
+    loaded: LoadedCheckpoint
+    store: ResultStore
     dtype: torch.dtype = torch.float32
     tf32: bool = False
 
     def key(self, trial: Trial, cell: Cell) -> str:
-        return self._key(trial, cell, cell.identity(self.candidate.model), _KEY_LENGTH)
+        return self._key(trial, cell, cell.identity(self.loaded.model), _KEY_LENGTH)
 
     def find(self, trial: Trial, cell: Cell, adopt: bool = True) -> dict[str, Any] | None:
         """Its `outcome` and `environment`. With `adopt`, a cell that is found under an old key gets today's too."""
         key = self.key(trial, cell)
         if (stored := self._read(key, cell)) is not None or not self._old_cells:
             return stored
-        identity = cell.old_identity(self.candidate.model, set(self._old_cells.values()))
+        identity = cell.old_identity(self.loaded.model, set(self._old_cells.values()))
         if identity is None:
             return None
         stored = self._read(self._key(trial, cell, identity, _OLD_KEY_LENGTH), cell)
         if stored is None or not cell.has_data_of(stored["outcome"]):
             return None
         if adopt:
-            self.book.write_cell(key, stored)
+            self.store.write_cell(key, stored)
         return stored
 
     def cover(self, trials: Sequence[Trial]) -> bool:
         """Whether an evaluation would find nothing left to do. It writes nothing into the run."""
-        weights = self.candidate.weights["hash"]
-        recorded = {record["suite"] for record in self.book.records() if record["weights"]["hash"] == weights}
+        weights = self.loaded.weights["hash"]
+        recorded = {record["suite"] for record in self.store.records() if record["weights"]["hash"] == weights}
         return all(
             trial.suite in recorded and all(self.find(trial, cell, adopt=False) for cell in trial.cells)
             for trial in trials
         )
 
     def _key(self, trial: Trial, cell: Cell, identity: Any, length: int) -> str:
-        weights = self.candidate.weights
-        how = [weights["hash"], self.candidate.backend, "tf32" if self.tf32 else str(self.dtype)]
-        how += filter(None, [weights.get("edited_plugin"), self.candidate.plugin_helpers])
+        weights = self.loaded.weights
+        how = [weights["hash"], self.loaded.backend, "tf32" if self.tf32 else str(self.dtype)]
+        how += filter(None, [weights.get("edited_plugin"), self.loaded.plugin_helpers])
         if "plugin" in trial.protocol:  # A plug-in's cells may have equal identities, so add their names.
             how.append([trial.suite, trial.protocol, cell.name])
         return digest(canonical([*how, identity]), length)
 
     def _read(self, key: str, cell: Cell) -> dict[str, Any] | None:
-        stored = self.book.read_cell(key)
+        stored = self.store.read_cell(key)
         if stored is not None:
             try:
                 cell.outcome_type(**stored["outcome"]).summary()
             except (TypeError, KeyError, AttributeError, ZeroDivisionError):
-                log.warning("Left out: %s is incomplete, so that cell is scored again.", self.book.cell_file(key))
+                log.warning("Left out: %s is incomplete, so that cell is scored again.", self.store.cell_file(key))
                 return None
         return stored
 
     @cached_property
     def _old_cells(self) -> dict[str, str]:
         """The fingerprint of each old cell's data, by its key."""
-        found = {key: self.book.read_cell(key) for key in self.book.cell_keys() if len(key) == _OLD_KEY_LENGTH}
+        found = {key: self.store.read_cell(key) for key in self.store.cell_keys() if len(key) == _OLD_KEY_LENGTH}
         return {key: stored["outcome"].get("population", "") for key, stored in found.items() if stored is not None}

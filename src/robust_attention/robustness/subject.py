@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from robust_attention.data.ade20k import SceneData
 from robust_attention.data.corpus import Corpus
-from robust_attention.data.crops import Crop, evaluation_crop
-from robust_attention.data.images import LabelledImages
-from robust_attention.data.scenes import Scenes
-from robust_attention.data.splits import ImageData
-from robust_attention.data.wordnet import imagenet_classes
+from robust_attention.data.images.classes import imagenet_classes
+from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.data.images.splits import ImageData
+from robust_attention.data.images.transforms import Crop, evaluation_crop
+from robust_attention.data.segmentation.ade20k import SegmentationData
+from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
 from robust_attention.models import ImageClassifier, LanguageModel, SegmentationModel
@@ -90,7 +90,7 @@ class TextSubject:
 @dataclass(frozen=True)
 class SceneSubject:
     model: SegmentationModel
-    data: SceneData
+    data: SegmentationData
     same_split: bool = True  # whether `data` validates on what the training run did
     trained_on: str | None = None  # the fingerprint of its training images
     training_split: bool = False  # whether `data` validates on the split that it was trained on
@@ -100,7 +100,7 @@ class SceneSubject:
         return self.model.preprocessing.image_size
 
     @cached_property
-    def scenes(self) -> Scenes:
+    def scenes(self) -> SegmentationDataset:
         return self.data.validation()
 
     @cached_property

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from robust_attention.core.printing import aligned
 from robust_attention.robustness.attacks.budgets import spell_budget
-from robust_attention.tables import aligned
 
 METRIC_NAMES = {
     "top1": "top-1",

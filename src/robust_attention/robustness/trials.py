@@ -1,14 +1,33 @@
 """What a suite asks to have scored. A trial becomes one record; a cell is one pass over some data."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any, ClassVar
 
+import torch
 from PIL import Image
+from torch.utils.data import Dataset
 
+from robust_attention.core.printing import with_progress
+from robust_attention.data.loading import make_loader
+from robust_attention.distributed.collectives import Ranks
 from robust_attention.models import Model
-from robust_attention.robustness.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class EvalContext:
+    ranks: Ranks
+    batch_size: int = 128
+    workers: int = 0
+    dtype: torch.dtype = torch.float32
+    tf32: bool = False
+
+    def own_batches(self, samples: Dataset[Any], indices: Sequence[int], title: str) -> Iterable[Any]:
+        """This rank's share of those samples. None is repeated to even out the ranks."""
+        own = indices[self.ranks.index :: self.ranks.count]
+        loader = make_loader(samples, own, self.batch_size, self.workers, self.ranks.device)
+        return loader if self.ranks.index else with_progress(loader, title, len(loader))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +84,7 @@ class Cell:
         """Whether an old cell with that identity really scored this cell's data."""
         return True
 
-    def score(self, model: Any, scorer: Scorer, title: str) -> Outcome:
+    def score(self, model: Any, context: EvalContext, title: str) -> Outcome:
         """Called on every rank, and the same on all."""
         raise NotImplementedError
 

@@ -6,9 +6,9 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch._dynamo.exc import TorchDynamoException
 
-from robust_attention import stopping
+from robust_attention.core.hardware import compiler_problem
+from robust_attention.distributed import signals
 from robust_attention.errors import ReportedElsewhere, UserError, explain, first_line
-from robust_attention.gpus import compiler_problem
 
 
 def for_the_user(error: BaseException, device: torch.device) -> BaseException:
@@ -27,8 +27,8 @@ def for_the_user(error: BaseException, device: torch.device) -> BaseException:
     # Where no handler of ours is set, Lightning turns Ctrl-C into an exit without a word.
     if isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt):
         return KeyboardInterrupt()
-    if stopping.received() and isinstance(error, RuntimeError):  # Another rank, or a worker, has left already.
-        return stopping.Stopped(stopping.received())
+    if signals.received() and isinstance(error, RuntimeError):  # Another rank, or a worker, has left already.
+        return signals.Stopped(signals.received())
     return error
 
 

@@ -11,26 +11,24 @@ import yaml
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
-from robust_attention import stopping
-from robust_attention.code_version import code_version
+from robust_attention.core.code_version import code_version
+from robust_attention.core.hardware import allowing_tf32, environment, hardware_name
+from robust_attention.core.runs import RunFolder, write_versioned
+from robust_attention.core.settings import canonical, differences
+from robust_attention.distributed import signals
+from robust_attention.distributed.collectives import Ranks
+from robust_attention.distributed.process_group import cluster_plugins
 from robust_attention.errors import ReportedElsewhere, UserError, explain, some_of
 from robust_attention.files import write_text
 from robust_attention.models.blocks import describe_attention
-from robust_attention.precision import allowing_tf32
-from robust_attention.provenance import environment, hardware_name
 from robust_attention.robustness.kernel_choice import choose_kernels
-from robust_attention.robustness.ranks import Ranks
-from robust_attention.runs import RunFolder, write_versioned
-from robust_attention.settings import canonical, differences
-from robust_attention.training.checkpointing import AtomicCheckpointIO, Checkpoints
+from robust_attention.training.callbacks.checkpointing import AtomicCheckpointIO, Checkpoints
+from robust_attention.training.callbacks.interruptions import Interruptions, OutOfTime, StoppedTogether
+from robust_attention.training.callbacks.monitor import Diverged, Monitor, Progress
+from robust_attention.training.callbacks.progress import ProgressLines
 from robust_attention.training.failures import among_ranks, for_the_user
-from robust_attention.training.interruptions import Interruptions, OutOfTime, StoppedTogether
-from robust_attention.training.loggers import LoggerOptions
+from robust_attention.training.loggers import LoggerOptions, RunLog
 from robust_attention.training.module import TaskModule
-from robust_attention.training.monitor import Diverged, Monitor, Progress
-from robust_attention.training.ownership import claim
-from robust_attention.training.process_group import cluster_plugins
-from robust_attention.training.progress import ProgressLines
 from robust_attention.training.recovery import (
     FinalWeightsLost,
     Saved,
@@ -38,8 +36,8 @@ from robust_attention.training.recovery import (
     require_same_helpers,
     restore_last,
 )
-from robust_attention.training.resuming import branch_state, catch_up_on_validation, warn_of_other_bits
-from robust_attention.training.run_log import RunLog
+from robust_attention.training.resuming import branch_state, catch_up_on_validation, warn_if_not_bitwise
+from robust_attention.training.run_lock import run_lock
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +60,7 @@ def fit(
     try:
         with ExitStack() as stack:
             run.require_same_on_all_ranks()
-            run.ranks.together(lambda: run.leads and stack.enter_context(claim(folder, **run.identity)))
+            run.ranks.together(lambda: run.leads and stack.enter_context(run_lock(folder, **run.identity)))
             destination = stack.enter_context(logger.open(folder.path, launch.devices.rank))
             with allowing_tf32(launch.devices.tf32):
                 run.train(destination, resume_from)
@@ -70,7 +68,7 @@ def fit(
                 when_finished(destination)
     except StoppedTogether:
         # A launcher ends all ranks when one has left, so none leaves before the first has closed its files.
-        run.ranks.on_each(lambda: None)
+        run.ranks.all_gather(lambda: None)
         raise
     return run.saved
 
@@ -90,7 +88,7 @@ class _Start:
 
     def require_same_on_all_ranks(self) -> None:
         """Nodes that are started by hand may each have been given another command, or see other data."""
-        first = self.ranks.on_first(lambda: self.identity)
+        first = self.ranks.broadcast(lambda: self.identity)
 
         def compare() -> None:
             runs = ({"seed": run["seed"], **run["settings"]} for run in (first, self.identity))
@@ -110,12 +108,12 @@ class _Start:
             self._set_state("finished")
             return
         launch = self.module.launch
-        self.ranks.on_first(self.module.check_data)
+        self.ranks.broadcast(self.module.check_data)
         compiled = launch.compilation.enabled
         choose_kernels(self.module.model, self.ranks, launch.devices.dtype, training=True, compiled=compiled)
         _announce(self.module, self.folder, self.saved.step)
         if self.folder.last_checkpoint.is_file():
-            warn_of_other_bits(self.saved, self.monitor.progress)
+            warn_if_not_bitwise(self.saved, self.monitor.progress)
         self.ranks.together(lambda: self._open(destination))
         try:
             if checkpoint is not None and self.saved.validation_due:
@@ -129,7 +127,7 @@ class _Start:
                 raise
             raise error from cause
         finally:
-            stopping.defer(False)
+            signals.defer(False)
         self._set_state("finished" if self.saved.finished else "stopped")
 
     def _read_start(self, resume_from: str | None) -> dict[str, Any] | None:
@@ -148,7 +146,7 @@ class _Start:
             return self.ranks.together(lambda: branch_state(module))
         self.ranks.together(lambda: require_same_helpers(saved.content["run"], module, folder))
         if saved.file != folder.last_checkpoint:
-            self.ranks.on_first(lambda: restore_last(saved, folder, module))
+            self.ranks.broadcast(lambda: restore_last(saved, folder, module))
         return saved.content | {"chosen_by": None}
 
     def _open(self, destination: RunLog) -> None:
@@ -158,7 +156,7 @@ class _Start:
             write_text(self.folder.config, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
             if (code := code_version()).diff:
                 write_text(self.folder.path / "code" / f"{code.source}.diff", code.diff)
-        destination.go_on_from(self.saved.step)
+        destination.resume_from(self.saved.step)
         destination.log_hyperparams({"seed": self.identity["seed"], **self.identity["settings"]})
 
     def _run_lightning(self, checkpoint: dict[str, Any] | None, destination: RunLog) -> None:

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
-from robust_attention import stopping
 from robust_attention.data.loading import TimedLoader, TrainingLoader, ValidationLoader, make_loader
-from robust_attention.data.sampler import EpochOrder, RankSampler
-from robust_attention.data.seeding import seed_cpu
+from robust_attention.data.sampling import EpochOrder, RankSampler, seed_cpu
+from robust_attention.distributed import signals
+from robust_attention.distributed.process_group import mean_in_rank_order
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.models.blocks import Extras, set_activation_checkpointing
@@ -25,11 +25,9 @@ from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
 from robust_attention.models.kinds import Model, Network
 from robust_attention.models.parents import Parent
 from robust_attention.models.transfer import transfer_model
-from robust_attention.training.compiling import compiled
-from robust_attention.training.diagnostics import Diagnostics
-from robust_attention.training.launch import Launch
+from robust_attention.training.callbacks.diagnostics import Diagnostics
 from robust_attention.training.optimiser import EmaOptions, RateOptions
-from robust_attention.training.process_group import mean_in_rank_order
+from robust_attention.training.trainer import TrainerConfig, compiled
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class _UntilSignalled:
         return len(self.indices)
 
     def __iter__(self) -> Iterator[int]:
-        return takewhile(lambda _: not stopping.received(), self.indices)
+        return takewhile(lambda _: not signals.received(), self.indices)
 
 
 class TaskModule(LightningModule):
@@ -66,7 +64,7 @@ class TaskModule(LightningModule):
         validation_count: int,
         optimiser: RateOptions,
         ema: EmaOptions,
-        launch: Launch,
+        launch: TrainerConfig,
         parent: Parent | None = None,
     ) -> None:
         super().__init__()
@@ -91,7 +89,7 @@ class TaskModule(LightningModule):
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
         # All that affects training, the seed aside. A task adds its own.
         self.settings: dict[str, Any] = {
-            # Like devices, back ends differ only in rounding, so a run may go on with another.
+            # Like devices, backends differ only in rounding, so a run may go on with another.
             "attention": self.network.plan.settings() | {"backend": None},
             "plugin_source": self.network.plan.plugin_source(),
             "model": asdict(self.network.shape),

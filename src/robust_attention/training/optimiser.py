@@ -10,8 +10,8 @@ from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from timm.scheduler.scheduler import Scheduler
 from torch import nn
 
+from robust_attention.core.validation import as_list, require_flag, require_integer, require_number
 from robust_attention.errors import UserError
-from robust_attention.options import as_list, require_flag, require_integer, require_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,16 +6,16 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from robust_attention.core.runs import RunFolder
+from robust_attention.distributed.collectives import Ranks
+from robust_attention.distributed.process_group import cluster_plugins
 from robust_attention.errors import UserError
 from robust_attention.models.checkpoints import WEIGHTS_KEYS
-from robust_attention.robustness.ranks import Ranks
-from robust_attention.runs import RunFolder
-from robust_attention.training.checkpointing import is_best, snapshot_due, write_checkpoint
-from robust_attention.training.interruptions import raise_on_all_ranks
+from robust_attention.training.callbacks.checkpointing import is_best, snapshot_due, write_checkpoint
+from robust_attention.training.callbacks.interruptions import raise_on_all_ranks
+from robust_attention.training.callbacks.monitor import Progress
+from robust_attention.training.loggers import RunLog
 from robust_attention.training.module import TaskModule
-from robust_attention.training.monitor import Progress
-from robust_attention.training.process_group import cluster_plugins
-from robust_attention.training.run_log import RunLog
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def branch_state(module: TaskModule) -> dict[str, Any] | None:
     }
 
 
-def warn_of_other_bits(saved: Progress, now: Progress) -> None:
+def warn_if_not_bitwise(saved: Progress, now: Progress) -> None:
     for before, after in ((getattr(saved, name), getattr(now, name)) for name in ("division", "hardware", "step_kind")):
         if before and before != after:
             log.warning(
@@ -77,7 +77,7 @@ class _Metrics(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         error = self._module.validation_error()
-        if Ranks.of_job().largest(error is not None) == [True]:
+        if Ranks.of_job().all_reduce_max(error is not None) == [True]:
             raise_on_all_ranks(error, 0)
         self.found = self._module.validation_figures()
 
@@ -105,4 +105,4 @@ def catch_up_on_validation(
         for file in filter(None, (snapshot_due(progress.step, module, folder), folder.last_checkpoint)):
             write_checkpoint(file, checkpoint)
 
-    Ranks.current(module.launch.devices.device).on_first(save)
+    Ranks.current(module.launch.devices.device).broadcast(save)

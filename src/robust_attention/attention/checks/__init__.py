@@ -14,8 +14,8 @@ from robust_attention.attention.checks.probe import Fault, Probe
 from robust_attention.attention.interface import Site
 from robust_attention.attention.plan import AttentionPlan
 from robust_attention.attention.registry import variant_class
+from robust_attention.core.plugins import line_of
 from robust_attention.errors import explain
-from robust_attention.plugins import line_of
 
 _DEPTH = 12
 _MANY_TOKENS = 150  # more than a usual block or window

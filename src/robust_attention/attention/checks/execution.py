@@ -105,7 +105,7 @@ def _first_difference(probe: Probe, wrap: Callable[[Any], Any]) -> str | None:
 
 
 def compiles(probe: Probe) -> None:
-    """Traces both passes as the default back end does, without generating code."""
+    """Traces both passes as the default backend does, without generating code."""
     torch.compiler.reset()
     try:
         wrong = _first_difference(probe, partial(torch.compile, fullgraph=True, backend="aot_eager", dynamic=False))

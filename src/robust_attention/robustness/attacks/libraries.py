@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robust_attention.robustness.attacks.target import Target
+from robust_attention.robustness.attacks.runner import Target
 
 
 class _AsModule(nn.Module):
@@ -96,9 +96,9 @@ def autoattack(target: Target, eps: float) -> Tensor:
     device = target.images.device
     attack = AutoAttack(_AsModule(target.model), eps=eps, seed=target.generators[0].initial_seed(), device=device)
     with torch.no_grad():
-        rivals = target.model(target.images[:1]).shape[1] - 1
+        other_classes = target.model(target.images[:1]).shape[1] - 1
     for targeted in (attack.apgd_targeted, attack.fab):
-        targeted.n_target_classes = min(targeted.n_target_classes, rivals)
+        targeted.n_target_classes = min(targeted.n_target_classes, other_classes)
     # It would repeat its advice for every batch; the record has our own check of the gradients.
     attack.logger.setLevel(logging.ERROR)
     with torch.enable_grad():

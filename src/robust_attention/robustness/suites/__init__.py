@@ -2,13 +2,12 @@
 
 from robust_attention.robustness.suites import (  # noqa: F401  (they register themselves)
     adversarial,
-    clean,
     corruptions,
     imagenet_c,
     imagenet_o,
-    natural_shifts,
     patch_corruption,
     perplexity,
+    published,
     segmentation,
 )
 from robust_attention.robustness.suites.base import (

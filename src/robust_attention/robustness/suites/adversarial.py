@@ -8,10 +8,9 @@ from typing import ClassVar
 from torch import Tensor
 
 from robust_attention.errors import UserError
-from robust_attention.robustness.attacks import gradient, libraries
-from robust_attention.robustness.attacks.spsa import spsa
-from robust_attention.robustness.attacks.square import square
-from robust_attention.robustness.attacks.target import Target
+from robust_attention.robustness.attacks import libraries, runner
+from robust_attention.robustness.attacks.black_box import spsa, square
+from robust_attention.robustness.attacks.runner import Target
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.attack_suite import AttackSuite, LinfSuite
 from robust_attention.robustness.suites.base import register_suite
@@ -25,13 +24,13 @@ class Noise(LinfSuite):
     access = "none"
 
     def perturb(self, target: Target, budget: float) -> Tensor:
-        return gradient.noise(target, budget)
+        return runner.noise(target, budget)
 
 
 @register_suite("fgsm")
 class FGSM(LinfSuite):
     def perturb(self, target: Target, budget: float) -> Tensor:
-        return gradient.fgsm(target, budget)
+        return runner.fgsm(target, budget)
 
 
 @register_suite("pgd")
@@ -42,7 +41,7 @@ class PGD(LinfSuite):
     random_start: bool
 
     def perturb(self, target: Target, budget: float) -> Tensor:
-        return gradient.pgd(target, budget, **self.arguments())
+        return runner.pgd(target, budget, **self.arguments())
 
 
 @register_suite("spsa")

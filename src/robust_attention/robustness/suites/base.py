@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
 
+from robust_attention.core.plugins import blaming, helpers_of, note_definition, origin_of, plugin_of
+from robust_attention.core.validation import distinct, require_integer
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
-from robust_attention.options import distinct, require_integer
-from robust_attention.plugins import blaming, helpers_of, note_definition, origin_of, plugin_of
 from robust_attention.robustness.trials import Trial
 
 T = TypeVar("T")

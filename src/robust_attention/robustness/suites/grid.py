@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from robust_attention.core.validation import distinct, require_choice
 from robust_attention.errors import UserError
-from robust_attention.options import distinct, require_choice
 from robust_attention.robustness.metrics import ALEXNET_ERRORS
 from robust_attention.robustness.suites.image_suite import ImageSuite
 

@@ -1,4 +1,4 @@
-"""What the suites of image classifiers share: the sample limit, and the validation images."""
+"""What the suites of image classifiers share, and the clean suite."""
 
 from collections.abc import Collection
 from typing import Any, ClassVar
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from robust_attention.data.hub import split_name
 from robust_attention.robustness.image_cells import ImageCell, Subset
 from robust_attention.robustness.subject import Subject
-from robust_attention.robustness.suites.base import Suite
+from robust_attention.robustness.suites.base import Suite, register_suite
 from robust_attention.robustness.trials import Trial
 
 
@@ -42,3 +42,9 @@ class ImageSuite(Suite):
             on_chosen_split=subject.same_split,
             class_guess=selection.class_guess,
         )
+
+
+@register_suite("clean")
+class Clean(ImageSuite):
+    def trials(self, subject: Subject) -> list[Trial]:
+        return [self.validation_trial(subject, {}, [self.validation_cell(subject, "clean")])]

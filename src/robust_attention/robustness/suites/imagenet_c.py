@@ -11,9 +11,9 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import center_crop, pil_to_tensor
 
-from robust_attention.data.images import LabelledImages
+from robust_attention.data.images.classes import imagenet_classes
+from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.listing import subfolders
-from robust_attention.data.wordnet import imagenet_classes
 from robust_attention.errors import UserError, explain, some_of
 from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.metrics import mean_corruption_error, relative_corruption_error

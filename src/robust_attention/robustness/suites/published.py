@@ -1,18 +1,20 @@
-"""What the suites share that read a published set of images with ImageNet's classes."""
+"""Suites on published image sets with ImageNet's classes: ImageNet-A, -R, -V2 and -Sketch, and what they share."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from robust_attention.data.classes import identified
-from robust_attention.data.folders import read_class_folders
-from robust_attention.data.images import LabelledImages
+from robust_attention.data.images.classes import identified, imagenet_classes
+from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.listing import subfolders
-from robust_attention.data.wordnet import imagenet_classes
 from robust_attention.errors import UserError
+from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.subject import Selection, Subject, require_known_classes
+from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.image_suite import ImageSuite
+from robust_attention.robustness.trials import Trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,3 +52,53 @@ class PublishedSuite(ImageSuite):
                 f"where {self.title} has {self.image_count:,} in {len(classes):,}"
             )
         return subject.select(images, classes, self.title), missing
+
+
+class NaturalShift(PublishedSuite):
+    def trials(self, subject: Subject) -> list[Trial]:
+        selection, missing = self.select(subject, self.folder())
+        images = selection.images
+        limit, limited = self.limits(len(images))
+        cell = ImageCell(name=self.name, images=lambda: images, subset=self.subset(len(images)))
+        protocol = selection.protocol | limit
+        return [
+            Trial(
+                suite=self.name,
+                protocol=protocol,
+                cells=[cell],
+                missing=missing + limited,
+                notes=selection.notes,
+                class_guess=selection.class_guess,
+            )
+        ]
+
+
+@register_suite("imagenet_a")
+class ImageNetA(NaturalShift):
+    title, class_subset, image_count = "ImageNet-A", "a", 7_500
+    unpacked_names = ("imagenet-a",)
+
+
+@register_suite("imagenet_r")
+class ImageNetR(NaturalShift):
+    title, class_subset, image_count = "ImageNet-R", "r", 30_000
+    unpacked_names = ("imagenet-r",)
+
+
+@register_suite("imagenet_sketch")
+class ImageNetSketch(NaturalShift):
+    title, image_count = "ImageNet-Sketch", 50_889
+    unpacked_names = ("sketch", "imagenet-sketch")
+
+
+@register_suite("imagenet_v2")
+class ImageNetV2(NaturalShift):
+    title, image_count = "ImageNet-V2", 10_000
+    unpacked_names = ("imagenetv2-matched-frequency-format-val", "imagenetv2-matched-frequency")
+
+    def read(self, folder: Path) -> LabelledImages:
+        """A folder's name is its class's index, as a number: sorted as text, 10 would come before 2."""
+        images = read_class_folders(folder)
+        by_index = dict(enumerate(imagenet_classes()))
+        names = (by_index.get(int(name), name) if name.isdecimal() else name for name in images.classes)
+        return replace(images, classes=tuple(names))

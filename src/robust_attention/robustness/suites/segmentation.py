@@ -6,17 +6,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
 from robust_attention.data.hub import split_name
 from robust_attention.errors import UserError
-from robust_attention.options import require_choice, require_flag, require_integer, require_number
 from robust_attention.robustness.confusion import ABSENT_CLASSES
-from robust_attention.robustness.scene_cells import SceneCell
+from robust_attention.robustness.segmentation_cells import SegmentationCell
 from robust_attention.robustness.subject import SceneSubject
 from robust_attention.robustness.suites import adversarial
 from robust_attention.robustness.suites.base import register_suite
-from robust_attention.robustness.suites.clean import Clean
 from robust_attention.robustness.suites.corruptions import Corruptions
-from robust_attention.robustness.suites.image_suite import ImageSuite
+from robust_attention.robustness.suites.image_suite import Clean, ImageSuite
 from robust_attention.robustness.trials import Trial
 
 _PRESETS = {
@@ -66,7 +65,9 @@ class SceneSuite(ImageSuite):
 
     def validation_cell(self, subject: Any, name: str, **settings: Any) -> Any:
         scenes, inference = subject.scenes, self._inference(subject)
-        return SceneCell(name=name, scenes=scenes, inference=inference, subset=self.subset(len(scenes)), **settings)
+        return SegmentationCell(
+            name=name, scenes=scenes, inference=inference, subset=self.subset(len(scenes)), **settings
+        )
 
     def validation_trial(
         self, subject: Any, protocol: dict[str, Any], cells: list[Any], notes: Collection[str] = ()
@@ -96,31 +97,31 @@ class SceneSuite(ImageSuite):
 
 
 @register_suite("clean")
-class CleanScenes(SceneSuite, Clean):
+class SegmentationClean(SceneSuite, Clean):
     pass
 
 
 @register_suite("fgsm")
 @dataclass(frozen=True, kw_only=True)
-class SceneFGSM(SceneSuite, adversarial.FGSM):
+class SegmentationFGSM(SceneSuite, adversarial.FGSM):
     pass
 
 
 @register_suite("noise")
 @dataclass(frozen=True, kw_only=True)
-class SceneNoise(SceneSuite, adversarial.Noise):
+class SegmentationNoise(SceneSuite, adversarial.Noise):
     pass
 
 
 @register_suite("pgd")
 @dataclass(frozen=True, kw_only=True)
-class ScenePGD(SceneSuite, adversarial.PGD):
+class SegmentationPGD(SceneSuite, adversarial.PGD):
     pass
 
 
 @register_suite("corruptions")
 @dataclass(frozen=True, kw_only=True)
-class SceneCorruptions(SceneSuite, Corruptions):
+class SegmentationCorruptions(SceneSuite, Corruptions):
     """`corruptions` and `severities` are the preset's unless they are given."""
 
     preset: str

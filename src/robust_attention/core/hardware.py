@@ -1,0 +1,117 @@
+"""Precisions, why a GPU cannot be used, and the software and hardware that a number came from."""
+
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robust_attention.core.code_version import code_version
+from robust_attention.errors import first_line
+
+# The type of autocast. `tf32` is float32 whose matrix products and convolutions run on tensor cores.
+PRECISIONS = {
+    "32-true": torch.float32,
+    "tf32": torch.float32,
+    "bf16-mixed": torch.bfloat16,
+    "16-mixed": torch.float16,
+}
+
+
+@contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """Switches TF32 on or off for matrix products and for convolutions, where PyTorch has it on by default."""
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    torch.backends.cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        torch.backends.cudnn.allow_tf32 = before[1]
+
+
+_CUDA_12 = "install PyTorch's CUDA 12 build, as the README shows"
+# The oldest driver that runs each major version of CUDA.
+_OLDEST_DRIVERS = {"12": 525, "13": 580}
+
+
+def driver_problem() -> str | None:
+    """For a machine that is meant to have a GPU."""
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} was built without CUDA; install its default build from PyPI."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        major = torch.version.cuda.partition(".")[0]
+        driver = f"NVIDIA driver {_OLDEST_DRIVERS[major]} or later" if major in _OLDEST_DRIVERS else "a recent driver"
+        cause = first_line(error).partition(". ")[0]
+        fix = "check that nvidia-smi works, and update the driver" + (f" or {_CUDA_12}" if major != "12" else "")
+        return f"CUDA does not start ({cause}). This PyTorch is built for CUDA {major}, which needs {driver}; {fix}."
+    return None
+
+
+def architecture_problem(device: torch.device) -> str | None:
+    """Machine code runs on later GPUs of its own major version, and PTX on all later ones."""
+    gpu, built = torch.cuda.get_device_properties(device), torch.cuda.get_arch_list()
+    own = 10 * gpu.major + gpu.minor
+    targets = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built))]
+    if not targets or any(n <= own and (kind == "compute" or n // 10 == gpu.major) for kind, n in targets):
+        return None
+    fix = _CUDA_12 if own < min(n for _, n in targets) else "install a build for a later CUDA"
+    return f"The {gpu.name} is sm_{own}, and this PyTorch has code for {', '.join(built)}; {fix}."
+
+
+def compiler_problem() -> str | None:
+    """Triton builds a small C module for its kernels, and so for every compiled step on a GPU."""
+    if named := os.environ.get("CC"):
+        if shutil.which(named) is None:
+            return f"CC is {named}, which is no program here, and Triton needs a C compiler; unset CC, or correct it"
+    elif not (shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and there is none; install gcc, or set CC"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file():
+        return "Triton needs Python's C headers, and there are none; install them, as the package python3-dev"
+    return None
+
+
+_PACKAGES = ("robust-attention", "torch", "torchvision", "timm", "lightning", "numpy", "pillow")
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+        "commit": code_version().commit,
+        "source": code_version().source,
+        "hardware": hardware_name(device),
+    }
+
+
+def triton_version() -> str | None:
+    """Asks the module, because some builds of PyTorch ship it under another package name."""
+    if importlib.util.find_spec("triton") is None:
+        return None
+    import triton
+
+    return triton.__version__
+
+
+def now() -> str:
+    """Sorts as text."""
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "cpu":
+        return f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
+    return device.type

@@ -1,0 +1,1 @@
+"""Labelled images: their layouts on disk, decoding and augmentation."""

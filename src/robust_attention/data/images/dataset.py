@@ -1,0 +1,224 @@
+"""Labelled images, wherever their bytes are kept."""
+
+import hashlib
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from robust_attention.core.caching import cached_json
+from robust_attention.data.images.decoding import decode_image, exif_orientation, open_image, was_adjusted
+from robust_attention.distributed.env import usable_cores
+from robust_attention.errors import UserError, first_line
+from robust_attention.hashing import digest
+
+log = logging.getLogger(__name__)
+
+_PROBED_IMAGES = 16
+_WORTH_ANNOUNCING = 1000
+_MOST_THREADS = 16
+
+
+class BrokenImage(UserError):
+    pass
+
+
+class ImageSource(Protocol):
+    def read(self, position: int) -> bytes:
+        """The encoded image."""
+
+    def name(self, position: int) -> str:
+        """How a user finds that image."""
+
+    def stamp(self, positions: np.ndarray) -> str:
+        """Tells these images from others, and changes with them. It takes a few system calls for each folder."""
+
+    def file_stamp(self, positions: np.ndarray) -> str:
+        """Changes only when a file that holds one of these images does. It may ask about every file."""
+        return self.stamp(positions)
+
+    def old_stamp(self, positions: np.ndarray) -> str | None:
+        """What the cells of format version 1 have in their keys in place of `stamp`."""
+        return self.file_stamp(positions)
+
+    def file_names(self) -> Iterable[str]:
+        """In the order of the positions. Nothing, if the images have no names."""
+        return ()
+
+
+class Naming(NamedTuple):
+    """What is known about a data set's classes beyond their own names."""
+
+    ids: Mapping[str, str] = {}  # each class's WordNet id, unless that is its name already
+    guess: str | None = None  # a sentence that says how the ids were guessed, if they were
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledImages:
+    """Arrays, not lists: forked workers would each copy a list of a million objects."""
+
+    source: ImageSource
+    positions: np.ndarray
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    naming: Naming | None = None  # None until the classes have been looked at
+    exif_rotation: bool | None = None  # None for a published set, whose protocol leaves it off
+
+    @classmethod
+    def of(cls, source: ImageSource, class_names: Sequence[str] | np.ndarray, naming: Naming | None = None) -> Self:
+        """All of a source, given each image's class. Classes are numbered in sorted order."""
+        classes, labels = np.unique(class_names, return_inverse=True)
+        return cls(source, np.arange(len(labels)), labels, tuple(map(str, classes)), naming)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.positions[index]))
+
+    def read(self, index: int) -> bytes:
+        try:
+            return self.source.read(int(self.positions[index]))
+        except (FileNotFoundError, PermissionError) as error:  # Other errors may pass, and say nothing of the image.
+            raise BrokenImage(f"{self.name(index)} cannot be opened ({error.strerror}); restore it.") from error
+
+    def header(self, index: int, content: bytes) -> Image.Image:
+        """Knows its size, mode and format. Only an image that has to be turned is decoded."""
+        with self._naming_faults(index):
+            image = open_image(content)
+        return self.decode(index, content) if self.exif_rotation and exif_orientation(image) else image
+
+    def decode(self, index: int, content: bytes | None = None, reduction: int = 1) -> Image.Image:
+        """RGB, as a viewer shows it. A JPEG's sides are divided by `reduction`, which is 1, 2, 4 or 8."""
+        content = self.read(index) if content is None else content
+        with self._naming_faults(index):
+            return decode_image(content, reduction, bool(self.exif_rotation))
+
+    def is_left_sideways(self, image: Image.Image) -> bool:
+        """Whether a viewer would turn one of these images, while the user has left `data.exif_rotation` off."""
+        return self.exif_rotation is False and exif_orientation(image) is not None
+
+    def checksum(self, index: int, content: bytes, image: Image.Image) -> int:
+        """Of an image's file, its class and the way in which it was decoded."""
+        name = self.classes[self.labels[index]].encode(errors="surrogateescape")
+        adjusted = b"\0adjusted" if was_adjusted(image) else b""
+        return int.from_bytes(hashlib.sha256(content + name + adjusted).digest()[:7])
+
+    @contextmanager
+    def _naming_faults(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise all kinds.
+            cause = "no known image format" if isinstance(error, UnidentifiedImageError) else first_line(error)
+            raise BrokenImage(f"{self.name(index)} cannot be read as an image ({cause}); replace it.") from error
+
+    def check_all(self) -> None:
+        """Decodes every image, and names all broken ones. A set that has passed is not read again."""
+
+        def problem(index: int) -> str | None:
+            try:
+                self.decode(index, reduction=8)
+            except BrokenImage as error:
+                return str(error)
+            return None
+
+        def check() -> dict[str, bool]:
+            if len(self) >= _WORTH_ANNOUNCING:
+                log.info("Checking %s validation images, once.", f"{len(self):,}")
+            with reading_threads() as pool:
+                refuse_broken([text for text in pool.map(problem, range(len(self))) if text])
+            return {"passed": True}
+
+        cached_json("checked", self.stamp(), "check the images", check)
+
+    def take(self, indices: np.ndarray) -> Self:
+        return replace(self, positions=self.positions[indices], labels=self.labels[indices])
+
+    def with_classes(self, classes: Sequence[str]) -> Self:
+        """The images of those classes, labelled by their place among them."""
+        place = {name: index for index, name in enumerate(classes)}
+        labels = np.array([place.get(name, -1) for name in self.classes])[self.labels]
+        return replace(self, labels=labels, classes=tuple(classes)).take(labels >= 0)
+
+    @property
+    def class_ids(self) -> tuple[str, ...]:
+        """The classes by their WordNet ids where those are known, and otherwise by their own names."""
+        ids = self.naming.ids if self.naming else {}
+        return tuple(ids.get(name, name) for name in self.classes)
+
+    def named_for(self, known: Collection[str]) -> Self:
+        """With the classes named as a model knows them: by their own names, or else by their WordNet ids."""
+        if self.naming is None or not self.naming.ids:
+            return self
+        if not set(known).isdisjoint(self.classes):
+            return replace(self, naming=Naming())
+        return replace(self, classes=self.class_ids, naming=Naming(guess=self.naming.guess))
+
+    @property
+    def probed(self) -> np.ndarray:
+        """The indices of the images in the fingerprint."""
+        return np.linspace(0, len(self) - 1, min(_PROBED_IMAGES, len(self)), dtype=int)
+
+    def fingerprint(self) -> str:
+        """Tells data sets apart by their labels and a few images, wherever they are stored."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        content = hashlib.sha256(self.labels.astype("<i8").tobytes())
+        for index in self.probed:
+            content.update(self.read(index))
+        return digest([self.classes, content.hexdigest()])
+
+    def stamp(self) -> str:
+        """Changes with the images' place, names, labels, order and decoding, and with the fingerprint."""
+        return self._stamp
+
+    @cached_property
+    def _stamp(self) -> str:
+        return self._with_labels([self.source.stamp(self.positions), self.fingerprint(), bool(self.exif_rotation)])
+
+    def file_stamp(self) -> str:
+        """Changes when any of these images' files or labels does."""
+        return digest([self.labels.tolist(), self.source.file_stamp(self.positions)])
+
+    def old_stamp(self) -> str:
+        """What format version 1 stored in place of `stamp`. It asks about every file."""
+        return self._with_labels(self.source.old_stamp(self.positions))
+
+    def _with_labels(self, source_stamp: object) -> str:
+        arrays = hashlib.sha256(np.stack([self.positions, self.labels]).astype("<i8").tobytes())
+        return digest([self.classes, arrays.hexdigest(), source_stamp])
+
+
+@contextmanager
+def reading_threads() -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def refuse_broken(problems: list[str], advice: str = "") -> None:
+    """Lists every broken image, if there are several, and raises one error for all."""
+    if len(problems) > 1:
+        log.info("%s", "\n".join(problems))
+        raise UserError(f"{len(problems):,} images are broken, as listed above; replace or remove them.{advice}")
+    if problems:
+        raise UserError(problems[0] + advice)
+
+
+def warn_of_exif_rotation() -> None:
+    log.warning(
+        "Some images have an EXIF tag by which a viewer turns them. They are used as they are stored, as the "
+        "benchmarks require; for photographs of your own, set data.exif_rotation=true."
+    )

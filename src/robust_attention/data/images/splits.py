@@ -1,0 +1,171 @@
+"""An image set's splits, as the `data.*` options choose them."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import numpy as np
+from PIL import Image
+
+from robust_attention.core.caching import once
+from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
+from robust_attention.data.hub import VALIDATION_NAMES
+from robust_attention.data.images.classes import identified
+from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
+from robust_attention.data.images.layouts import SplitReader, open_layout
+from robust_attention.data.images.prepared import PreparedReader
+from robust_attention.data.sampling import choose_classes, split_off
+from robust_attention.errors import UserError, some_of
+
+# scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, UCI), served as 32 px RGB.
+
+
+_SIZE = 32
+_HELD_OUT = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class _Digits(ImageSource):
+    files: list[bytes]
+
+    def read(self, position: int) -> bytes:
+        return self.files[position]
+
+    def name(self, position: int) -> str:
+        return f"Digit {position}"
+
+    def stamp(self, positions: np.ndarray) -> str:
+        return "digits"
+
+
+class DigitsReader:
+    def read(self, names: Sequence[str]) -> LabelledImages:
+        held_out, train = _splits()
+        if names[0] not in ("train", *VALIDATION_NAMES):
+            raise UserError(f"The digits have no split '{names[0]}'; choose train or val.")
+        return train if names[0] == "train" else held_out
+
+
+@cache
+def _splits() -> tuple[LabelledImages, LabelledImages]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    source = _Digits([_enlarge(pixels) for pixels in digits.images])
+    return split_off(LabelledImages.of(source, digits.target.astype(str), Naming()), _HELD_OUT, "digits")
+
+
+def _enlarge(pixels: np.ndarray) -> bytes:
+    image = Image.fromarray(np.round(pixels * 255 / 16).astype(np.uint8))
+    file = io.BytesIO()
+    # Uncompressed, so that the bytes, and with them a run's hash, do not depend on a library's version.
+    image.resize((_SIZE, _SIZE), Image.Resampling.BILINEAR).save(file, "PPM")
+    return file.getvalue()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageData:
+    source: str = "files"
+    root: str | None = None
+    train_split: str = "train"
+    val_split: str | None = None
+    classes: int | str | Sequence[str | int] | None = None
+    fraction: float = 1.0
+    holdout: float = 0.0
+    exif_rotation: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("data.source", self.source, ("files", "digits"))
+        require_number("data.fraction", self.fraction, "(0, 1]")
+        require_number("data.holdout", self.holdout, "[0, 1)")
+        require_flag("data.exif_rotation", self.exif_rotation)
+        if not isinstance(self.classes, Sequence | None):
+            require_integer("data.classes", self.classes, minimum=2)
+        if self.source == "digits" and self.root is not None:
+            raise UserError("The digits need no data.root; for your own images, train with task=imagenet.")
+        if self.holdout and self.val_split is not None:
+            raise UserError("data.holdout takes the place of data.val_split; set only one of them.")
+
+    def for_training(self) -> tuple[LabelledImages, LabelledImages]:
+        """Training and validation images, with the same classes."""
+        return once(repr(self), self._for_training)
+
+    def _for_training(self) -> tuple[LabelledImages, LabelledImages]:
+        train = self._chosen_train()
+        if len(train.classes) < 2:
+            raise UserError(f"The data has one class, {train.classes[0]}; a classifier needs two or more.")
+        if self.holdout:
+            validation, train = self._hold_out(train)
+        else:
+            validation = self._read(self._val_names)
+            self._require_same_classes(train.classes, validation.classes)
+            validation = validation.with_classes(train.classes)
+        if self.fraction < 1:
+            train, _ = split_off(train, self.fraction, "fraction")
+        return train, validation
+
+    def validation(self) -> LabelledImages:
+        """The validation images of every class. A class's holdout does not depend on the other classes."""
+        if self.holdout:
+            return split_off(self._read([self.train_split]), self.holdout, "holdout")[0]
+        return self._read(self._val_names)
+
+    @property
+    def shorter_side(self) -> int | None:
+        """What `prepare` shrank the training images to."""
+        return self._reader.shorter_side if isinstance(self._reader, PreparedReader) else None
+
+    @property
+    def _val_names(self) -> Sequence[str]:
+        return VALIDATION_NAMES if self.val_split is None else [self.val_split]
+
+    @cached_property
+    def _reader(self) -> SplitReader:
+        if self.source == "digits":
+            return DigitsReader()
+        if self.root is None:
+            raise UserError("data.root is not set; give the data's folder, or set DATA_ROOT to its parent.")
+        layout = self.root, self.train_split, tuple(self._val_names)
+        return once(layout, lambda: open_layout(*layout))
+
+    def _read(self, names: Sequence[str]) -> LabelledImages:
+        def other_split() -> LabelledImages | None:
+            try:
+                return self._unidentified(self._val_names if self.train_split in names else [self.train_split])
+            except UserError:  # It may be absent. Whatever needs it says so.
+                return None
+
+        def read() -> LabelledImages:
+            return replace(identified(self._unidentified(names), other_split), exif_rotation=self.exif_rotation)
+
+        return once((self.source, self.root, self.train_split, self.val_split, self.exif_rotation, *names), read)
+
+    def _unidentified(self, names: Sequence[str]) -> LabelledImages:
+        return once((self._reader, *names), lambda: self._reader.read(names))
+
+    def _chosen_train(self) -> LabelledImages:
+        train = self._read([self.train_split])
+        if self.classes is None:
+            return train
+        aliases = dict(zip(train.class_ids, train.classes, strict=True))
+        return train.with_classes(choose_classes(self.classes, train.classes, aliases))
+
+    def _hold_out(self, train: LabelledImages) -> tuple[LabelledImages, LabelledImages]:
+        held_out, rest = split_off(train, self.holdout, "holdout")
+        if len(emptied := np.setdiff1d(train.labels, rest.labels)):
+            raise UserError(
+                f"data.holdout={self.holdout} leaves no training image of "
+                f"{some_of([train.classes[label] for label in emptied])}; lower it, or add images."
+            )
+        return held_out, rest
+
+    def _require_same_classes(self, train: Sequence[str], validation: Sequence[str]) -> None:
+        only = {"train": set(train) - set(validation)}
+        if self.classes is None:
+            only["validation"] = set(validation) - set(train)
+        if differences := [f"only {split} has {some_of(sorted(names))}" for split, names in only.items() if names]:
+            raise UserError(
+                f"The training and validation classes of {self.root} differ: {'; '.join(differences)}. "
+                "Give both the same classes, or list shared ones in data.classes."
+            )

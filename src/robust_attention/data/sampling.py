@@ -1,0 +1,132 @@
+"""The order of training samples, as a function of the seed and the step, and subsets that depend on the data alone."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import Sampler
+
+from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.errors import UserError, some_of
+from robust_attention.files import read_text
+from robust_attention.hashing import derive_seed
+
+
+def seed_cpu(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+# Subsets that depend on the data alone, never on a run's seed.
+#
+# NumPy's `RandomState` draws them, because its stream is frozen across versions.
+
+
+def fixed_order(count: int, *purpose: int | str) -> np.ndarray:
+    """A permutation. Its first entries make a subset that lies within every larger one."""
+    return np.random.RandomState(derive_seed(*purpose)).permutation(count)
+
+
+def split_off(images: LabelledImages, share: float, purpose: str) -> tuple[LabelledImages, LabelledImages]:
+    """That share of each class, but at least one image, and the rest."""
+    chosen = np.zeros(len(images), dtype=bool)
+    by_class = np.split(np.argsort(images.labels, kind="stable"), np.cumsum(np.bincount(images.labels)))
+    for name, members in zip(images.classes, by_class, strict=False):
+        count = max(1, round(share * len(members)))
+        chosen[members[fixed_order(len(members), purpose, name)[:count]]] = True
+    return images.take(chosen), images.take(~chosen)
+
+
+def choose_classes(
+    wanted: int | str | Sequence[str | int], available: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> list[str]:
+    """`wanted` is a number of classes, a file with one on each line, or a list. It may use the keys of `aliases`."""
+    if isinstance(wanted, int):
+        if wanted > len(available):
+            raise UserError(f"data.classes is {wanted}, but the data has {len(available)}; ask for fewer.")
+        return sorted(available[index] for index in fixed_order(len(available), "classes")[:wanted])
+    known = set(available)
+    names = _read_class_list(Path(wanted).expanduser(), known) if isinstance(wanted, str) else map(str, wanted)
+    chosen = sorted({(aliases or {}).get(name, name) for name in names})
+    if unknown := [name for name in chosen if name not in known]:
+        raise UserError(
+            f"data.classes names {some_of(unknown)}, which the data lacks; its classes are {some_of(list(available))}."
+        )
+    if not chosen:
+        raise UserError("data.classes names no class; list some, or leave it out.")
+    return chosen
+
+
+def _read_class_list(file: Path, known: set[str]) -> list[str]:
+    """A description may follow the name, as in `LOC_synset_mapping.txt`."""
+    if not file.is_file():
+        raise UserError(f"There is no file {file}; data.classes takes a file, a number or a list such as [a,b].")
+    lines = (line.strip() for line in read_text(file).splitlines())
+    return [line if line in known else line.split()[0] for line in lines if line and not line.startswith("#")]
+
+
+@dataclass(frozen=True)
+class EpochOrder:
+    """An epoch has about as many draws as there are samples, each drawn sample `repeats` times in a row."""
+
+    samples: int
+    batch_size: int
+    seed: int
+    repeats: int = 1
+    step_limit: int | float | None = None  # steps, or a share of the epoch
+
+    def __post_init__(self) -> None:
+        if self.samples * self.repeats < self.batch_size:
+            raise UserError(
+                f"batch_size={self.batch_size} is more than the {self.samples} training samples can fill; "
+                f"set it to at most {self.samples * self.repeats}."
+            )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        steps = self.samples // self.batch_size
+        if isinstance(self.step_limit, int):
+            steps = min(steps, self.step_limit)
+        elif self.step_limit is not None:
+            steps = int(steps * self.step_limit)
+        return max(1, steps)
+
+    def batches(self, epoch: int) -> np.ndarray:
+        """Sample indices, [steps, batch_size]."""
+        draws = fixed_order(self.samples, "order", self.seed, epoch).repeat(self.repeats)
+        return draws[: self.steps_per_epoch * self.batch_size].reshape(-1, self.batch_size)
+
+
+class RankSampler(Sampler[tuple[int, int]]):
+    """One rank's (index, seed) pairs, from the current step to the epoch's end.
+
+    Each global batch is dealt out to `ranks × accumulation` micro-batches, which separates the repeats of a
+    sample. A seed comes from the place in the epoch, not the index, so that those repeats differ.
+    """
+
+    def __init__(
+        self,
+        order: EpochOrder,
+        current_step: Callable[[], int],
+        rank: int = 0,
+        ranks: int = 1,
+        accumulation: int = 1,
+    ) -> None:
+        self._order, self._current_step = order, current_step
+        self._rank, self._ranks, self._parts = rank, ranks, ranks * accumulation
+
+    def __len__(self) -> int:
+        return self._order.steps_per_epoch * self._order.batch_size // self._ranks
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        order = self._order
+        epoch, first_step = divmod(self._current_step(), order.steps_per_epoch)
+        batches = order.batches(epoch)
+        for step in range(first_step, len(batches)):
+            for part in range(self._rank, self._parts, self._ranks):
+                for place in range(part, order.batch_size, self._parts):
+                    yield int(batches[step, place]), derive_seed("sample", order.seed, epoch, step, place)

@@ -1,0 +1,68 @@
+"""Scenes as a segmenter is given them: augmented crops for training, and whole images for scoring."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.data import Dataset
+
+from robust_attention.core.validation import require_flag, require_number, require_range
+from robust_attention.data.images.transforms import distorted
+from robust_attention.data.sampling import seed_cpu
+from robust_attention.data.segmentation.dataset import IGNORED, SegmentationDataset, as_targets, mmseg
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentationAugmentation:
+    """The `augment.*` options; the defaults are Segmenter's."""
+
+    scale: Sequence[float] = (0.5, 2.0)
+    largest_class_share: float = 0.75
+    flip: float = 0.5
+    photometric: bool = True
+
+    def __post_init__(self) -> None:
+        require_range("augment.scale", self.scale, "(0, inf)", "[0.5,2]")
+        require_number("augment.largest_class_share", self.largest_class_share, "(0, 1]")
+        require_number("augment.flip", self.flip, "[0, 1]")
+        require_flag("augment.photometric", self.photometric)
+
+
+@dataclass(frozen=True)
+class AugmentedCrops(Dataset[tuple[Tensor, Tensor]]):
+    """Normalised crops and their targets. Indexed by `RankSampler`'s (index, seed)."""
+
+    scenes: SegmentationDataset
+    augmentation: SegmentationAugmentation
+    size: int
+    longest_side: int
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    def __getitem__(self, draw: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        index, seed = draw
+        seed_cpu(seed)
+        image, labels = mmseg().augment(
+            *self.scenes.decode(index), size=self.size, longest_side=self.longest_side, **asdict(self.augmentation)
+        )
+        pixels = (torch.from_numpy(image) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)
+        rest = (0, self.size - labels.shape[1], 0, self.size - labels.shape[0])
+        return pad(pixels.permute(2, 0, 1), rest), pad(torch.from_numpy(as_targets(labels)), rest, value=IGNORED)
+
+
+@dataclass(frozen=True)
+class WholeImages(Dataset[tuple[Tensor, Tensor, int, int]]):
+    """uint8 [3, H, W] at the image's own size, its targets, its index, and a hash of its files."""
+
+    scenes: SegmentationDataset
+    distort: Callable[[Tensor, int], Tensor] | None = None
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, int, int]:
+        content = self.scenes.read(index)
+        image, labels = self.scenes.decode(index, content)
+        pixels = torch.from_numpy(image).permute(2, 0, 1)
+        if self.distort is not None:
+            pixels = distorted(self.distort, pixels, index)
+        return pixels, torch.from_numpy(as_targets(labels)), index, self.scenes.checksum(content)

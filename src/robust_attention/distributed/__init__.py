@@ -1,0 +1,1 @@
+"""Several processes in one job: their environment, collectives and signals."""

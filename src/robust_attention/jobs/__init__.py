@@ -1,0 +1,1 @@
+"""One job of `train` or `eval`, from a typed config. Nothing here knows Hydra."""

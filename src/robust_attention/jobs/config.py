@@ -1,0 +1,5 @@
+"""A job's config."""
+
+from typing import Any
+
+Config = dict[str, Any]

@@ -1,0 +1,169 @@
+"""What a command prints: news on stdout, warnings and a user's mistakes on stderr."""
+
+import io
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO
+
+from robust_attention.distributed.env import DistributedEnv, RankTimeout, is_first_rank
+from robust_attention.distributed.signals import Stopped, handling_signals, received, requeue_if_warned
+from robust_attention.errors import ReportedElsewhere, UserError, explain
+
+log = logging.getLogger("robust_attention")
+
+_INTERRUPTED = 130
+
+
+class _Console(logging.Handler):
+    """Speaks on the first rank only, and gives each warning once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if not is_first_rank() or message in self._warned:
+            return
+        if record.levelno < logging.WARNING:
+            print(message, flush=True)
+        else:
+            self._warned.add(message)
+            print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+class _Output:
+    """Wraps stdout or stderr. Once its reader has gone, as after `| head`, the command goes on and prints nowhere."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except BrokenPipeError:
+            self._discard()
+            return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            self._discard()
+
+    def _discard(self) -> None:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def _surviving_closed_pipes() -> Iterator[None]:
+    stdout: Any = _Output(sys.stdout)
+    stderr: Any = _Output(sys.stderr)
+    with redirect_stdout(stdout), redirect_stderr(stderr):
+        try:
+            yield
+        finally:
+            stdout.flush()
+
+
+def open_console() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal without ± or × must not end a run.
+    log.handlers, log.propagate = [_Console()], False
+    log.setLevel(logging.INFO)
+
+
+def quieten_libraries() -> None:
+    """A run announces its own set-up, and has chosen what Lightning would advise on."""
+    from lightning.fabric.utilities.warnings import disable_possible_user_warnings
+
+    disable_possible_user_warnings()
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # Some of ImageNet's files have broken EXIF blocks, which do not matter to the pixels.
+    warnings.filterwarnings("ignore", ".*(EXIF|Metadata Warning|Truncated File Read)", module="PIL")
+    warnings.filterwarnings("ignore", r".*LeafSpec.* is deprecated")
+    warnings.filterwarnings("ignore", r".*broadcast_buffers.* is deprecated")
+    # At one sample for each device, the strides of a class token's first dimension differ, which costs nothing.
+    warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[1, ")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+
+@contextmanager
+def mistakes_as_messages(announce_stop: bool = True) -> Iterator[None]:
+    open_console()
+    with _surviving_closed_pipes(), _as_messages(announce_stop):
+        yield
+
+
+@contextmanager
+def _as_messages(announce_stop: bool) -> Iterator[None]:
+    try:
+        try:
+            with handling_signals():
+                yield
+        except Stopped as stop:
+            if announce_stop:
+                after = "The job is requeued, and" if requeue_if_warned(stop) else "The same command"
+                log.warning("Stopped by %s. %s goes on from what was saved.", stop, after)
+            raise SystemExit(128 + stop.number) from None
+    except (UserError, OSError) as error:
+        if os.environ.get("ROBUST_ATTENTION_TRACEBACK"):
+            raise
+        if not isinstance(error, ReportedElsewhere):
+            print(f"error: {describe(error)}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        log.warning("Interrupted. The same command goes on from what was saved.")
+        raise SystemExit(_INTERRUPTED) from None
+
+
+def describe(error: UserError | OSError) -> str:
+    if isinstance(error, UserError):
+        return explain(error)
+    return f"{str(error).strip().splitlines()[-1]}; check the path, its permissions and the free space."
+
+
+class Failures:
+    """Lets a sweep go on past one job's failure, and fail at its end."""
+
+    def __init__(self, shared: bool = False) -> None:
+        """`shared` says that all ranks meet any bad input together."""
+        self._failed = self._tried = 0
+        self._shared = shared
+        self._last_cause = ""
+
+    @contextmanager
+    def attempt(self, job: str) -> Iterator[None]:
+        self._tried += 1
+        try:
+            yield
+        except Exception as error:
+            expected = isinstance(error, UserError | OSError)
+            # The other ranks may still be inside the job, and could not follow to the next.
+            in_step = expected and self._shared and not isinstance(error, RankTimeout)
+            if received() or (DistributedEnv.given() and not in_step):
+                raise
+            if not expected:
+                traceback.print_exception(error)
+            self._failed += 1
+            cause = describe(error) if isinstance(error, UserError | OSError) else explain(error)
+            log.warning("%s: %s", job, "the same." if cause == self._last_cause else cause)
+            self._last_cause = cause
+
+    def raise_any(self) -> None:
+        if self._failed:
+            raise UserError(
+                f"{self._failed} of {self._tried} jobs failed, as said above; mend them and run this again."
+            )

@@ -1,0 +1,103 @@
+"""Checks a job on a machine that will not run it, and finds what is left of it to do."""
+
+import copy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from robust_attention.core.settings import canonical
+from robust_attention.core.validation import require_choice, require_integer
+from robust_attention.errors import UserError, explain
+from robust_attention.jobs import evaluate, train
+from robust_attention.jobs.config import Config
+from robust_attention.jobs.console import quieten_libraries
+from robust_attention.robustness.stored_cells import StoredCells
+from robust_attention.training.devices import Devices, choose_precision
+from robust_attention.training.recovery import find_checkpoint, looks_resumable
+from robust_attention.training.resuming import branch_state
+from robust_attention.training.run_lock import DivergedBefore, require_own_folder
+
+# Those of torch.nn, and the steps of timm's truncated normal.
+_INITIALISERS = ("kaiming_uniform_", "uniform_", "normal_", "erfinv_", "mul_", "add_", "clamp_")
+
+
+class Resources(NamedTuple):
+    nodes: int
+    per_node: int
+    on_gpus: bool
+
+
+class Planned(NamedTuple):
+    config: Config  # with nothing left to the machine that runs it
+    folder: Path
+    resources: Resources
+    identity: Any  # equal for the jobs that may share the folder
+    is_done: bool = False
+    problem: str | None = None  # why it would fail, if its folder's state is the cause
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """Planning needs a model's shape and never its weights, whose random numbers take most of the time."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if isinstance(target, nn.Parameter) and getattr(function, "__name__", "") in _INITIALISERS:
+            return target
+        return function(*args, **kwargs)
+
+
+def plan(command: str, config: Config, cluster_has_gpus: bool) -> list[Planned]:
+    """An evaluation has a job for each of its checkpoints."""
+    quieten_libraries()
+    config = copy.deepcopy(config)
+    resources, devices = _fix_hardware(config["trainer"], cluster_has_gpus)
+    if command == "train":
+        return [_plan_training(config, resources, devices)]
+    planned = []
+    checkpoints = evaluate.check(config)
+    config["one_of_many"] = len(checkpoints) > 1
+    for checkpoint in checkpoints:
+        one = evaluate.plan(checkpoint, config, in_sweep=config["one_of_many"])
+        is_done = StoredCells(one.loaded, one.store, devices.dtype, devices.tf32).cover(one.trials)
+        planned.append(Planned(config | {"checkpoint": checkpoint}, one.store.folder.path, resources, None, is_done))
+    return planned
+
+
+def _fix_hardware(trainer: Config, cluster_has_gpus: bool) -> tuple[Resources, Devices]:
+    """The precision is part of a run's name, so it cannot wait for the GPU that the job gets."""
+    per_node = require_integer("On a cluster, trainer.devices", trainer.get("devices"))
+    nodes = require_integer("trainer.num_nodes", trainer.get("num_nodes"))
+    accelerator = require_choice(
+        "On a cluster, trainer.accelerator", trainer.get("accelerator"), ("auto", "gpu", "cuda", "cpu")
+    )
+    on_gpus = cluster_has_gpus if accelerator == "auto" else accelerator != "cpu"
+    device = torch.device("meta" if on_gpus else "cpu")
+    precision = choose_precision(trainer.get("precision", "auto"), device)
+    trainer |= {"accelerator": "gpu" if on_gpus else "cpu", "precision": precision}
+    return Resources(nodes, per_node, on_gpus), Devices(device, 0, nodes * per_node, per_node, precision)
+
+
+def _plan_training(config: Config, resources: Resources, devices: Devices) -> Planned:
+    with _SkipInitialisation():
+        job = train.prepare(config, devices)
+    module, folder = job.module, job.folder
+    identity = module.launch.seed, canonical(module.settings)
+    config["run_dir"] = str(folder.path.absolute())
+    planned = Planned(config, folder.path, resources, identity)
+    try:
+        require_own_folder(folder, *identity, module.parent_record)
+    except DivergedBefore:
+        return planned._replace(problem="it diverged, and is not tried again")
+    if job.resume_from is None and train.is_complete(job):
+        return planned._replace(is_done=True)
+    try:
+        is_new = not looks_resumable(folder) and find_checkpoint(folder, module, job.resume_from) is None
+    except UserError as error:
+        return planned._replace(problem=explain(error))
+    if is_new:
+        branch_state(module)
+    return planned

@@ -1,0 +1,70 @@
+"""From `suite` and `suites.*` in a config to suites."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import MISSING, Field, fields
+from functools import cache
+from typing import Any
+
+import yaml
+
+from robust_attention.core.code_version import CONF
+from robust_attention.core.plugins import plugin_of
+from robust_attention.core.runs import default_root
+from robust_attention.core.validation import as_list, from_options, require_known
+from robust_attention.errors import UserError
+from robust_attention.robustness.suites import Suite, require_suite, suite_class
+
+
+def suite_options(name: str, task: str, *layers: Mapping[str, Any]) -> dict[str, Any]:
+    """The shipped defaults, or those of a plug-in's class, under each layer of `suites.*` in turn."""
+    suite = suite_class(name, task)
+    if plugin_of(suite) is None:
+        options = _shipped_options(name, task)
+    else:
+        known = {field.name: field for field in fields(suite)}
+        options = {key: value for key, value in _shipped_options("clean", task).items() if key in known}
+        options |= {
+            key: _default(field) for key, field in known.items() if key not in options or _default(field) is not MISSING
+        }
+    for layer in layers:
+        given = layer.get(name, {})
+        if not isinstance(given, Mapping):
+            raise UserError(f"suites.{name} is a group of options; set them as suites.{name}.<option>=...")
+        require_known(f"suites.{name}", given, options)
+        options |= given
+    if "root" in options and options["root"] is None:
+        options["root"] = default_root(name)
+    return {key: value for key, value in options.items() if value is not MISSING}
+
+
+def _shipped_options(name: str, task: str) -> dict[str, Any]:
+    own_file, shared_file = f"suites/{task}/{name}.yaml", f"suites/{task}/_all.yaml"
+    options = read_config(own_file if (CONF / own_file).is_file() else f"suites/{name}.yaml")
+    return options | read_config(shared_file) if (CONF / shared_file).is_file() else options
+
+
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+def build_suites(names: Any, task: str, *layers: Mapping[str, Any]) -> list[Suite]:
+    for layer in layers:
+        if not isinstance(layer, Mapping):
+            raise UserError(f"suites holds the suites' options; to choose suites, write suite={layer}.")
+    if not as_list(names):
+        raise UserError("suite is empty; name one or more, such as suite=[clean,pgd].")
+    wanted = dict.fromkeys(map(require_suite, as_list(names)))
+    return [
+        from_options(suite_class(name, task), f"suites.{name}", suite_options(name, task, *layers)) for name in wanted
+    ]
+
+
+def read_config(file: str) -> dict[str, Any]:
+    """One of the shipped config files."""
+    return copy.deepcopy(_shipped_config(file))
+
+
+@cache
+def _shipped_config(file: str) -> dict[str, Any]:
+    return yaml.safe_load((CONF / file).read_text(encoding="utf-8"))

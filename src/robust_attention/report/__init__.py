@@ -1,0 +1,1 @@
+"""Tables and plots that compare runs. It imports no torch."""

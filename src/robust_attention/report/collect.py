@@ -1,0 +1,107 @@
+"""Reads run folders, and says which runs and scores cannot go into a comparison."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from robust_attention.core.runs import RunFolder, expand, find_runs
+from robust_attention.errors import DamagedFile, UserError, explain, some_of
+from robust_attention.hashing import digest
+from robust_attention.models.checkpoints import stored_hashes
+from robust_attention.robustness.results import Record, ResultStore, kept_as
+from robust_attention.robustness.titles import score_title
+
+
+@dataclass(frozen=True)
+class ScoredRun:
+    name: str
+    path: Path
+    results: dict[str, Any]
+    records: list[Record]  # of its current weights, oldest first
+
+
+def weights_name(record: Record) -> str:
+    """Empty for the final raw weights."""
+    weights = record["weights"]
+    return " ".join(filter(None, [kept_as(weights), "EMA" * (weights["kind"] == "ema")]))
+
+
+def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
+    """The usable runs, and a sentence on everything that is left out."""
+    for pattern in patterns:
+        if not find_runs(expand(pattern)):
+            raise UserError(f"There is no run in {pattern}; give run folders, or a folder or glob that has some.")
+    folders = find_runs(path for pattern in patterns for path in expand(pattern))
+    paths = [os.path.abspath(folder.path) for folder in folders]  # noqa: PTH100  (links keep their names)
+    top = os.path.commonpath([Path(path).parent for path in paths])
+    runs, left_out = [], []
+    for folder, path in zip(folders, paths, strict=True):
+        name = os.path.relpath(path, top)
+        damaged: list[str] = []
+        try:
+            results = _finished_results(folder, damaged)
+            records, superseded = _split_by_weights(folder, ResultStore(folder).records(damaged), damaged)
+        except (UserError, OSError) as error:
+            left_out += [f"{name}: {text}" for text in (*damaged, explain(error))]
+            continue
+        left_out += [f"{name}: {text}" for text in damaged]
+        if superseded:
+            titles = sorted({score_title(record["suite"], record["protocol"]) for record in superseded})
+            left_out.append(f"{name}: scores of superseded weights ({some_of(titles, 6)}); evaluate it again.")
+        if records:
+            runs.append(ScoredRun(name, folder.path.resolve(), results, records))
+        elif not superseded and not damaged:
+            left_out.append(f"{name}: its records/ folder is missing or empty; evaluate it again.")
+    if not runs:
+        raise UserError(f"No run has scores to compare. {some_of(left_out)}")
+    return runs, left_out
+
+
+def _finished_results(folder: RunFolder, damaged: list[str]) -> dict[str, Any]:
+    try:
+        status = folder.status()
+    except DamagedFile as error:  # The results also say how far training got.
+        status = None
+        damaged.append(str(error))
+    try:
+        results = folder.results()
+    except DamagedFile as error:
+        raise UserError(f"{error} `eval` then writes it again, from the records.") from error
+    if results is not None and results.get("plugin_helpers"):
+        # Seeds that were trained with other helpers share a folder's hash, and must not share a row.
+        results["settings"]["plugin_helpers"] = digest(results["plugin_helpers"], 10)
+    if status is not None and status["state"] in ("failed", "diverged"):
+        raise UserError(f"failed at step {status['step']:,}. {status['error']}")
+    progress = status or (results or {}).get("training")
+    if progress and progress["step"] < progress["total_steps"] and (status or not _only_best(results)):
+        raise UserError(f"unfinished, at step {progress['step']:,} of {progress['total_steps']:,}.")
+    if results is None and status is None and not folder.last_checkpoint.is_file():
+        raise UserError("its job has not started; see `robust-attention status`.")
+    if results is None:
+        raise UserError("not scored yet; run eval on it.")
+    return results
+
+
+def _only_best(results: dict[str, Any] | None) -> bool:
+    """A folder with the scores of a lone best.ckpt or snapshot cannot tell how its run went on."""
+    return all(kept_as(summary["weights"]) for summary in (results or {})["suites"].values())
+
+
+def _split_by_weights(
+    folder: RunFolder, records: list[Record], damaged: list[str]
+) -> tuple[list[Record], list[Record]]:
+    """Current scores, and superseded ones. Where the checkpoint is absent, the latest weights are current."""
+    latest = {weights_name(one): one["weights"] for one in sorted(records, key=lambda r: r["weights"].get("step", 0))}
+    hashes: dict[str, str | None] = {}
+    for name, weights in latest.items():
+        file = folder.last_checkpoint.with_stem(kept_as(weights) or "last")
+        hashes[name] = weights["hash"]
+        if file.is_file():
+            try:
+                hashes[name] = stored_hashes(file).get(weights["kind"])
+            except DamagedFile as error:
+                damaged.append(str(error))
+    current = [one for one in records if one["weights"]["hash"] == hashes[weights_name(one)]]
+    return current, [one for one in records if one["weights"]["hash"] != hashes[weights_name(one)]]

@@ -1,0 +1,73 @@
+"""The README of an exported model: what it is, how to load it, and what was measured."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from robust_attention.core.settings import flatten, spell
+from robust_attention.report.document import Table, Text, protocol_note
+from robust_attention.report.labels import column_titles
+from robust_attention.report.plain_formats import markdown_list, markdown_table, markdown_text
+from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.results import Record
+from robust_attention.robustness.titles import METRIC_NAMES
+
+
+def model_card(loaded: LoadedCheckpoint, records: Sequence[Record], plugin: dict[str, str] | None) -> str:
+    """`records` are those of exactly these weights."""
+    run, weights = loaded.run, loaded.weights
+    step = f" at step {weights['step']:,} of {weights['total_steps']:,}" if "step" in weights else ""
+    chosen = f", chosen by {weights['chosen_by']}" if weights["chosen_by"] else ""
+    seed = "" if run["seed"] is None else f" of seed {run['seed']}"
+    needs = ', plugins="path/to/plugin.py"' * bool(plugin)
+    parameters = sum(weight.numel() for weight in loaded.model.parameters())
+    about = f"{parameters:,} parameters. These are the {weights['kind']} weights{seed}{step}{chosen}."
+    if plugin:
+        about += f" They need the plug-in {plugin['file']}, which is code and is not included; pass it as plugins=."
+    settings = [[Text(key), Text(spell(value))] for key, value in flatten(run["settings"]).items()]
+    parts = [
+        "---\nlibrary_name: robust-attention\n---",
+        f"# {markdown_text(run['attention']['name'])} attention, trained on {markdown_text(run['task'])}",
+        markdown_text(about),
+        f'```python\nfrom robust_attention import load_model\n\nmodel = load_model("path/to/this/folder"{needs})\n```',
+        *_results(list(map(_without_paths, records))),
+        markdown_table(Table("Settings", ["setting", "value"], settings)),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _without_paths(record: Record) -> Record:
+    """A plug-in's options are in its protocol, and a transfer attack's source in its notes."""
+    protocol = dict(record["protocol"])
+    if "plugin" in protocol:
+        protocol["plugin"] = {
+            key: value for key, value in protocol["plugin"].items() if not str(value).startswith(("/", "~"))
+        }
+    return record | {"protocol": protocol, "notes": [re.sub(r"(?<= )/.*/", "", note) for note in record["notes"]]}
+
+
+def _results(records: Sequence[Record]) -> list[str]:
+    if not records:
+        return [
+            "## Measured results",
+            "None: these weights have not been scored. Run `eval` on them, and export again.",
+        ]
+    titles = column_titles([(record["suite"], record["protocol"]) for record in records])
+    rows: list[list[Any]] = [
+        [
+            title + ", partial" * record["partial"],
+            METRIC_NAMES.get(name, name),
+            f"{value:.2f}",
+            f"{record['samples']:,}",
+        ]
+        for title, record in zip(titles, records, strict=True)
+        for name, value in record["metrics"].items()
+    ]
+    notes = ["These are of one seed, so they have no interval. Scores other than perplexity are in percent."]
+    for title, record in zip(titles, records, strict=True):
+        notes += [protocol_note(title, record), *(f"Warning, {title}: {text}" for text in record["warnings"])]
+        notes += [f"{title}: the weights were chosen on this split, which flatters them."] * record["weights"][
+            "chosen_on_scored_split"
+        ]
+    table = Table("Measured results", ["score", "metric", "value", "samples"], [list(map(Text, row)) for row in rows])
+    return [markdown_table(table), markdown_list(notes)]

@@ -1,0 +1,129 @@
+"""Compares a model's attack records: signs of hidden gradients, and the worst case over the attacks."""
+
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
+
+from scipy.stats import binomtest
+
+from robust_attention.core.hardware import now
+from robust_attention.robustness.attacks.budgets import spell_budget
+from robust_attention.robustness.results import Record, protocol_hash
+
+# Sets a model's attack records against each other, to find signs of hidden gradients.
+#
+# The signs are those of Athalye, Carlini and Wagner, arXiv:1802.00420. Attacks are compared on the images that
+# both saw, and an image counts as surviving only if it was also classified correctly when clean.
+
+
+WARNING_PREFIX = "Gradients may be hidden: "
+_SIGNIFICANCE = 0.01
+_TOLERATED_FLAT_SHARE = 0.01
+
+
+def peers_of(attack: Record, records: list[Record]) -> list[Record]:
+    """The attacks on the same weights and images at the same budget, that one included."""
+    return [one for one in records if "threat" in one["protocol"] and _setting(one) == _setting(attack)]
+
+
+def with_warnings(peers: list[Record]) -> Iterator[Record]:
+    for record in peers:
+        others = [text for text in record["warnings"] if not text.startswith(WARNING_PREFIX)]
+        yield record | {"warnings": others + [WARNING_PREFIX + sign for sign in _signs(record, peers)]}
+
+
+def _setting(record: Record) -> tuple[Any, ...]:
+    protocol, weights = record["protocol"], record["weights"]
+    threat = (
+        protocol["threat"]["norm"],
+        protocol["threat"]["budget"],
+        protocol["space"],
+        *(protocol.get(key) for key in ("autocast", "tf32", "exif_rotation", "stride", "scales", "flip")),
+    )
+    return weights["hash"], weights.get("chosen_by"), record["per_sample"]["attacked"]["population"], *threat
+
+
+def survivors(record: Record) -> dict[int, bool]:
+    attacked, clean = record["per_sample"]["attacked"], record["per_sample"]["clean"]
+    indices = attacked["indices"] or range(len(attacked["correct"]))
+    return {i: a == c == "1" for i, a, c in zip(indices, attacked["correct"], clean["correct"], strict=True)}
+
+
+def _what_is_left(record: Record) -> Mapping[int, int]:
+    """For each image, whether it survived, or how many of its pixels are right."""
+    attacked = record["per_sample"]["attacked"]
+    if "correct" in attacked:
+        return survivors(record)
+    return dict(zip(attacked["indices"] or count(), attacked["correct_pixels"], strict=False))
+
+
+def _access(record: Record) -> str:
+    return record["protocol"]["threat"]["access"]
+
+
+def attack_name(record: Record) -> str:
+    return record["suite"] + (" (transferred)" if _access(record) == "transfer" else "")
+
+
+def _signs(record: Record, peers: list[Record]) -> Iterator[str]:
+    if _access(record) not in ("gradients", "both"):
+        return
+    cell = record["cells"]["attacked"]
+    flat = cell.get("zero_gradients", 0)
+    if binomtest(flat, cell["samples"], _TOLERATED_FLAT_SHARE, "greater").pvalue < _SIGNIFICANCE:
+        yield f"they vanish on {flat:,} of {cell['samples']:,} images. Run square, or a transfer attack."
+    if record["suite"] != "pgd":
+        return
+    own = _what_is_left(record)
+    for other in peers:
+        if other["suite"] != "fgsm" and _access(other) not in ("queries", "none", "transfer"):
+            continue
+        theirs = _what_is_left(other)
+        shared = own.keys() & theirs.keys()
+        only_other = sum(own[i] > theirs[i] for i in shared)
+        only_pgd = sum(theirs[i] > own[i] for i in shared)
+        # McNemar's exact test: only the images on which the two attacks disagree carry evidence.
+        if only_other and binomtest(only_other, only_other + only_pgd, 0.5, "greater").pvalue < _SIGNIFICANCE:
+            evidence = (
+                f"it alone breaks {only_other:,} of {len(shared):,} images, and pgd alone {only_pgd:,}. "
+                "Report worst_case."
+                if "top1" in cell
+                else f"it leaves fewer pixels right in {only_other:,} of {len(shared):,} images, "
+                f"and pgd in {only_pgd:,}. Report the lower score."
+            )
+            yield f"{attack_name(other)} is stronger than pgd at {spell_budget(record['protocol']['eps'])}; {evidence}"
+
+
+def worst_cases(peers: list[Record]) -> Iterator[Record]:
+    """One for each set of images that two attacks or more have seen whole. A quick look spoils no larger one."""
+    protocol = peers[0]["protocol"]
+    if protocol["threat"]["norm"] != "Linf" or protocol["space"] != "pixel" or "top1" not in peers[0]["metrics"]:
+        return
+    by_size = [(record, survivors(record)) for record in sorted(peers, key=lambda one: one["samples"])]
+    for record, images in {record["protocol"]["data"]: (record, found) for record, found in by_size}.values():
+        # Of records that differ only in their sample limit, the largest stands for all.
+        covering = {_attack_hash(other): (other, found) for other, found in by_size if found.keys() >= images.keys()}
+        if len(covering) < 2:
+            continue
+        correct = "".join("1" if all(found[index] for _, found in covering.values()) else "0" for index in images)
+        accuracy = {"top1": 100 * correct.count("1") / len(correct)}
+        shared = ("eps", "split", "classes", "class_list", "subset", "data", "autocast", "tf32", "exif_rotation")
+        yield record | {
+            "suite": "worst_case",
+            "metrics": accuracy,
+            "protocol": {
+                **{key: record["protocol"][key] for key in shared if key in record["protocol"]},
+                "attacks": sorted(attack_name(other) for other, _ in covering.values()),
+                "parts": sorted(covering),
+            },
+            "notes": [],
+            "warnings": [],
+            "cells": {"attacked": {"samples": len(correct), **accuracy}},
+            "per_sample": {"attacked": record["per_sample"]["attacked"] | {"correct": correct}},
+            "requested": now(),
+        }
+
+
+def _attack_hash(record: Record) -> str:
+    protocol = {key: value for key, value in record["protocol"].items() if key not in ("subset", "data")}
+    return f"{record['suite']}-{protocol_hash({'protocol': protocol})}"

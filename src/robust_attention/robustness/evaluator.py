@@ -1,0 +1,166 @@
+"""Runs trials on a model, and turns their outcomes into records."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from scipy.stats import binom
+
+from robust_attention.core.hardware import allowing_tf32, environment, now
+from robust_attention.errors import UserError
+from robust_attention.hashing import digest
+from robust_attention.models import Model
+from robust_attention.models.blocks import describe_attention
+from robust_attention.robustness.attacks.comparison import peers_of, with_warnings, worst_cases
+from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.cost import model_cost
+from robust_attention.robustness.kernel_choice import choose_kernels
+from robust_attention.robustness.results import Record, ResultStore, protocol_hash
+from robust_attention.robustness.stored_cells import StoredCells
+from robust_attention.robustness.titles import score_title
+from robust_attention.robustness.trials import Cell, EvalContext, Outcome, Trial
+
+log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    """Each cell is saved as it ends, so starting again repeats none. Every rank takes part."""
+
+    def __init__(self, loaded: LoadedCheckpoint, store: ResultStore, context: EvalContext) -> None:
+        self._loaded, self._store, self._context, self._ranks = loaded, store, context, context.ranks
+        device = context.ranks.device
+        self._ranks.broadcast(lambda: store.require_owner(loaded.run))
+        self._model = loaded.model.to(device).eval().requires_grad_(False)
+        self._choose_kernels(self._model)
+        self._head = loaded.run | {"cost": model_cost(self._model, device)}
+        self._environment = environment(device)
+        self.cells_scored = self.cells_reused = 0
+        self._edited_variant = loaded.weights.get("edited_plugin")
+        self._stored = StoredCells(loaded, store, context.dtype, context.tf32)
+        self._seen: set[str] = set()
+
+    def run(self, trials: Sequence[Trial]) -> list[Record]:
+        """The trials' records, then the earlier ones that they cast doubt on, and their worst cases."""
+        records = []
+        for source in dict.fromkeys(trial.source for trial in trials if trial.source is not None):
+            self._choose_kernels(source)
+        for trial in trials:
+            records.append(self._record(trial, {cell.name: self._finished(trial, cell) for cell in trial.cells}))
+            self._ranks.broadcast(partial(self._save, records[-1]))
+        return self._ranks.broadcast(lambda: self._compare_attacks(records))
+
+    def _choose_kernels(self, model: Model) -> None:
+        with allowing_tf32(self._context.tf32):
+            choose_kernels(model, self._ranks, self._context.dtype, training=False)
+        # A transfer attack's source may rule out a kernel that the scored model would have used.
+        self.backends = describe_attention(self._model, self._ranks.device, self._context.dtype)
+
+    def _finished(self, trial: Trial, cell: Cell) -> dict[str, Any]:
+        """A cell's `outcome`, and the `environment` in which it was scored."""
+
+        key, saved = self._ranks.broadcast(lambda: (self._stored.key(trial, cell), self._stored.find(trial, cell)))
+        self.cells_reused += saved is not None and key not in self._seen
+        self._seen.add(key)
+        if saved is not None:
+            return saved
+        title = score_title(trial.suite, trial.protocol) + f": {cell.name}" * (len(trial.cells) > 1)
+        outcome = self._score(cell, title)
+        scored_in = self._environment | {"attention": self.backends, "time": now()}
+        fresh: dict[str, Any] = {"outcome": outcome.stored(), "environment": scored_in}
+        if (picture := outcome.picture) is not None:
+            name = f"{trial.suite}/{cell.name.replace('/', '-')}" if not cell.reference else f"clean/{cell.name}"
+            fresh["picture"] = self._ranks.broadcast(lambda: self._store.write_picture(f"{name}-{key[:8]}", picture))
+        self._ranks.broadcast(lambda: self._store.write_cell(key, fresh))
+        self.cells_scored += 1
+        log.info("Scored %s on %s %s.", title, f"{outcome.samples:,}", cell.unit)
+        return fresh
+
+    def _score(self, cell: Cell, title: str) -> Outcome:
+        try:
+            with allowing_tf32(self._context.tf32):
+                return cell.score(self._model, self._context, title)
+        except torch.OutOfMemoryError as error:
+            size = self._context.batch_size
+            fix = f"run eval with batch_size={size // 2}" if size > 1 else "run eval with trainer.precision=bf16-mixed"
+            raise UserError(
+                f"The device ran out of memory in {title}; {fix}. The weights and the finished cells are kept."
+            ) from error
+
+    def _record(self, trial: Trial, finished: dict[str, dict[str, Any]]) -> Record:
+        outcomes = {cell.name: cell.outcome_type(**finished[cell.name]["outcome"]) for cell in trial.cells}
+        counted = {cell.name: outcomes[cell.name] for cell in trial.cells if not cell.reference}
+        protocol = trial.protocol | {"data": digest({name: one.data for name, one in counted.items()}, 8)}
+        if self._context.dtype != torch.float32:
+            protocol["autocast"] = str(self._context.dtype).removeprefix("torch.")
+        if self._context.tf32:
+            protocol["tf32"] = True
+        if self._edited_variant:
+            protocol["edited_variant"] = self._edited_variant
+        weights = self._loaded.weights
+        warnings = [text for outcome in outcomes.values() for text in outcome.warnings()]
+        return {
+            "suite": trial.suite,
+            "metrics": trial.metrics(outcomes),
+            "samples": sum(outcome.samples for outcome in counted.values()),
+            "protocol": protocol,
+            "partial": bool(trial.missing),
+            "missing": trial.missing,
+            "notes": trial.notes,
+            "warnings": [*trial.warnings, *dict.fromkeys(warnings), *_chance_warnings(trial, outcomes)],
+            **({"class_guess": trial.class_guess} if trial.class_guess else {}),
+            "weights": weights | {"chosen_on_scored_split": bool(weights.get("chosen_by")) and trial.on_chosen_split},
+            "cells": {
+                name: outcome.summary()
+                | ({} if name in counted else {"reference": True})
+                | ({"picture": finished[name]["picture"]} if "picture" in finished[name] else {})
+                for name, outcome in outcomes.items()
+            },
+            **trial.details(outcomes),
+            "per_sample": {name: outcome.per_sample() for name, outcome in outcomes.items()},
+            "requested": now(),
+            "environment": max((finished[name]["environment"] for name in counted), key=lambda one: one["time"]),
+        }
+
+    def _save(self, record: Record) -> None:
+        with self._store.updating(self._head):
+            self._store.add_record(record)
+            if "threat" in record["protocol"]:
+                for peer in with_warnings(peers_of(record, self._store.records())):
+                    self._store.write_record(peer)
+
+    def _compare_attacks(self, records: list[Record]) -> list[Record]:
+        shown = {_key(record): record for record in records}
+        attacks = [record for record in records if "threat" in record["protocol"]]
+        if attacks:
+            with self._store.updating(self._head):
+                saved = self._store.records()
+                for peers in (peers_of(record, saved) for record in attacks):
+                    shown |= {_key(peer): peer for peer in peers if peer["warnings"] or _key(peer) in shown}
+                    for worst in worst_cases(peers):
+                        self._store.write_record(worst)
+                        shown[_key(worst)] = worst
+        return list(shown.values())
+
+
+def _chance_warnings(trial: Trial, outcomes: dict[str, Outcome]) -> list[str]:
+    """A guess at the classes' order is probably wrong if undisturbed images score no better than chance."""
+    undisturbed = outcomes.get("clean") or outcomes.get(trial.suite)
+    if trial.class_guess is None or undisturbed is None or "top1" not in undisturbed.metrics:
+        return []
+    top1, samples = undisturbed.metrics["top1"], undisturbed.samples
+    # A wrong order may still leave a few classes in their place.
+    chance = min(1 / trial.protocol["classes"] + 0.01, 1)
+    if round(top1 / 100 * samples) > binom.ppf(0.999, samples, chance):
+        return []
+    text = (
+        f"Top-1 is {top1:.2f}, no better than chance, so the guessed order of the labels is probably wrong. "
+        "Name the classes by their WordNet ids."
+    )
+    log.warning("%s", text)
+    return [text]
+
+
+def _key(record: Record) -> tuple[str, str]:
+    return record["suite"], protocol_hash(record)

@@ -1,1 +1,0 @@
-"""Turns run folders into the tables and plots of a paper."""

@@ -1,0 +1,123 @@
+"""A run's scores on disk: finished cells, one record for each score, and the summary in `results.json`."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from PIL import Image
+
+from robust_attention.core import schemas
+from robust_attention.core.runs import RunFolder, read_versioned, unless_damaged, write_versioned
+from robust_attention.core.settings import canonical
+from robust_attention.errors import DamagedFile
+from robust_attention.files import ABANDONED_SECONDS, atomic_write, remove_partial_files
+from robust_attention.hashing import digest
+
+log = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+
+
+def protocol_hash(record: Record) -> str:
+    return digest(canonical(record["protocol"]), 8)
+
+
+def kept_as(weights: dict[str, Any]) -> str:
+    """Either "best", an epoch's snapshot such as "epoch10", or nothing for the latest weights."""
+    snapshot = re.fullmatch(r"(epoch\d+)\.ckpt", weights["checkpoint"])
+    return "best" if weights.get("chosen_by") else snapshot[1] if snapshot else ""
+
+
+@dataclass(frozen=True)
+class ResultStore:
+    folder: RunFolder
+
+    def require_owner(self, run: dict[str, Any]) -> None:
+        """Two models' scores never share a folder."""
+        # Either file tells whose folder it is, so only the last one left must be whole.
+        status = unless_damaged(self.folder.status) if self.folder.results_file.is_file() else self.folder.status()
+        owner = status or self.folder.results()
+        if owner is not None:
+            self.folder.require_same_run(owner, run)
+
+    def read_cell(self, key: str) -> dict[str, Any] | None:
+        file = self.cell_file(key)
+        return unless_damaged(partial(read_versioned, file, schemas.CELL)) if file.is_file() else None
+
+    def cell_keys(self) -> list[str]:
+        return [file.stem for file in (self.folder.path / "cells").glob("[!.]*.json")]
+
+    def write_cell(self, key: str, content: dict[str, Any]) -> None:
+        write_versioned(self.cell_file(key), content)
+
+    def write_picture(self, name: str, picture: Image.Image) -> str:
+        """Its path within the run's folder."""
+        path = f"pictures/{name}.png"
+        with atomic_write(self.folder.path / path) as stream:
+            picture.save(stream, "PNG")
+        return path
+
+    def cell_file(self, key: str) -> Path:
+        return self.folder.path / "cells" / f"{key}.json"
+
+    def records(self, left_out: list[str] | None = None) -> list[Record]:
+        """The one that was last asked for comes last. Damaged files are named in `left_out`, or else in a warning."""
+        records = []
+        for file in sorted((self.folder.path / "records").glob("[!.]*.json")):
+            try:
+                records.append(self._read_record(file))
+            except DamagedFile as error:
+                if left_out is None:
+                    log.warning("Left out: %s", error)
+                else:
+                    left_out.append(str(error))
+        return sorted(records, key=lambda record: record["requested"])
+
+    def _read_record(self, file: Path) -> Record:
+        record = read_versioned(file, schemas.record_schema)
+        if not record["metrics"] or not record["cells"] or protocol_hash(record) not in file.name:
+            raise DamagedFile(f"{file} is incomplete, or was edited or renamed; restore or delete it.")
+        return record
+
+    def write_record(self, record: Record) -> None:
+        write_versioned(self.folder.path / self._record_name(record), record)
+
+    def add_record(self, record: Record) -> None:
+        """The same score asked for again becomes the latest, and loses no metric that it had."""
+        file = self.folder.path / self._record_name(record)
+        earlier = unless_damaged(partial(self._read_record, file)) if file.is_file() else None
+        if earlier is not None and earlier["metrics"].keys() > record["metrics"].keys():
+            record = earlier | {"requested": record["requested"]}
+        self.write_record(record)
+
+    @staticmethod
+    def _record_name(record: Record) -> str:
+        weights = record["weights"]
+        # best.ckpt or a snapshot may hold the final weights, and is still a score of its own.
+        chosen = kept_as(weights) and f"-{kept_as(weights)}"
+        return f"records/{record['suite']}-{weights['hash']}{chosen}-{protocol_hash(record)}.json"
+
+    @contextmanager
+    def updating(self, head: dict[str, Any]) -> Iterator[None]:
+        """Change records under a lock; `results.json` is then made anew from all of them."""
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder.path / ".results.lock"):
+            self.require_owner(head)
+            for folder in (self.folder.path / name for name in (".", "records", "cells")):
+                remove_partial_files(folder, ABANDONED_SECONDS)
+            yield
+            earlier = (unless_damaged(self.folder.results) or {}).get("training")
+            if earlier and earlier["step"] > head.get("training", earlier)["step"]:
+                head = head | {"training": earlier}
+            suites = {record["suite"]: self._summary(record) for record in self.records()}
+            write_versioned(self.folder.results_file, {**head, "suites": suites})
+
+    def _summary(self, record: Record) -> Record:
+        kept = {key: value for key, value in record.items() if key not in ("format_version", "suite", "per_sample")}
+        return kept | {"record": self._record_name(record)}

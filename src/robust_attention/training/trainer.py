@@ -1,0 +1,222 @@
+"""The options of a training run that every task shares: its devices, batches, compilation and Lightning's arguments."""
+
+import importlib.util
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Timer
+
+from robust_attention.core.caching import once
+from robust_attention.core.validation import require_flag, require_integer, require_known, require_number
+from robust_attention.data.loading import count_workers
+from robust_attention.errors import UserError
+from robust_attention.training.devices import Devices, find_devices
+from robust_attention.training.lightning_compat import SameStreamDDP
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    size: int
+    ranks: int
+    accumulation: int
+
+    @classmethod
+    def fit(cls, size: int, ranks: int, most_per_device: int, accumulation: int | None = None) -> Self:
+        """Unless it is given, the least accumulation that keeps a device's batch within its limit."""
+        require_integer("batch_size", size)
+        require_integer("max_device_batch", most_per_device)
+        parts, cause = ranks, f"{ranks} devices"
+        if accumulation is not None:
+            parts *= require_integer("trainer.accumulate_grad_batches", accumulation)
+            cause = f"{ranks} device(s) × {accumulation} accumulation steps"
+        if size % parts:
+            below = size // parts * parts
+            near = f"{below} or {below + parts}" if below else str(parts)
+            raise UserError(f"batch_size={size} cannot be divided among {cause}; use {near}.")
+        share = size // ranks
+        fitting = (n for n in range(1, share + 1) if share % n == 0 and share // n <= most_per_device)
+        return cls(size, ranks, accumulation or next(fitting))
+
+    @property
+    def per_device(self) -> int:
+        return self.size // (self.ranks * self.accumulation)
+
+    def __str__(self) -> str:
+        return f"{self.size} = {self.ranks} device(s) × {self.per_device} × {self.accumulation} accumulation step(s)"
+
+
+class Compilation(NamedTuple):
+    mode: str  # "off", "on" or "graphs"
+    reason: str = "asked for"
+
+    @property
+    def enabled(self) -> bool:
+        return self.mode != "off"
+
+    def __str__(self) -> str:
+        names = {"off": "eager", "on": "compiled", "graphs": "compiled, with CUDA graphs"}
+        return f"{names[self.mode]} ({self.reason})"
+
+
+def choose_compilation(wanted: object, device: torch.device) -> Compilation:
+    """`wanted` is the `compile` option. The device is `meta` for a job that is only checked here."""
+    if wanted == "graphs":
+        if device.type not in ("cuda", "meta"):
+            raise UserError(f"compile=graphs needs CUDA, and the device is {device.type}; use compile=true or auto.")
+        return Compilation("graphs")
+    if isinstance(wanted, bool):
+        return Compilation("on" if wanted else "off")
+    if wanted != "auto":
+        raise UserError(f"compile is {wanted!r}; choose from auto, true, false, graphs.")
+    if device.type != "cuda":
+        return Compilation("off", f"the device is {device.type}")
+    if importlib.util.find_spec("triton") is None or torch.cuda.get_device_properties(device).major < 8:
+        return Compilation("off", "compiling needs Triton, and a GPU of compute capability 8.0 or later")
+    return Compilation("on", "the default on CUDA; the first step takes a while")
+
+
+def compiled(function: Callable[..., Any], compilation: Compilation) -> Callable[..., Any]:
+    """A plug-in that breaks the graph still runs, in pieces; `check` says so."""
+    if compilation.mode != "graphs":
+        return torch.compile(function) if compilation.enabled else function
+    replayed = torch.compile(function, mode="reduce-overhead")
+
+    def step(*arguments: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return replayed(*arguments)
+
+    return step
+
+
+_NOT_OFFERED = {
+    "logger": "use logger=csv, tensorboard or wandb",
+    "default_root_dir": "use run_dir or runs_root",
+    "enable_checkpointing": "a run always saves checkpoints",
+    "overfit_batches": "train on less data instead",
+    "use_distributed_sampler": "the run deals samples to the devices itself",
+    "limit_test_batches": "use suites.<name>.samples",
+    "limit_predict_batches": "use suites.<name>.samples",
+    **dict.fromkeys(("min_epochs", "min_steps"), "a run always trains to trainer.max_epochs or max_steps"),
+    **dict.fromkeys(("callbacks", "plugins", "barebones", "model_registry"), "the run sets that up itself"),
+}
+_AFFECT_TRAINING = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
+
+
+class TrainerConfig:
+    """`trainer` holds Lightning's arguments. Those that count batches count global ones."""
+
+    def __init__(
+        self,
+        trainer: Mapping[str, Any],
+        *,
+        seed: int,
+        batch_size: int,
+        max_device_batch: int = 256,
+        workers: int | str = "auto",
+        checkpoint_minutes: float = 30,
+        keep_every: int | None = None,
+        activation_checkpointing: bool = False,
+        devices: Devices | None = None,
+        compile: bool | str = "auto",
+        diagnostics: bool = False,
+    ) -> None:
+        self.seed = require_integer("seed", seed, minimum=0)
+        self.checkpoint_minutes = require_number("checkpoint_minutes", checkpoint_minutes, "[0, inf]")
+        self.keep_every = None if keep_every is None else require_integer("keep_every", keep_every)
+        self.activation_checkpointing = require_flag("activation_checkpointing", activation_checkpointing)
+        self.diagnostics = require_flag("diagnostics", diagnostics)
+        self._options = options = _checked(trainer)
+        accumulation = options.pop("accumulate_grad_batches", None)
+        self.step_limit = options.pop("limit_train_batches", None)
+        self.log_every_n_steps = options.setdefault("log_every_n_steps", 50)
+        if devices is None:
+            self.devices = find_devices(options)
+        else:  # For another machine's devices, Lightning still checks the other options.
+            on_cpu = options | {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": "auto"}
+            once(repr(on_cpu), lambda: find_devices(on_cpu))
+            self.devices = devices
+        remaining = Timer(options.pop("max_time", None)).time_remaining()
+        self.max_seconds = math.inf if remaining is None else remaining
+        self.compilation = choose_compilation(compile, self.devices.device)
+        self.batch = BatchPlan.fit(batch_size, self.devices.ranks, max_device_batch, accumulation)
+        self.workers = count_workers(workers, self.devices.device, self.devices.per_node)
+
+    @property
+    def fuses_optimiser(self) -> bool:
+        """A fused optimiser undoes float16's loss scaling itself, which is too late for clipping."""
+        devices = self.devices
+        return self.compilation.enabled and devices.device.type in ("cpu", "cuda") and devices.precision != "16-mixed"
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        interval = self._options.get("val_check_interval")
+        if type(interval) is int and interval > steps_per_epoch and self._options.get("check_val_every_n_epoch", 1):
+            raise UserError(
+                f"trainer.val_check_interval={interval} is more than an epoch's {steps_per_epoch} steps; "
+                "lower it, or add trainer.check_val_every_n_epoch=null."
+            )
+        limits = {"max_steps": 1, "max_epochs": steps_per_epoch}
+        return min(self._options[name] * steps for name, steps in limits.items() if name in self._options)
+
+    def settings(self, steps_per_epoch: int) -> dict[str, Any]:
+        """The part that affects the weights."""
+        trainer = {name: self._options.get(name) for name in _AFFECT_TRAINING}
+        trainer["precision"] = self.devices.precision
+        trainer["limit_train_batches"] = None if self.step_limit is None else steps_per_epoch
+        return {"batch_size": self.batch.size, "trainer": trainer}
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        arguments = {
+            "max_epochs": -1,
+            "num_sanity_val_steps": 0,
+            "enable_model_summary": False,
+            **self._options,
+            "precision": "32-true" if self.devices.tf32 else self.devices.precision,
+            "accumulate_grad_batches": self.batch.accumulation,
+            "use_distributed_sampler": False,
+            "enable_checkpointing": False,
+        }
+        if type(arguments.get("val_check_interval")) is int:
+            arguments["val_check_interval"] *= self.batch.accumulation
+        if self.devices.ranks > 1 and arguments.get("strategy", "auto") in ("auto", "ddp"):
+            # Ranks validate on unequal numbers of batches, so a forward pass must not communicate.
+            arguments["strategy"] = SameStreamDDP(broadcast_buffers=False)
+        return arguments
+
+
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in given.keys() & _NOT_OFFERED.keys():
+        raise UserError(f"trainer.{name} cannot be set; {_NOT_OFFERED[name]}.")
+    known = [name for name in inspect.signature(Trainer).parameters if name not in _NOT_OFFERED]
+    require_known("trainer", given, known)
+    # Lightning gives a meaning of its own to a null validation period.
+    options = {key: value for key, value in given.items() if value is not None or key == "check_val_every_n_epoch"}
+
+    # Lightning's own fast_dev_run would switch the checkpoints off, and with them the scoring.
+    if steps := options.pop("fast_dev_run", False):
+        steps = 1 if steps is True else require_integer("trainer.fast_dev_run", steps)
+        options |= {"max_steps": steps, "limit_val_batches": steps}
+    for name in ("max_epochs", "max_steps"):
+        if options.get(name) == -1:
+            del options[name]
+    for name in ("max_epochs", "max_steps", "log_every_n_steps", "check_val_every_n_epoch"):
+        if options.get(name) is not None:
+            require_integer(f"trainer.{name}", options[name])
+    if isinstance(options.get("val_check_interval"), int | float):
+        require_number("trainer.val_check_interval", options["val_check_interval"], "(0, inf)")
+    if not options.keys() & {"max_epochs", "max_steps"}:
+        raise UserError("The schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
+    if isinstance(limit := options.get("limit_train_batches", 1), float):
+        if require_number("trainer.limit_train_batches", limit, "(0, 1]") == 1:
+            del options["limit_train_batches"]
+    else:
+        require_integer("trainer.limit_train_batches", limit)
+    if "gradient_clip_val" in options:
+        require_number("trainer.gradient_clip_val", options["gradient_clip_val"], "[0, inf)")
+    if any(word in str(options.get("strategy")) for word in ("spawn", "fork", "notebook", "fsdp", "deepspeed")):
+        raise UserError(f"trainer.strategy={options['strategy']} is not supported; use auto or ddp.")
+    return options
