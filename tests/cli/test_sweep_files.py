@@ -50,6 +50,7 @@ def test_a_sweep_file_runs_each_line_once_and_the_report_shows_the_shrinkage():
     [
         *((text, "a list `jobs`") for text in ("jobs: []", "job: [seed=1]", "")),
         ("jobs: [", "not valid YAML, at line 1"),
+        ("shared: 2024-13-45", "put it in quotes"),
         ("jobs: [{seed: 1}]", "the entry '{'seed': 1}'"),
         ("shared: [seed=0,1]\njobs: [attention=rpc]", "the entry '1'"),
         ("jobs: [seed=0]\njobs: [seed=1]", "twice"),

@@ -1,3 +1,5 @@
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,18 @@ def palette():
     image = Image.new("P", (4, 4), 1)
     image.putpalette([0, 0, 0, 10, 20, 30])
     return image
+
+
+def png_with_transparent_colour(bits, kind, pixel, colour):
+    header = struct.pack(">IIBBBBB", 1, 1, bits, kind, 0, 0, 0)
+    chunks = b"IHDR" + header, b"tRNS" + colour, b"IDAT" + zlib.compress(b"\0" + pixel), b"IEND"
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def test_a_transparent_colour_that_cannot_be_found_is_refused():
+    with pytest.raises(ValueError, match="transparent colour of 16 bits"):
+        decode_image(png_with_transparent_colour(16, 2, b"abcdef", b"abcdef"))
 
 
 def long_text():
@@ -40,8 +54,11 @@ def long_text():
         (encoded(flat(0.25, np.float32), "TIFF"), (64, 64, 64)),
         (encoded(Image.new("RGB", (4, 4), (10, 20, 30)), pnginfo=long_text()), (10, 20, 30)),
         (encoded(Image.new("RGB", (4, 4), (10, 20, 30)), icc_profile=bytes(3_000_000)), (10, 20, 30)),
+        (encoded(flat(0x4040, np.uint16), "TIFF", tiffinfo={262: 0}), (191, 191, 191)),  # white is zero
+        (png_with_transparent_colour(2, 0, b"\x40", b"\0\1"), (255, 255, 255)),
+        (png_with_transparent_colour(4, 0, b"\x50", b"\0\5"), (255, 255, 255)),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_an_image_decodes_to_what_a_viewer_shows(content, pixel):
     assert decode_image(content).getpixel((0, 0)) == pixel

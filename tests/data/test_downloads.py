@@ -70,6 +70,18 @@ def test_ilsvrcs_files_are_read_at_every_stage_of_unpacking(original):
         contents(root)
 
 
+def test_class_folders_beside_their_tar_files_must_be_whole(original):
+    root = ilsvrc(Path("ilsvrc"), original)
+    unpack(root / "ILSVRC2012_img_train.tar", root / "train")
+    for name in CLASSES:
+        with tarfile.open(root / f"train/{name}.tar") as archive:
+            archive.extractall(root / "train" / name, filter="data")
+    assert contents(root) == contents(original)
+    next((root / "train" / CLASSES[-1]).iterdir()).unlink()
+    with pytest.raises(UserError, match=f"half unpacked; unpack {CLASSES[-1]}.tar again"):
+        contents(root)
+
+
 @pytest.mark.parametrize(
     ("name", "harm", "message"),
     [

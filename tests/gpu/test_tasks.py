@@ -25,7 +25,7 @@ def test_the_language_model_trains_with_the_whole_vocabulary(tmp_path):
     printed = run("train", "task=wikitext103", f"data.root={tmp_path}", *SHORT, *size, *on_the_kernel(), run_dir="run")
     assert "RPC backend: triton" in printed
     assert "bf16-mixed" in printed
-    assert training_loss("run") > 3
+    assert training_loss("run") > math.log(9)  # Three steps do not get beyond the frequent words.
     assert 10 < suites("run")["clean"]["metrics"]["perplexity"] < 1e10
 
 

@@ -36,6 +36,14 @@ def test_a_file_of_weights_is_read_under_any_wrapper(deit, prefix, key):
     assert_same_logits("deit.pth", deit)
 
 
+def test_tensors_beside_the_model_are_named_and_a_second_model_is_refused(deit):
+    state = prefixed(deit.state_dict(), "model.")
+    torch.save({"state_dict": state | {"criterion.weight": torch.ones(3)}}, "lightning.ckpt")
+    assert_same_logits("lightning.ckpt", deit)
+    torch.save(state | prefixed(deit.state_dict(), "teacher."), "two.pth")
+    assert "several models, under model., teacher." in mistake("train", *TINY, init_from="two.pth")
+
+
 def test_a_downloaded_timm_folder_starts_a_run_and_goes_by_its_weights(deit):
     deit.pretrained_cfg["input_size"] = 3, 32, 32
     save_for_hf(deit, "download", model_args=SIZES, safe_serialization=True)

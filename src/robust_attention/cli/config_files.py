@@ -41,6 +41,8 @@ def explaining_yaml_errors(file: Path) -> Iterator[None]:
         raise UserError(f"{file} is not valid YAML{line} ({problem}); {fix}.") from error
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not valid YAML ({first_line(error)}); save it as UTF-8 text.") from error
+    except ValueError as error:  # As from a value that looks like a date, and is none.
+        raise UserError(f"{file} has a value that YAML cannot read ({first_line(error)}); put it in quotes.") from error
 
 
 def _check_size(text: str, file: Path) -> None:

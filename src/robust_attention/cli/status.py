@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from robust_attention.core.checkpoint_summary import read_summary
 from robust_attention.core.printing import aligned
 from robust_attention.core.runs import RunFolder, expand, find_runs
-from robust_attention.errors import UserError, explain
+from robust_attention.errors import DamagedFile, UserError, explain
 from robust_attention.launch.slurm import scheduler
 from robust_attention.launch.slurm.scheduler import SlurmJobRecord
 
@@ -60,7 +61,11 @@ def _own_state(run: RunFolder, state: str, error: str | None) -> tuple[str, str]
     if state == "finished":
         if not run.results_file.is_file():
             return "stopped", "trained, but not scored"
-        return "done", "" if run.last_checkpoint.is_file() else "last.ckpt is gone"
+        try:
+            read_summary(run.last_checkpoint)
+        except (FileNotFoundError, DamagedFile):
+            return "done", "last.ckpt is damaged" if run.last_checkpoint.is_file() else "last.ckpt is gone"
+        return "done", ""
     if state == "running":
         return "failed", "it was killed; the same command goes on"
     return ("stopped", "") if state == "stopped" else ("failed", error or "")

@@ -1,6 +1,7 @@
 """Reads files of weights that other code has written. Only tensors and plain data are unpickled."""
 
 import argparse
+import logging
 import math
 import pickle
 import re
@@ -13,9 +14,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from robust_attention.errors import UserError, first_line
+from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.models.vit import ViTConfig
 
+log = logging.getLogger(__name__)
+
+_FIRST_WEIGHT = "patch_embed.proj.weight"
 # Where training scripts keep the weights, among the optimiser's state and the like.
 _STATE_KEYS = ("model", "state_dict", "model_state_dict", "module", "net")
 # torch.compile, FSDP and activation checkpointing wrap modules at any depth.
@@ -56,6 +60,18 @@ def read_state_dict(file: Path) -> dict[str, Tensor]:
 def without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Removes what DDP, Lightning, torch.compile, averaging and the like put in front of every name."""
     state = {_INNER_WRAPPERS.sub("", str(name)): tensor for name, tensor in state.items() if name != "n_averaged"}
+    prefixes = [
+        name.removesuffix(_FIRST_WEIGHT)
+        for name in state
+        if name.endswith(f".{_FIRST_WEIGHT}") and name.removesuffix(_FIRST_WEIGHT) + "pos_embed" in state
+    ]
+    if len(prefixes) == 1 and (outside := [name for name in state if not name.startswith(prefixes[0])]):
+        log.warning("The model is under '%s', so these tensors are not loaded: %s.", prefixes[0], some_of(outside))
+        state = {name: tensor for name, tensor in state.items() if name not in outside}
+    if len(prefixes) > 1:
+        raise UserError(
+            f"The file holds several models, under {some_of(prefixes)}; save the state dict of one of them."
+        )
     while len({name.partition(".")[0] for name in state}) == 1 and all("." in name for name in state):
         state = {name.partition(".")[2]: tensor for name, tensor in state.items()}
     return state

@@ -2,9 +2,10 @@
 
 import io
 import struct
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNKS_IN_USE = (b"tRNS", b"eXIf")  # beside the critical ones, whose names start with a capital
@@ -37,12 +38,17 @@ def decode_image(content: bytes, reduction: int = 1, rotate: bool = False) -> Im
     image = open_image(content)
     if 1 < reduction <= min(image.size):
         image.draft(None, (image.width // reduction, image.height // reduction))
+    if image.format == "PNG" and "transparency" in image.info:
+        _scale_transparent_colour(image)
     image.load()
     info, adjusted = image.info, False
     if image.mode == "F" or image.mode.startswith("I"):
         bits = _integer_bits(image)
-        adjusted = not (image.mode.startswith("I;16") and bits == 16)
+        white_is_zero = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+        adjusted = white_is_zero or not (image.mode.startswith("I;16") and bits == 16)
         image = _to_8_bits(image, bits)
+        if white_is_zero:  # Pillow inverts only TIFFs of 8 bits or fewer.
+            image = ImageOps.invert(image)
     if image.has_transparency_data:
         image = image.convert("RGBA")
         if image.getchannel("A").getextrema() != (255, 255):
@@ -72,6 +78,17 @@ def exif_orientation(image: Image.Image) -> int | None:
     except (SyntaxError, ValueError, OSError, struct.error):  # A viewer shows such a file as it is stored.
         return None
     return orientation if orientation in _UPRIGHTING else None
+
+
+def _scale_transparent_colour(image: Any) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, and leaves its transparent colour at the file's depth."""
+    stored_as = image.tile[0][3]
+    if stored_as == "RGB;16B":
+        raise ValueError(
+            "it has a transparent colour of 16 bits, which Pillow cannot find; an alpha channel can be read"
+        )
+    if stored_as in ("L;2", "L;4"):
+        image.info["transparency"] *= 85 if stored_as == "L;2" else 17
 
 
 def _integer_bits(image: Image.Image) -> int | None:

@@ -1,8 +1,11 @@
 """Recognises how a data set is laid out, and reads its splits."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
+
+import numpy as np
 
 from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, find_shards
 from robust_attention.data.images import flat, ilsvrc
@@ -62,7 +65,20 @@ def _read_folder(folder: Path) -> LabelledImages:
         if unpacked - {file.stem for file in archives}:
             raise UserError(f"{folder} is half unpacked; unpack {some_of([f'{name}.tar' for name in packed])} too.")
         return ilsvrc.read_class_archives(archives)
+    if archives:
+        _require_fully_unpacked(folder, archives)
     return flat.read_flat_folder(folder) or read_class_folders(folder)
+
+
+def _require_fully_unpacked(folder: Path, archives: list[Path]) -> None:
+    """Unpacking that was interrupted leaves a class's folder with only some of the images in its tar file."""
+    packed = ilsvrc.read_class_archives(archives)
+    counts = zip(packed.classes, np.bincount(packed.labels), strict=True)
+    if short := [f"{name}.tar" for name, count in counts if len(os.listdir(folder / name)) < count]:  # noqa: PTH208
+        raise UserError(
+            f"{folder} is half unpacked; unpack {some_of(short)} again. If you removed images on purpose, "
+            "move the tar files away."
+        )
 
 
 def open_layout(root: str, train_split: str, val_names: Sequence[str]) -> SplitReader:
