@@ -2,7 +2,6 @@ defaults:
   - _self_
   - logger: csv # tensorboard and wandb also get the scores and pictures
   - hydra/quiet@hydra: default
-  - override hydra/sweeper: grid
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -10,27 +9,27 @@ checkpoint: ??? # a run folder, a checkpoint, timm/<name>, a folder of runs, a g
 weights: raw # or ema
 expected_task: null # or task=...; the task comes from the checkpoint, and must agree with this
 
-plugins: [] # Python files that register variants or suites of your own
+plugins: [] # Python files that register variants, tasks, backbones or suites of your own
 suite: clean # one or a list
 suites: {} # suites.<name>.<option>; the defaults are the training run's, then those in conf/suites/
 seed: null # if given, every suite's seed
 
 data: # null: as in training
-  root: null
-  val_split: null
+  root: null # the data to score on
+  val_split: null # the split to score
   test_split: null # text only
   holdout: null # 0 scores the validation split of a run that held out a part of train
   exif_rotation: null # image classification only
   images: null # ADE20K only: a number, or all
-  workers: auto
+  workers: auto # loader processes for each device
 attention:
-  backend: auto
+  backend: auto # or reference, triton; for a variant that has a kernel
 
 batch_size: 128 # on each device
 trainer:
-  accelerator: auto
-  devices: 1
-  num_nodes: 1
+  accelerator: auto # or cpu, gpu
+  devices: 1 # on each node
+  num_nodes: 1 # machines
   precision: 32-true # tf32 and bf16-mixed use a GPU's tensor cores; each is recorded with the score
 
 run_dir: null # null: the checkpoint's own run folder

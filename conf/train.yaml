@@ -1,6 +1,7 @@
 # Later entries win: a task picks its recipe, an experiment changes it, and the command line has the last word.
 defaults:
   - _self_
+  - hydra/quiet@hydra: default
   - optional attention: rpc # A variant needs no file: its options come from its class.
   - model: deit_tiny
   - data: imagenet
@@ -11,15 +12,15 @@ defaults:
   - task: digits
   - experiment: null
   - debug: null
-  - hydra/quiet@hydra: default
-  - override hydra/sweeper: grid
+  - hparams_search: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 attention:
-  name: ${hydra:runtime.choices.attention}
+  name: ${hydra:runtime.choices.attention} # the variant, which attention=<name> chooses
+task: ??? # names the folder of its runs; task=<name> chooses it
 
-seed: 0
+seed: 0 # of the weights, the order of the samples and their augmentation
 init_from: null # a run, a checkpoint or timm/<name>; or a folder of runs, for the one of this variant and seed
 resume_from: null # a checkpoint of this run, for when its last.ckpt is missing or damaged
 init_state: weights # or all: also its optimiser, moving average and step
@@ -29,15 +30,16 @@ activation_checkpointing: false # less memory, for a second forward pass
 compile: auto # true, false, or graphs: with CUDA graphs; auto is true on CUDA
 diagnostics: false # log the projection loss and the shrinkage share of each layer, at every validation
 ema:
-  enabled: false
-  decay: 0.99996
+  enabled: false # keep a moving average of the weights, which weights=ema scores
+  decay: 0.99996 # of that average, at each step
 
-plugins: [] # Python files that register variants or suites of your own
+callbacks: {} # Lightning callbacks: +callbacks.<name>._target_=<class>, and its arguments beside that
+plugins: [] # Python files that register variants, tasks, backbones or suites of your own
 suite: clean # one or a list, scored after training; clean always is
 eval_precision: 32-true # of that scoring; tf32 and bf16-mixed use a GPU's tensor cores
 suites: {} # suites.<name>.<option>; the defaults are in conf/suites/
 
 run_dir: null # null: <runs_root>/<task>/<settings>-<hash>/seed<k>
-runs_root: runs
+runs_root: runs # the folder of all runs
 checkpoint_minutes: 30 # last.ckpt is saved this often, and after each epoch
 keep_every: null # also keep the checkpoint of every so many epochs

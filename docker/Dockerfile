@@ -24,6 +24,7 @@ RUN python3 -m venv /opt/venv \
 
 COPY pyproject.toml README.md LICENSE /opt/robust-attention/
 COPY conf /opt/robust-attention/conf
+COPY slurm /opt/robust-attention/slurm
 COPY src /opt/robust-attention/src
 RUN pip install --no-cache-dir --no-deps /opt/robust-attention \
     && pip check \

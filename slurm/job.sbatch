@@ -46,9 +46,8 @@ srun --unbuffered --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$
   "${python[@]}" -m robust_attention "$@" "${counts[@]}"
 status=$?
 
-if [ "$status" != 0 ] && [ -e "$ROBUST_ATTENTION_REQUEUE_MARK" ] &&
-  [ "${SLURM_RESTART_COUNT:-0}" -lt "$ROBUST_ATTENTION_MAX_REQUEUES" ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+if [ "$status" != 0 ] && bash "$ROBUST_ATTENTION_CODE/robust_attention/slurm/requeue.sh" --if-warned; then
+  : # The requeued job needs the copy of the code.
 elif [ -z "${terminated:-}" ]; then # After a preemption, SLURM requeues it.
   rm -f "$state.code" "$ROBUST_ATTENTION_REQUEUE_MARK"
 fi

@@ -12,11 +12,10 @@ shift 2
 here=$(dirname "${BASH_SOURCE[0]}")
 site=${ROBUST_ATTENTION_SITE:-$here/site.sh}
 if [ -n "${ROBUST_ATTENTION_SITE:-}" ] || [ -f "$site" ]; then
-  # An editor on Windows leaves a carriage return in every value.
-  settings=$(sed '1s/^\xEF\xBB\xBF//; s/\r$//; s/\r/\n/g' "$site")
-  set -a +u
-  eval "$settings" >&2
-  set +a -u
+  [ -f "$site" ] || { echo "error: ROBUST_ATTENTION_SITE names $site, which is no file; correct or unset it." >&2; exit 1; }
+  set +u
+  source "$here/read_site.sh" "$site"
+  set -u
 fi
 if [ -n "${SITE_MINUTES:-}" ] && ! [[ $SITE_MINUTES =~ ^[1-9][0-9]*$ && $SITE_MINUTES -gt 3 ]]; then
   echo "error: SITE_MINUTES is $SITE_MINUTES; give 4 or more, since a job is told to stop up to 3 minutes early." >&2

@@ -10,8 +10,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from robust_attention.attention import registry
-from robust_attention.core import plugin_helpers
+from robust_attention.core import plugin_helpers, plugins
+from robust_attention.models import base as backbones
+from robust_attention.robustness import metrics
 from robust_attention.robustness.suites import base
+from robust_attention.tasks import base as tasks
 from tests.commands import REHEARSAL, SAMPLES, TINY, run
 
 _HAS_GPU = torch.cuda.is_available()
@@ -82,16 +85,18 @@ def _in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def forget_plugins(monkeypatch):
     """What a test registers ends with it. Calling this is like starting another process."""
-    variants, suites = dict(registry._variants), dict(base._suites)
+    suites = dict(base._suites)
+    tables = [(registry, "_variants"), (backbones, "_backbones"), (tasks, "_tasks"), (base, "_extended")]
+    tables += [(metrics, "_registered"), (plugins, "_origins"), (plugins, "_imported"), (plugins, "_first_code")]
+    built_in = [dict(getattr(module, name)) for module, name in tables]
 
     def start_afresh():
-        monkeypatch.setattr(registry, "_variants", dict(variants))
+        for (module, name), entries in zip(tables, built_in, strict=True):
+            monkeypatch.setattr(module, name, dict(entries))
         monkeypatch.setattr(base, "_suites", {name: dict(by_task) for name, by_task in suites.items()})
         for name in [name for name in sys.modules if name.startswith("robust_attention_plugin_")]:
             del sys.modules[name]
-        for name in plugin_helpers._importable:
-            sys.modules.pop(name, None)
-        plugin_helpers._importable.clear()
+        plugin_helpers.forget_helpers()
         monkeypatch.setattr(
             sys, "path", [folder for folder in sys.path if folder not in plugin_helpers._plugin_folders]
         )

@@ -35,7 +35,7 @@ class Ended(NamedTuple):
 
 
 def _arm(blow):
-    from robust_attention.tasks.classification import Classification
+    from robust_attention.tasks.classification import ClassificationModule
     from robust_attention.training.callbacks import checkpointing
 
     def strike():
@@ -48,7 +48,7 @@ def _arm(blow):
         )
 
     def before(method):
-        original, struck = getattr(Classification, method), []
+        original, struck = getattr(ClassificationModule, method), []
 
         def wrapped(module, *arguments):
             if module.global_step == blow.step and not struck:
@@ -56,19 +56,19 @@ def _arm(blow):
                 strike()
             return original(module, *arguments)
 
-        setattr(Classification, method, wrapped)
+        setattr(ClassificationModule, method, wrapped)
 
     def save(file, checkpoint, write=checkpointing.write_checkpoint):
         if checkpoint["global_step"] == blow.step and file.name == "last.ckpt":
             os.fsync = lambda _: strike()
         write(file, checkpoint)
 
-    def spoilt(module, batch, loss=Classification.loss):
+    def spoilt(module, batch, loss=ClassificationModule.loss):
         value, extras = loss(module, batch)
         return value + (math.nan if module.global_step == blow.step else 0), extras
 
     if blow.place == "nan":
-        Classification.loss = spoilt
+        ClassificationModule.loss = spoilt
     elif blow.place == "save":
         checkpointing.write_checkpoint = save
     else:

@@ -1,3 +1,4 @@
+name: fourier
 layers: all
 share_qk: false
 r: 1.0 # R's first value; the authors' language model has 2

@@ -1,3 +1,4 @@
+name: scaled
 layers: all
 share_qk: false
-form: scalar # or matrix
+form: scalar # of the scaling: scalar or matrix

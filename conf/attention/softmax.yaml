@@ -1,2 +1,3 @@
-layers: all
-share_qk: false
+name: softmax
+layers: all # those that have the variant, as a list or all; the others have softmax
+share_qk: false # true ties the queries to the keys

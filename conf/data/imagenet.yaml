@@ -1,6 +1,6 @@
-source: files
+source: files # files, or digits for scikit-learn's
 root: null # a folder, or hf:<name>; null: $DATA_ROOT/<task>
-train_split: train
+train_split: train # its name in the data
 val_split: null # null: val, validation or valid
 classes: null # a number of classes, a list, or a file with one on each line
 fraction: 1.0 # of each class's training images
@@ -9,4 +9,4 @@ exif_rotation: false # true turns photographs as their EXIF tag says; the benchm
 replace_broken: false # true trains on another image of its class in place of a broken one, and lists those
 crop_fraction: 0.875 # for scoring: resize to image_size / crop_fraction, and crop the centre
 pipeline: timm # or hybrid: RandAugment on the device; or gpu: decoding and cropping too
-workers: auto # for each device
+workers: auto # loader processes for each device

@@ -1,4 +1,4 @@
-context: 256
+context: 256 # the most tokens that it reads at once
 width: 128
 depth: 16
 heads: 8

@@ -1,7 +1,7 @@
 eps: 4/255 # one budget or a list
-steps: 20
+steps: 20 # of projected gradient ascent
 step_size: 0.15 # a share of eps
-random_start: true
+random_start: true # start at a random point within the budget
 protocol: pixel # or normalised, the RPC authors' weaker one
 source: null # a second checkpoint to craft the images on
 samples: null # a limit on the images, which are the same for every model

@@ -1,5 +1,5 @@
 radius: 10.0 # L1; one or a list
-steps: 20
+steps: 20 # of gradient ascent
 step_size: 0.1 # a share of the radius
 quantile: 0.99 # only larger entries of the gradient move
 protocol: pixel # or normalised, the RPC authors' weaker one

@@ -9,8 +9,8 @@ task: ade20k
 batch_size: 8
 model:
   image_size: 512 # of a training crop and a window
-  decoder_depth: 2
-  decoder_dropout: 0.1
+  decoder_depth: 2 # blocks of the mask transformer
+  decoder_dropout: 0.1 # in the mask transformer
 attention:
   decoder_layers: null # null: the variant's default; [] for none
   decoder_share_qk: null # null: as share_qk

@@ -3,24 +3,53 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from robust_attention.attention import register
-    from robust_attention.models import load_model
-    from robust_attention.models.swap import swap_attention
-    from robust_attention.robustness.suites import register_suite
+from robust_attention.core.code_version import CONF
 
-__all__ = ["load_model", "register", "register_suite", "swap_attention"]
+if TYPE_CHECKING:
+    from robust_attention.api import evaluate, train
+    from robust_attention.attention import register
+    from robust_attention.errors import UserError
+    from robust_attention.models import load_model, register_backbone
+    from robust_attention.models.swap import swap_attention
+    from robust_attention.report.frames import load_results
+    from robust_attention.robustness.metrics import register_metric
+    from robust_attention.robustness.suites import register_suite
+    from robust_attention.tasks import register_task
+
+__all__ = [
+    "CONFIG_DIR",
+    "UserError",
+    "evaluate",
+    "load_model",
+    "load_results",
+    "register",
+    "register_backbone",
+    "register_metric",
+    "register_suite",
+    "register_task",
+    "swap_attention",
+    "train",
+]
+
+CONFIG_DIR = str(CONF)  # for `hydra.initialize_config_dir`
 
 # Loaded on first use, because importing torch would make `--help` take seconds.
 _HOMES = {
-    "load_model": "robust_attention.models",
-    "register": "robust_attention.attention",
-    "register_suite": "robust_attention.robustness.suites",
-    "swap_attention": "robust_attention.models.swap",
+    "UserError": "errors",
+    "evaluate": "api",
+    "load_model": "models",
+    "load_results": "report.frames",
+    "register": "attention",
+    "register_backbone": "models",
+    "register_metric": "robustness.metrics",
+    "register_suite": "robustness.suites",
+    "register_task": "tasks",
+    "swap_attention": "models.swap",
+    "train": "api",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 
-from robust_attention.analysis.analyzed_model import load_specimen
+from robust_attention.analysis.analyzed_model import load_analyzed_model
 from robust_attention.analysis.diagnosis import analyze
 from robust_attention.analysis.mechanisms import collapse
 from robust_attention.analysis.recording import recording
@@ -122,7 +122,7 @@ def bert():
 def test_a_hugging_face_text_encoder_is_seen_as_it_computes(bert):
     text = corpus(Path("text")) / "wiki.test.tokens"
     assert analysed(bert, data=text, tokens=24)["layers"][1]["tokens"] == 24
-    analyzed = load_specimen(bert)
+    analyzed = load_analyzed_model(bert)
     inputs = analyzed.encode("w1 w2 the")
     first, last = analyzed.layers(analyzed.network, inputs)
     torch.testing.assert_close(last.tokens, analyzed.network(**inputs).last_hidden_state)

@@ -101,3 +101,30 @@ def test_paths_may_hold_equals_signs_and_commas():
     run("bench", "operator", size="smoke", compile="false", tasks="images", out="b=1,x.json")
     assert Path("r=1,x/report.csv").is_file()
     assert all(map(read, ["e=1,x/config.json", "a=1,x/analysis.json", "d=1,x.json", "b=1,x.json"]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("attention: softmax", "write `- override /attention: softmax`"),
+        ("optim:", "`optim:` is empty"),
+        ("data:", "`data:` is empty"),
+    ],
+)
+def test_a_plain_value_in_a_groups_place_is_one_line(text, message):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/own.yaml").write_text(text)
+    assert message in mistake("train", "--config-dir", "mine", "experiment=own")
+
+
+@pytest.mark.parametrize("name", ["2024", "3_layers", "1e-3"])
+def test_an_experiments_name_may_start_with_a_digit(name):
+    Path("mine/experiment").mkdir(parents=True)
+    Path(f"mine/experiment/{name}.yaml").write_text("seed: 77")
+    assert "seed: 77" in run("train", "--config-dir", "mine", f"experiment={name}", "--cfg", "job")
+
+
+def test_a_variants_own_file_may_extend_a_shipped_one():
+    Path("mine/attention").mkdir(parents=True)
+    Path("mine/attention/own.yaml").write_text("defaults: [rpc, _self_]")
+    assert "name: own" in run("train", "--config-dir", "mine", "attention=own", "--cfg", "job")

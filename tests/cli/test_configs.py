@@ -4,26 +4,27 @@ import hydra
 import pytest
 from omegaconf import OmegaConf
 
+from robust_attention import CONFIG_DIR
 from robust_attention.attention import AttentionPlan
-from robust_attention.cli.composing import CONF, group_choices, read_config
+from robust_attention.core.code_version import group_choices, read_shipped_config
 from robust_attention.core.settings import canonical
 from robust_attention.data.images.transforms import Augmentation
+from robust_attention.jobs.config import TrainConfig
 from robust_attention.jobs.suites import suite_options
 from robust_attention.models.vit import ViTConfig
 from robust_attention.robustness.suites import suite_class, suite_names
-from robust_attention.tasks.base import task_named
-from robust_attention.training.optimiser import OptimiserOptions
+from robust_attention.tasks import task_class
+from robust_attention.training.optimiser import OptimiserConfig
 
 
-def build_recipe(config):
-    return task_named(config["task"]).recipe(config)
+def build_task(config):
+    return task_class(config["task"])(TrainConfig.from_dict(config).task_config)
 
 
 def compose(*overrides):
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        config = OmegaConf.to_container(hydra.compose("train", list(overrides), return_hydra_config=True))
-    config["attention"]["name"] = config["hydra"]["runtime"]["choices"]["attention"]
-    return config
+    """With plain Hydra, as a user's own program would."""
+    with hydra.initialize_config_dir(CONFIG_DIR, version_base="1.3"):
+        return OmegaConf.to_container(hydra.compose("train", list(overrides)), resolve=True)
 
 
 @pytest.mark.parametrize(
@@ -34,16 +35,17 @@ def compose(*overrides):
         for name in group_choices(group)
     ],
 )
-def test_every_shipped_config_makes_a_recipe(choice):
+def test_every_shipped_config_makes_a_task(choice):
     homes = {"=lm": "wikitext103", "wikitext": "wikitext103", "ade20k": "ade20k", "augment=segmenter": "ade20k"}
     task = [f"task={task}" for word, task in homes.items() if word in choice and "task=" not in choice]
-    assert build_recipe(compose(*task, choice)).task in group_choices("task")
+    name = ["model.name=resnet10t"] if choice == "model=timm" else []
+    assert build_task(compose(*task, choice, *name, "init_from=null")).name in group_choices("task")
 
 
 def test_imagenet_defaults_to_the_whole_deit_recipe():
     config = compose("task=imagenet")
-    recipe = build_recipe(config)
-    defaults = ViTConfig(), Augmentation(), OptimiserOptions()
+    recipe = build_task(config)
+    defaults = ViTConfig(), Augmentation(), OptimiserConfig().resolved()
     for found, expected in zip((recipe.shape, recipe.augmentation, recipe.optimiser), defaults, strict=True):
         assert canonical(asdict(found)) == canonical(asdict(expected))
     assert (config["batch_size"], config["trainer"]["max_epochs"], recipe.optimiser.peak_rate(1024)) == (
@@ -62,8 +64,8 @@ def test_published_experiments_start_as_the_authors_models_do(name):
 
 @pytest.mark.parametrize("name", group_choices("attention"))
 def test_a_variants_file_spells_out_its_own_defaults(name):
-    options, defaults = read_config(f"attention/{name}.yaml"), AttentionPlan(12, name).settings()
-    assert (AttentionPlan(12, name, **options).settings(), {"name", *options}) == (defaults, defaults.keys())
+    options, defaults = read_shipped_config(f"attention/{name}.yaml"), AttentionPlan(12, name).settings()
+    assert (AttentionPlan(12, **options).settings(), options.keys()) == (defaults, defaults.keys())
 
 
 @pytest.mark.parametrize("task", group_choices("task"))

@@ -15,6 +15,8 @@ pytestmark = pytest.mark.long
 SHORT = "trainer.max_steps=4", "trainer.limit_val_batches=1", "suites.clean.samples=2", "optim.warmup_epochs=0"
 BLOCKS = "model.width=32 model.depth=3 model.heads=2 model.mlp_ratio=1 model.dropout=0.3 model.attention_dropout=0.3"
 RATES = "optim.lr=0.01 optim.reference_batch=7 optim.weight_decay=0.5 optim.min_lr=1e-4 optim.warmup_lr=1e-4"
+# tests/training/test_optimisers.py has these.
+OWN_TESTS = [f"optim.{key}" for key in ("name", "schedule", "decay_epochs", "decay_milestones", "decay_rate")]
 CHANGES = {
     "images": f"{BLOCKS} {RATES} optim.warmup_steps=3 optim.warmup_epochs=1 optim.betas=[0.5,0.5] optim.eps=0.1 "
     "model.image_size=16 model.patch_size=4 model.drop_path=0.5 model.init=timm augment.crop_scale=[0.3,0.4] "
@@ -40,7 +42,7 @@ def test_each_key_moves_the_weights(task):
     keys = {
         key for key in flatten(compose("train", words)[0].config) if key.startswith(("model", "optim", "aug", "att"))
     }
-    assert keys - known <= {"attention.name", "attention.backend", "optim.name"}
+    assert keys - known <= {"attention.name", "attention.backend", *OWN_TESTS}
 
     hashes = {}
     for number, change in enumerate(["seed=0", *CHANGES[task].split()]):

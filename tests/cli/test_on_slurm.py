@@ -66,7 +66,7 @@ def test_a_sweep_is_signalled_requeues_resumes_and_finishes():
     wait_until(lambda: not queue())
     for folder in folders:
         log = next(folder.glob("slurm/*_0_log.out")).read_text()
-        assert (log.count("The job is requeued"), log.count("going on from step"), log.count("Traceback")) == (
+        assert (log.count("The job is requeued"), log.count("resuming from step"), log.count("Traceback")) == (
             1,
             1,
             0,
@@ -89,13 +89,13 @@ def test_an_sbatch_job_is_warned_and_preempted_and_finishes():
     log = Path(f"slurm-{job}.out")
     wait_until(RunFolder(Path("run")).last_checkpoint.exists)
     ask("scancel", "--signal=USR1", job)
-    wait_until(lambda: "going on from step" in log.read_text())
+    wait_until(lambda: "resuming from step" in log.read_text())
     first = read("run/status.json")["step"]
     wait_until(lambda: read("run/status.json")["step"] > first)
     ask("sbatch", "--partition=urgent", "--ntasks=8", "--output=/dev/null", "--wrap=true")
     wait_until(lambda: not queue())
     printed = log.read_text()
-    expected = {"Stopped by SIGUSR1": 1, "Stopped by SIGTERM": 1, "going on from step": 2, "Traceback": 0}
+    expected = {"Stopped by SIGUSR1": 1, "Stopped by SIGTERM": 1, "resuming from step": 2, "Traceback": 0}
     assert {text: printed.count(text) for text in expected} == expected, printed
     assert "Left out" not in run("report", "run")
     assert not list(Path().glob(".slurm-*"))

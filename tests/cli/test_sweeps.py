@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from robust_attention.launch.slurm import scheduler
-from robust_attention.tasks.classification import Classification
+from robust_attention.tasks.classification import ClassificationModule
 from tests.commands import CHECKOUT, TINY, mistake, read, run
 
 SHORT = *TINY, "trainer.max_steps=1", "suites.clean.samples=8"
@@ -43,8 +43,10 @@ def test_an_option_applies_to_the_variants_that_have_it_and_equal_jobs_run_once(
 
 
 def test_a_sweep_goes_on_past_an_unexpected_error(monkeypatch, capsys):
-    loss = Classification.loss
-    monkeypatch.setattr(Classification, "loss", lambda self, batch: loss(self, batch) if self.launch.seed else 1 / 0)
+    loss = ClassificationModule.loss
+    monkeypatch.setattr(
+        ClassificationModule, "loss", lambda self, batch: loss(self, batch) if self.config.seed else 1 / 0
+    )
     with pytest.raises(SystemExit):
         run("train", "-m", *SHORT, "seed=0,1")
     assert "1 of 2 jobs failed" in capsys.readouterr().err

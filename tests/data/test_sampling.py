@@ -5,9 +5,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from robust_attention.data.images.folders import read_class_folders
-from robust_attention.data.images.transforms import Augmentation, AugmentedImages
+from robust_attention.data.images.pipelines import PIPELINES, Pipeline
+from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.sampling import EpochOrder, RankSampler
 from tests.layouts import class_folders
 
@@ -39,14 +41,19 @@ def test_an_epoch_repeats_each_drawn_image_and_differs_by_epoch_and_seed():
         assert not {seed for _, seed in other} & {seed for _, seed in draws(order)}
 
 
-def test_an_images_three_repeats_differ_and_each_can_be_made_again(tmp_path):
+@pytest.mark.parametrize("name", PIPELINES)
+def test_an_images_three_repeats_differ_and_each_can_be_made_again(tmp_path, name):
     images = read_class_folders(class_folders(tmp_path / "data", ["a", "b"], count=3))
-    samples = AugmentedImages(images, Augmentation().transform(32, [0.5] * 3, [0.5] * 3))
+    pipeline = Pipeline(name, images, Augmentation(), 32, [0.5] * 3)
     repeats = draws(EpochOrder(6, 6, seed=0, repeats=3))[:3]
-    views = [samples[draw][0] for draw in repeats]
+
+    def views(order):
+        (batch,) = DataLoader(pipeline, len(order), sampler=order, collate_fn=pipeline.collate)
+        return pipeline.finish(batch, torch.device("cpu"))[0]
+
     assert len({index for index, _ in repeats}) == 1
-    assert len({view.numpy().tobytes() for view in views}) == 3
-    assert torch.equal(samples[repeats[0]][0], views[0])
+    assert len({view.numpy().tobytes() for view in views(repeats)}) == 3
+    assert torch.equal(views(repeats[1:2])[0], views(repeats)[1])
 
 
 def test_the_default_transform_is_deits():

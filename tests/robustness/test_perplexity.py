@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from robust_attention import load_model
-from robust_attention.tasks.language import LanguageModelling
+from robust_attention.tasks.language import LanguageModule
 from tests.commands import TINY_LM, mistake, read, records, run, run_process, suites
 from tests.layouts import corpus
 
@@ -100,15 +100,15 @@ def test_a_resumed_run_ends_with_the_same_bits(lm_run, monkeypatch):
     words = *TINY_LM, f"data.root={lm_run.parent / 'text'}", "trainer.max_steps=6", "model.attention_dropout=0.1"
     words += "trainer.log_every_n_steps=1", "checkpoint_minutes=0"
     run("train", *words, run_dir="unbroken")
-    loss = LanguageModelling.loss
+    loss = LanguageModule.loss
     with monkeypatch.context() as patch:
         patch.setattr(
-            LanguageModelling,
+            LanguageModule,
             "loss",
             lambda self, batch: loss(self, batch) if self.global_step < 3 else Path("absent").read_text(),
         )
         mistake("train", *words, run_dir="run")
-    assert "going on from step 3" in run("train", *words, "data.workers=1", run_dir="run")
+    assert "resuming from step 3" in run("train", *words, "data.workers=1", run_dir="run")
     torch.testing.assert_close(load_model("run").state_dict(), load_model("unbroken").state_dict(), atol=0, rtol=0)
 
 

@@ -26,7 +26,7 @@ def numpy_without_cpu(monkeypatch):
     def validation_step(module, batch, batch_idx):
         batch[1].numpy()
 
-    monkeypatch.setattr("robust_attention.tasks.classification.Classification.validation_step", validation_step)
+    monkeypatch.setattr("robust_attention.tasks.classification.ClassificationModule.validation_step", validation_step)
 
 
 def gpu_used_in_a_loader_worker(monkeypatch):
@@ -54,7 +54,7 @@ def cpu_tensor_given_to_nccl(monkeypatch):
     def loss(module, batch):
         module.trainer.strategy.reduce(torch.zeros(1))
 
-    monkeypatch.setattr("robust_attention.tasks.classification.Classification.loss", loss)
+    monkeypatch.setattr("robust_attention.tasks.classification.ClassificationModule.loss", loss)
 
 
 def first_gpu_used_by_every_rank(monkeypatch):

@@ -11,7 +11,7 @@ SHORT = *TINY, "trainer.max_steps=1", "suites.clean.samples=8"
 def test_a_branch_with_the_whole_state_goes_on_as_its_parent_did():
     run("train", *WHOLE_RECIPE, keep_every=1, run_dir="parent")
     branch = "init_from=parent/checkpoints/epoch1.ckpt", "init_state=all"
-    assert "going on from step 3" in run("train", *WHOLE_RECIPE, *branch, run_dir="same")
+    assert "resuming from step 3" in run("train", *WHOLE_RECIPE, *branch, run_dir="same")
     for key in ("state_dict", "ema_state_dict"):
         torch.testing.assert_close(stored("same")[key], stored("parent")[key], atol=0, rtol=0)
     assert read("same/results.json")["parent"]["step"] == 3

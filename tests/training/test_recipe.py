@@ -9,8 +9,9 @@ from timm.layers import DropPath
 from robust_attention import load_model
 from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTConfig
+from robust_attention.tasks.classification import ClassificationModule
 from robust_attention.training.devices import choose_precision
-from robust_attention.training.optimiser import OptimiserOptions
+from robust_attention.training.optimiser import OptimiserConfig
 from robust_attention.training.trainer import BatchPlan
 from tests.commands import TINY, read, run
 
@@ -23,7 +24,7 @@ def test_accumulation_follows_from_the_global_batch(ranks, per_device, accumulat
 
 def test_only_weight_matrices_decay_and_the_rate_is_scaled():
     model = VisionTransformer(ViTConfig(depth=1), 10, {"name": "rpc"})
-    groups = OptimiserOptions().build(model, model.no_weight_decay(), 1024).param_groups
+    groups = OptimiserConfig().resolved().build(model, model.no_weight_decay(), 1024).param_groups
     decay = {id(weight): group["weight_decay"] for group in groups for weight in group["params"]}
     layers = ["patch_embed.proj", "head", *(f"blocks.0.{n}" for n in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"))]
     for name, weight in model.named_parameters():
@@ -95,6 +96,14 @@ def test_peak_memory_follows_the_batch_and_not_what_ran_before():
     assert 2 * quarter < whole < 4 * quarter
 
 
-def test_mixed_precision_trains_on_a_cpu():
-    assert "bf16-mixed" in run("train", *TINY, "trainer.max_steps=2", "trainer.precision=bf16-mixed", run_dir="run")
-    assert load_model("run").network.head.weight.isfinite().all()
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("32-true", torch.float32)])
+def test_the_step_runs_in_the_chosen_precision(monkeypatch, precision, dtype):
+    seen, objective = [], ClassificationModule.objective
+
+    def watching(network, images, targets):
+        with network.head.register_forward_hook(lambda _module, _inputs, logits: seen.append(logits.dtype)):
+            return objective(network, images, targets)
+
+    monkeypatch.setattr(ClassificationModule, "objective", staticmethod(watching))
+    assert precision in run("train", *TINY, "trainer.max_steps=2", f"trainer.precision={precision}", run_dir="run")
+    assert seen == [dtype, dtype]

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.tasks.classification import Classification
+from robust_attention.tasks.classification import ClassificationModule
 from tests.commands import TINY, WHOLE_RECIPE, cut_short, mistake, read, run, stored
-from tests.layouts import split_folders
+from tests.layouts import encoded, picture, split_folders
 from tests.processes import launch
 
 RECIPE = *WHOLE_RECIPE, "keep_every=2"
@@ -35,7 +35,7 @@ def assert_same_weights(one, other):
 
 
 def stop_at(step, monkeypatch, *words):
-    loss = Classification.loss
+    loss = ClassificationModule.loss
 
     def stopping(module, batch):
         if module.global_step == step - 1:
@@ -43,7 +43,7 @@ def stop_at(step, monkeypatch, *words):
         return loss(module, batch)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Classification, "loss", stopping)
+        patch.setattr(ClassificationModule, "loss", stopping)
         run("train", *words)
 
 
@@ -131,7 +131,7 @@ def test_a_broken_validation_image_is_found_before_training():
 
 @pytest.mark.slow
 def test_a_killed_loader_worker_ends_training_after_a_save(monkeypatch):
-    loss, others = Classification.loss, set(multiprocessing.active_children())
+    loss, others = ClassificationModule.loss, set(multiprocessing.active_children())
 
     def killing(module, batch):
         if module.global_step == 2:
@@ -139,6 +139,19 @@ def test_a_killed_loader_worker_ends_training_after_a_save(monkeypatch):
                 worker.kill()
         return loss(module, batch)
 
-    monkeypatch.setattr(Classification, "loss", killing)
+    monkeypatch.setattr(ClassificationModule, "loss", killing)
     assert "loader worker was killed" in mistake("train", *TINY, "data.workers=1", run_dir="run")
     assert stored("run")["global_step"] >= 3
+
+
+def test_an_edit_to_a_fingerprinted_image_names_the_run_that_it_leaves_behind(monkeypatch, capsys):
+    first = sorted(split_folders(Path("data")).glob("train/*/*"))[0]
+    loss = ClassificationModule.loss
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ClassificationModule, "loss", lambda *both: signal.raise_signal(signal.SIGTERM) or loss(*both))
+        run("train", *OWN_IMAGES)
+    (stopped,) = Path("runs/imagenet").glob("*/seed0")
+    first.write_bytes(encoded(picture(99)))
+    run("train", *OWN_IMAGES)
+    assert f"add init_from={stopped} init_state=all" in capsys.readouterr().err
+    assert "resuming from step 1" in run("train", *OWN_IMAGES, f"init_from={stopped}", "init_state=all")

@@ -8,7 +8,7 @@ import torch
 import yaml
 from filelock import FileLock
 
-from robust_attention.tasks.classification import Classification
+from robust_attention.tasks.classification import ClassificationModule
 from robust_attention.training.callbacks import interruptions
 from tests.commands import TINY, WHOLE_RECIPE, mistake, read, run, stored
 from tests.layouts import split_folders
@@ -17,13 +17,13 @@ SHORT = *TINY, "trainer.max_steps=2"
 
 
 def sabotage(monkeypatch, step, action):
-    loss = Classification.loss
+    loss = ClassificationModule.loss
 
     def sabotaged(self, batch):
         value, extras = loss(self, batch)
         return (action(value) if self.global_step == step else value), extras
 
-    monkeypatch.setattr(Classification, "loss", sabotaged)
+    monkeypatch.setattr(ClassificationModule, "loss", sabotaged)
 
 
 def crash(_):
@@ -44,7 +44,7 @@ def test_a_run_writes_its_folder(trained_run):
 
 def test_last_is_the_latest_state_even_if_an_earlier_one_was_best(monkeypatch):
     scores = iter([50, 70, 60])
-    monkeypatch.setattr(Classification, "validation_metrics", lambda _: {"val/top1": next(scores), "val/loss": 1})
+    monkeypatch.setattr(ClassificationModule, "validation_metrics", lambda _: {"val/top1": next(scores), "val/loss": 1})
     run("train", *WHOLE_RECIPE, run_dir="run")
     assert [stored("run", name)["global_step"] for name in ("best", "last")] == [6, 9]
 
@@ -62,7 +62,7 @@ def test_a_resumed_run_ends_with_the_same_bits(unbroken, monkeypatch, step, work
         sabotage(patch, step, crash)
         assert "the disk went away" in mistake("train", *WHOLE_RECIPE, run_dir="run")
     assert read("run/status.json")["state"] == "failed"
-    assert f"going on from step {step}" in run("train", *WHOLE_RECIPE, f"data.workers={workers}", run_dir="run")
+    assert f"resuming from step {step}" in run("train", *WHOLE_RECIPE, f"data.workers={workers}", run_dir="run")
     resumed = stored("run")
     for key in ("state_dict", "ema_state_dict"):
         torch.testing.assert_close(resumed[key], unbroken[key], atol=0, rtol=0)
@@ -105,8 +105,8 @@ def test_a_signal_ends_the_run_with_a_word_and_a_failing_status(monkeypatch, cap
 def test_a_time_limit_counts_for_each_start(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(interruptions, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    loss = Classification.loss
-    monkeypatch.setattr(Classification, "loss", lambda *arguments: now.append(now.pop() + 1) or loss(*arguments))
+    loss = ClassificationModule.loss
+    monkeypatch.setattr(ClassificationModule, "loss", lambda *arguments: now.append(now.pop() + 1) or loss(*arguments))
     for step in (4, 8):
         assert f"Stopped at step {step} " in run("train", *TINY, "trainer.max_time=00:00:00:04", run_dir="run")
     assert stored("run")["progress"]["history"] == []

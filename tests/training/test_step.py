@@ -12,16 +12,16 @@ from robust_attention.attention import variant_names
 from robust_attention.benchmarks.steps import batch_for, network_for
 from robust_attention.benchmarks.suite import setting_here
 from robust_attention.models.blocks import set_activation_checkpointing
-from robust_attention.tasks.classification import Classification
-from robust_attention.tasks.language import LanguageModelling
-from robust_attention.tasks.segmentation import Segmentation
+from robust_attention.tasks.classification import ClassificationModule
+from robust_attention.tasks.language import LanguageModule
+from robust_attention.tasks.segmentation import SegmentationModule
 from robust_attention.training.callbacks import cost
 from robust_attention.training.callbacks.monitor import Monitor
 from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, WHOLE_RECIPE, curves, mistake, run, stored
 from tests.layouts import corpus, scene_folders
 from tests.processes import Blow, launch, succeed
 
-MODULES = {"images": Classification, "scenes": Segmentation, "text": LanguageModelling}
+MODULES = {"images": ClassificationModule, "scenes": SegmentationModule, "text": LanguageModule}
 
 
 @pytest.mark.parametrize("variant", ["softmax", "symmetric", "rpc", "elliptical", "fourier", "scaled"])

@@ -11,11 +11,9 @@ from timm.data import create_transform, resolve_model_data_config
 from torch import nn
 
 from robust_attention.analysis.recording import SUPPORTED, Layer, recording
-from robust_attention.data.images.transforms import evaluation_crop
 from robust_attention.errors import UserError, first_line, some_of
-from robust_attention.models import ImageClassifier, LanguageModel, Model, load_model
-from robust_attention.models.checkpoints import names_timm_model
-from robust_attention.models.pretrained import TIMM_PREFIX, download_timm_network, timm_folder
+from robust_attention.models import Model, load_model
+from robust_attention.models.pretrained import TIMM_PREFIX, download_timm_network, names_timm_model, timm_folder
 from robust_attention.robustness.subject import model_crop
 
 HF_PREFIX = "hf/"
@@ -43,7 +41,7 @@ class AnalyzedModel:
             return self.build().eval()
 
 
-def load_specimen(checkpoint: str, weights: str = "raw", tokens: int | None = None) -> AnalyzedModel:
+def load_analyzed_model(checkpoint: str, weights: str = "raw", tokens: int | None = None) -> AnalyzedModel:
     """`tokens` is the length of a passage of text."""
     published = names_timm_model(checkpoint) or names_hf_model(checkpoint)
     if published and weights != "raw":
@@ -67,21 +65,21 @@ def _passage_length(wanted: int | None, most: int, usual: int) -> int:
     return wanted or min(most, usual)
 
 
-def _ours(model: Model, tokens: int | None) -> AnalyzedModel:
-    network: Any = model.network
+def _ours(model: Any, tokens: int | None) -> AnalyzedModel:
+    network = model.network
+    backend = {"backend": "auto"} if "backend" in network.plan.settings() else {}
 
     def build() -> nn.Module:
-        outputs = model.vocabulary if isinstance(model, LanguageModel) else model.classes
-        return type(network)(network.shape, len(outputs), network.plan.settings() | backend)
+        return type(network)(network.shape, network.outputs, network.plan.settings() | backend)
 
-    backend = {"backend": "auto"} if "backend" in network.plan.settings() else {}
-    if isinstance(model, LanguageModel):
+    if model.reads == "text":
         length = _passage_length(tokens, network.shape.context, network.shape.context)
         return AnalyzedModel(
             network, build, lambda text: model.encode(text)[None, :length], length, type(network).features, model
         )
-    side = model.preprocessing.image_size
-    crop = model_crop(model) if isinstance(model, ImageClassifier) else evaluation_crop(side, 1, "bicubic", "center")
+    if model.reads != "images":
+        raise UserError(f"This model reads neither images nor text; {SUPPORTED}.")
+    crop = model_crop(model)
     return AnalyzedModel(network, build, lambda image: model.normalise(crop(image)[None] / 255), model=model)
 
 

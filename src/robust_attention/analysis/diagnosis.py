@@ -13,7 +13,7 @@ from scipy.stats import t as student
 from torch import Tensor
 from tqdm import tqdm
 
-from robust_attention.analysis.analyzed_model import AnalyzedModel, load_specimen
+from robust_attention.analysis.analyzed_model import AnalyzedModel, load_analyzed_model
 from robust_attention.analysis.heads import Scores, gram_spectra, head_scores, require_enough_tokens
 from robust_attention.analysis.mechanisms import collapse, shrinkage_view
 from robust_attention.analysis.recording import Layer
@@ -74,10 +74,10 @@ def analyze(
     layers: int | Sequence[int] | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """What `robust-attention analyze` writes. For other weights or passages, pass what `load_specimen` gives."""
+    """What `robust-attention analyze` writes. For other weights or passages, pass what `load_analyzed_model` gives."""
     require_integer("samples", samples)
     require_integer("seed", seed, minimum=0)
-    analyzed = checkpoint if isinstance(checkpoint, AnalyzedModel) else load_specimen(str(checkpoint))
+    analyzed = checkpoint if isinstance(checkpoint, AnalyzedModel) else load_analyzed_model(str(checkpoint))
     data = data if isinstance(data, Samples) else Samples.at(Path(data).expanduser(), analyzed.tokens)
     chosen = fixed_order(data.available, "analysis", seed)[:samples].tolist()
     if len(chosen) < samples:

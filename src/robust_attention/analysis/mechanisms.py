@@ -9,7 +9,6 @@ from torch.nn.functional import interpolate, normalize
 from robust_attention.analysis.analyzed_model import AnalyzedModel
 from robust_attention.analysis.recording import Layer
 from robust_attention.attention.rpc import RPC
-from robust_attention.models.classifier import ImageModel
 from robust_attention.ops.rpc_reference import shrinkage_threshold, sweeps
 
 _REPLACED_SHARE = 1 / 8
@@ -38,12 +37,11 @@ def removed_by_shrinkage(layer: Layer) -> Tensor:
 
 def shrinkage_view(analyzed: AnalyzedModel, image: Any, seed: int) -> dict[str, Any] | None:
     """The first RPC layer on an image, and on that image with some patches replaced by black and white noise."""
-    model = analyzed.model
-    if not isinstance(model, ImageModel):
+    model: Any = analyzed.model
+    if model is None or not hasattr(model.network.shape, "grid"):
         return None
     clean, generator = analyzed.encode(image), torch.Generator().manual_seed(seed)
-    side, grid = clean.shape[2], analyzed.network.shape.grid  # type: ignore[union-attr]
-    assert isinstance(grid, int)
+    side, grid = clean.shape[2], model.network.shape.grid
     replaced = torch.randperm(grid**2, generator=generator) < max(1, round(_REPLACED_SHARE * grid**2))
     noise = model.normalise(torch.randint(2, clean.shape, generator=generator))
     corrupted = noise.where(interpolate(replaced.view(1, 1, grid, grid).float(), side) > 0, clean)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from robust_attention.attention.interface import Variant
-from robust_attention.core.plugins import note_definition, origin_of
+from robust_attention.core.plugins import note_definition
 from robust_attention.errors import UserError
 
 V = TypeVar("V", bound=type[Variant])
@@ -16,15 +16,13 @@ _variants: dict[str, type[Variant]] = {}
 
 
 def register(name: str) -> Callable[[V], V]:
-    """A class decorator that makes `attention=<name>` work."""
+    """A class decorator that makes `attention=<name>` work. Running it again in a notebook replaces the variant."""
     if not isinstance(name, str):
         raise UserError('@register needs a name; write @register("my_variant").')
 
     def add(variant: V) -> V:
         if not (isinstance(variant, type) and issubclass(variant, Variant)):
             raise UserError(f"'{name}' is not a variant; derive it from robust_attention.attention.Variant.")
-        if name in _variants:
-            raise UserError(f"'{name}' is already registered by {origin_of(_variants[name])}; rename one.")
         if any(
             one.kind in (one.VAR_KEYWORD, one.VAR_POSITIONAL) for one in inspect.signature(variant).parameters.values()
         ):
@@ -32,8 +30,8 @@ def register(name: str) -> Callable[[V], V]:
         for option in variant_options(variant):
             if option in HOST_SETTINGS:
                 raise UserError(f"The option '{option}' of '{name}' is a setting of the host; rename it.")
+        note_definition(name, variant, _variants.get(name))
         _variants[name] = variant
-        note_definition(variant)
         return variant
 
     return add

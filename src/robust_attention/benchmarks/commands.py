@@ -23,13 +23,11 @@ from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import Comparison, Implementation, compare, looped
 from robust_attention.core.runs import RunFolder
 from robust_attention.core.settings import spell
-from robust_attention.data.images.splits import ImageData
-from robust_attention.data.images.transforms import Augmentation
 from robust_attention.errors import UserError
-from robust_attention.tasks.classification import Classification, ClassificationRecipe
+from robust_attention.tasks import ImageClassification
+from robust_attention.training.config import LoggerConfig, TaskConfig
 from robust_attention.training.fit import fit
-from robust_attention.training.loggers import LoggerOptions
-from robust_attention.training.optimiser import EmaOptions, OptimiserOptions
+from robust_attention.training.targets import UserCallbacks
 from robust_attention.training.trainer import TrainerConfig
 
 TIMM_FASTEST, ON_DEVICE = "timm's fastest settings, softmax", "bare loop: data on the device"
@@ -46,7 +44,7 @@ def _run(*words: str, succeeds: bool = True) -> float:
 
 
 def _train(pipeline: str, root: Path, setting: Setting) -> float:
-    (shape, batch), launch = setting.size.images, setting.launch
+    (shape, batch), config = setting.size.images, setting.trainer
     stretch = setting.timed_steps
     gc.collect()
     torch.cuda.empty_cache()  # The child needs the memory that this process's allocator only keeps for reuse.
@@ -58,7 +56,7 @@ def _train(pipeline: str, root: Path, setting: Setting) -> float:
             "augment.repeats": 1,  # In so small a global batch, repeats would share a decode.
             "data.root": root,
             "data.pipeline": pipeline,
-            "data.workers": launch.workers,
+            "data.workers": config.workers,
             "compile": setting.compile,
             "trainer.accelerator": setting.device.type,
             "trainer.max_steps": 2 * stretch,
@@ -75,31 +73,25 @@ def _logged_seconds(folder: str, batch: int) -> float:
     return fmean(batch / float(row["speed/samples_per_second"]) for row in list(rows)[1:])
 
 
-class _FedFromDevice(Classification):
-    def train_dataloader(self) -> Any:
-        batch, side = self.launch.batch.size, self.network.shape.image_size
-        images = torch.randn(batch, 3, side, side, device=self.device)
-        batches: Any = [(images, torch.arange(batch, device=self.device) % 2)] * self.order.steps_per_epoch
-        return torch.utils.data.DataLoader(batches, batch_size=None)
+def _batches_on_device(steps: int, batch: int, side: int, device: torch.device) -> Any:
+    images = torch.randn(batch, 3, side, side, device=device)
+    batches: Any = [(images, torch.arange(batch, device=device) % 2)] * steps
+    return torch.utils.data.DataLoader(batches, batch_size=None)
 
 
 def _train_from_device(setting: Setting) -> float:
     """Behind a pipeline, the wait for data would hide what Lightning and the callbacks cost."""
     (shape, batch), stretch = setting.size.images, setting.timed_steps
-    recipe = ClassificationRecipe(
-        task="imagenet",
-        shape=shape,
-        attention={"name": "rpc"},
-        data=ImageData(root=str(synthetic.photographs(setting))),
-        crop_fraction=1,
-        augmentation=Augmentation(mixup=0, cutmix=0),
-        optimiser=OptimiserOptions(),
-        ema=EmaOptions(),
-    )
+    data = {"root": str(synthetic.photographs(setting)), "crop_fraction": 1}
+    augment = {"mixup": 0, "cutmix": 0}
+    task = ImageClassification(TaskConfig(attention={"name": "rpc"}, model=asdict(shape), data=data, augment=augment))
     trainer = {"accelerator": setting.device.type, "devices": 1, "max_steps": 2 * stretch, "log_every_n_steps": stretch}
-    launch = TrainerConfig(trainer, seed=0, batch_size=batch, workers=0, compile=setting.compile)
+    config = TrainerConfig(trainer, seed=0, batch_size=batch, workers=0, compile=setting.compile)
+    module = task.build(config, None, UserCallbacks({}))
+    loader = partial(_batches_on_device, module.data.steps_per_epoch, batch, shape.image_size, setting.device)
+    module.data.train_dataloader = loader  # type: ignore[method-assign]
     with tempfile.TemporaryDirectory(dir=setting.scratch) as folder, redirect_stdout(io.StringIO()):
-        fit(_FedFromDevice(recipe, launch), RunFolder(Path(folder)), LoggerOptions(name="csv"), {})
+        fit(module, RunFolder(Path(folder)), LoggerConfig(name="csv"), {})
         return _logged_seconds(folder, batch)
 
 
@@ -127,7 +119,7 @@ def training(setting: Setting) -> Iterator[Comparison]:
         if setting.on_gpu or choice[0] != "gpu":  # On a CPU, that pipeline is the hybrid one with another decoder.
             implementations[f"train.py: {title}"] = partial(Implementation, partial(_train, *choice, setting))
     batch = setting.size.images[1]
-    title = f"Training the ViT at batch {batch}, with {setting.launch.workers} worker(s)"
+    title = f"Training the ViT at batch {batch}, with {setting.trainer.workers} worker(s)"
     yield Comparison("train", title, batch, compare(implementations, setting, whole_loops=True))
 
 

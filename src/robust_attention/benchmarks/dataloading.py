@@ -33,7 +33,7 @@ def published_batches(setting: Setting) -> Iterator[Sequence[Tensor]]:
     """Float32 from Pillow in the workers, as DeiT's script has it."""
     shape, batch = setting.size.images
     images = ImageFolder(synthetic.photographs(setting) / "train", _RECIPE.transform(shape.image_size, _MEAN, _STD))
-    for tensors in DataLoader(images, batch, True, num_workers=setting.launch.workers, pin_memory=setting.on_gpu):
+    for tensors in DataLoader(images, batch, True, num_workers=setting.trainer.workers, pin_memory=setting.on_gpu):
         pixels, labels = (x.to(setting.device, non_blocking=True) for x in tensors)
         yield _RECIPE.mix(pixels, labels, CLASSES)
 
@@ -41,7 +41,7 @@ def published_batches(setting: Setting) -> Iterator[Sequence[Tensor]]:
 def timm_batches(setting: Setting) -> Iterator[Sequence[Tensor]]:
     """timm's fastest: uint8 and mixup in the workers, and a prefetcher that normalises and erases."""
     shape, batch = setting.size.images
-    workers, mixup = setting.launch.workers, FastCollateMixup(_RECIPE.mixup, _RECIPE.cutmix, num_classes=CLASSES)
+    workers, mixup = setting.trainer.workers, FastCollateMixup(_RECIPE.mixup, _RECIPE.cutmix, num_classes=CLASSES)
     yield from create_loader(
         ImageFolder(synthetic.photographs(setting) / "train"),
         (3, shape.image_size, shape.image_size),
@@ -66,7 +66,7 @@ def _pipeline(name: str, root: Path, setting: Setting) -> tuple[Pipeline, Any]:
 
 def _loader(pipeline: Pipeline, images: Any, setting: Setting) -> DataLoader[Any]:
     draws = list(zip(torch.randperm(len(images)).tolist(), range(len(images)), strict=True))
-    batch, workers = setting.size.images[1], setting.launch.workers
+    batch, workers = setting.size.images[1], setting.trainer.workers
     return make_loader(pipeline, draws, batch, workers, setting.device, collate=pipeline.collate)
 
 
@@ -103,7 +103,7 @@ def pipelines(setting: Setting) -> Iterator[Comparison]:
         "JPEGs, timm's fastest": partial(looped, partial(timm_batches, setting), len, setting),
         **{title: partial(_own, *choice, setting) for title, choice in own_choices(setting).items()},
     }
-    title = f"The input pipeline alone, with {setting.launch.workers} worker(s)"
+    title = f"The input pipeline alone, with {setting.trainer.workers} worker(s)"
     yield Comparison("pipeline/whole", title, setting.size.images[1], compare(implementations, setting))
 
     # What a fast enough device would be left waiting for.

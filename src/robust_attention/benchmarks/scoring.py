@@ -28,7 +28,7 @@ def _plain(network: torch.nn.Module, view: Preprocessing, setting: Setting) -> T
     transform = transforms.Compose([resize, transforms.ToTensor(), transforms.Normalize(view.mean, view.std)])
     images, confidence = ImageFolder(synthetic.corruption_cell(setting), transform), []
     for batch, _ in DataLoader(
-        images, EvalContext.batch_size, num_workers=setting.launch.workers, pin_memory=setting.on_gpu
+        images, EvalContext.batch_size, num_workers=setting.trainer.workers, pin_memory=setting.on_gpu
     ):
         with torch.no_grad():
             confidence.append(network(batch.to(setting.device)).softmax(1).amax(1).cpu())
@@ -38,7 +38,7 @@ def _plain(network: torch.nn.Module, view: Preprocessing, setting: Setting) -> T
 def _own(model: ImageClassifier, dtype: torch.dtype, setting: Setting) -> Tensor:
     images, crop = read_class_folders(synthetic.corruption_cell(setting)), AsPublished(model.preprocessing.image_size)
     cell = ImageCell(name="cell", images=lambda: images, crop=crop, keep_confidence=True)
-    context = EvalContext(Ranks(setting.device), workers=setting.launch.workers, dtype=dtype)
+    context = EvalContext(Ranks(setting.device), workers=setting.trainer.workers, dtype=dtype)
     return torch.tensor(cell.score(model, context, "cell").confidence)
 
 
@@ -52,7 +52,7 @@ def scoring(setting: Setting) -> Iterator[Comparison]:
         EVAL: partial(_own, model, torch.float32, setting),
     }
     if setting.dtype != torch.float32:
-        loops[f"{setting.launch.devices.precision} {EVAL}"] = partial(_own, model, setting.dtype, setting)
+        loops[f"{setting.trainer.devices.precision} {EVAL}"] = partial(_own, model, setting.dtype, setting)
     expected = loops[PLAIN_LOOP]()
 
     def implementation(name: str, loop: Callable[[], Tensor]) -> Implementation:

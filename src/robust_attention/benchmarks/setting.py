@@ -54,7 +54,7 @@ SIZES = {
 @dataclass(frozen=True, eq=False)
 class Setting:
     size: Size
-    launch: TrainerConfig  # the device, precision, compilation and workers of a run here
+    trainer: TrainerConfig  # the device, precision, compilation and workers of a run here
     compile: bool | str
     scratch: Path
     images: Path | None = None  # a folder of the user's, in place of made-up JPEGs
@@ -63,11 +63,11 @@ class Setting:
 
     @property
     def device(self) -> torch.device:
-        return self.launch.devices.device
+        return self.trainer.devices.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.launch.devices.dtype
+        return self.trainer.devices.dtype
 
     @property
     def on_gpu(self) -> bool:
@@ -76,12 +76,12 @@ class Setting:
     @property
     def warm_steps(self) -> int:
         """Enough to compile, and to use up the batches that the workers have made meanwhile."""
-        return 2 * self.launch.workers + 3
+        return 2 * self.trainer.workers + 3
 
     @property
     def timed_steps(self) -> int:
         """Workers deliver in bursts, so a whole number of those."""
-        burst = max(self.launch.workers, 1)
+        burst = max(self.trainer.workers, 1)
         return -(-max(self.size.steps, self.warm_steps) // burst) * burst
 
     def autocast(self) -> AbstractContextManager[Any]:

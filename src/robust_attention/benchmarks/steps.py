@@ -16,10 +16,10 @@ from robust_attention.benchmarks.timing import Comparison, Implementation, agree
 from robust_attention.models import Segmenter, VisionTransformer
 from robust_attention.models.adaptive_softmax import mark_tails_dynamic, tail_rows
 from robust_attention.models.decoder import Decoder
-from robust_attention.tasks.classification import Classification
-from robust_attention.tasks.language import LanguageModelling
-from robust_attention.tasks.segmentation import Segmentation
-from robust_attention.training.optimiser import OptimiserOptions, SgdOptions
+from robust_attention.tasks.classification import ClassificationModule
+from robust_attention.tasks.language import LanguageModule
+from robust_attention.tasks.segmentation import SegmentationModule
+from robust_attention.training.optimiser import OptimiserConfig
 from robust_attention.training.trainer import Compilation, compiled
 
 Step = Callable[..., Tensor]  # it returns the loss
@@ -29,7 +29,7 @@ CLASSES = 1000
 
 _SCENE_CLASSES = 150
 _TITLES = {"images": "The ViT's", "scenes": "Segmenter's", "text": "The language model's"}
-OBJECTIVES: dict[str, Any] = {"images": Classification, "scenes": Segmentation, "text": LanguageModelling}
+OBJECTIVES: dict[str, Any] = {"images": ClassificationModule, "scenes": SegmentationModule, "text": LanguageModule}
 
 
 def network_for(task: str, variant: str, setting: Setting) -> Any:
@@ -51,7 +51,7 @@ def batch_for(task: str, network: Any, setting: Setting, seed: int = 0) -> Seque
         batch = [
             ids[:, :-1],
             targets,
-            *tail_rows(network.head.edges, targets.flatten(), setting.launch.compilation.enabled),
+            *tail_rows(network.head.edges, targets.flatten(), setting.trainer.compilation.enabled),
         ]
     else:
         side = shape.image_size
@@ -81,9 +81,9 @@ def _step(network: nn.Module, objective: Any, optimiser: Any, setting: Setting, 
 
 def own_step(task: str, network: Any, setting: Setting, compilation: Compilation | None = None) -> Step:
     """What a run does, without Lightning."""
-    launch, options = setting.launch, SgdOptions() if task == "scenes" else OptimiserOptions()
-    optimiser = options.build(network, network.no_weight_decay(), launch.batch.size, fused=launch.fuses_optimiser)
-    return _step(network, compiled(OBJECTIVES[task].objective, compilation or launch.compilation), optimiser, setting)
+    config, options = setting.trainer, OptimiserConfig(name="sgd" if task == "scenes" else "adamw").resolved()
+    optimiser = options.build(network, network.no_weight_decay(), config.batch.size, fused=config.fuses_optimiser)
+    return _step(network, compiled(OBJECTIVES[task].objective, compilation or config.compilation), optimiser, setting)
 
 
 def _timm_objective(network: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, None]:
@@ -92,14 +92,14 @@ def _timm_objective(network: nn.Module, images: Tensor, targets: Tensor) -> tupl
 
 def baseline_step(name: str, setting: Setting) -> tuple[Step, float]:
     """And how far that baseline's logits are from those of our model with the same weights."""
-    published, launch = name == PUBLISHED_STYLE, setting.launch
+    published, config = name == PUBLISHED_STYLE, setting.trainer
     ours = network_for("images", "rpc" if published else "softmax", setting).eval()
     twin, images = timm_twin(ours).eval(), batch_for("images", ours, setting)[0][:4]
     with torch.no_grad():
         error = agreed(name, [twin(images)], [ours(images)], 0.01)
-    fused = launch.fuses_optimiser and not published
-    optimiser = OptimiserOptions().build(twin, ours.no_weight_decay(), launch.batch.size, fused=fused)
-    objective = _timm_objective if published else compiled(_timm_objective, launch.compilation)
+    fused = config.fuses_optimiser and not published
+    optimiser = OptimiserConfig().resolved().build(twin, ours.no_weight_decay(), config.batch.size, fused=fused)
+    objective = _timm_objective if published else compiled(_timm_objective, config.compilation)
     return _step(twin.train(), objective, optimiser, setting, waits=published), error
 
 
@@ -119,14 +119,14 @@ def _with_memory(implementation: Implementation, compilation: Compilation) -> Im
 def _other(name: str, setting: Setting) -> Implementation:
     step, error = baseline_step(name, setting)
     implementation = repeated(partial(step, *batch_for("images", None, setting)), setting, error)
-    return _with_memory(implementation, setting.launch.compilation) if name == TIMM else implementation
+    return _with_memory(implementation, setting.trainer.compilation) if name == TIMM else implementation
 
 
 def steps(setting: Setting) -> Iterator[Comparison]:
     variants = setting.variants or variant_names()
     for task in setting.tasks:
         implementations = {name: partial(_other, name, setting) for name in (PUBLISHED_STYLE, TIMM) if task == "images"}
-        compilation = setting.launch.compilation
+        compilation = setting.trainer.compilation
         implementations |= {variant: partial(_own, task, variant, setting, compilation) for variant in variants}
         if setting.on_gpu and compilation.mode == "on" and "rpc" in variants:
             implementations["compile=graphs, rpc"] = partial(_own, task, "rpc", setting, Compilation("graphs"))

@@ -57,14 +57,14 @@ def setting_here(
     if require_choice("size", size, ["auto", *SIZES]) == "auto":
         size = "full" if on_gpu else "small"
     trainer = {"max_steps": 1, "devices": [gpu] if on_gpu else 1, "accelerator": "cuda" if on_gpu else "cpu"}
-    launch = TrainerConfig(trainer, seed=0, batch_size=SIZES[size].images[1], workers=workers, compile=compile)
-    launch.devices.make_current()
+    config = TrainerConfig(trainer, seed=0, batch_size=SIZES[size].images[1], workers=workers, compile=compile)
+    config.devices.make_current()
     sizes = SIZES[size] if rounds is None else replace(SIZES[size], rounds=require_integer("rounds", rounds))
     tasks = tuple(require_choice("Each of tasks", task, TASKS) for task in as_list(tasks or TASKS))
     if variants is not None:
         variants = tuple(require_choice("Each of variants", name, variant_names()) for name in as_list(variants))
     with tempfile.TemporaryDirectory() as scratch:
-        yield size, Setting(sizes, launch, compile, Path(scratch), images, tasks, variants)
+        yield size, Setting(sizes, config, compile, Path(scratch), images, tasks, variants)
 
 
 def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str, Any]:
@@ -79,15 +79,15 @@ def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str,
     if (images := options.get("images")) is not None and not (images.is_dir() and len(list_images(images))):
         raise UserError(f"There are no images in {images}; give a folder that has some, or leave it out.")
     with setting_here(**options) as (size, setting):
-        launch, results = setting.launch, environment(setting.device)
+        config, results = setting.trainer, environment(setting.device)
         results["versions"] |= {"triton": triton_version(), "cuda": torch.version.cuda}
         results |= {
             "started": now(),
             "device": setting.device.type,
             "cores": usable_cores(),
             "size": size,
-            "precision": launch.devices.precision,
-            "step": str(launch.compilation),
+            "precision": config.devices.precision,
+            "step": str(config.compilation),
             "images": str(setting.images or "made up"),
             "comparisons": [],
             "resources": [],

@@ -59,7 +59,9 @@ def ratios(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 target.device,
                 "small" if target.device == "cpu" else "full",
             )
-            yield target._asdict() | {
+            stored = target._asdict()
+            stored["rival"] = stored.pop("baseline")  # its name in the JSON file
+            yield stored | {
                 "ours": best["name"],
                 "ratio": ratio,
                 "met": ratio >= target.least if counts else None,

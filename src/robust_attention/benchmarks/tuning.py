@@ -90,7 +90,7 @@ def find_fastest(case: Case, dtype: torch.dtype, setting: Setting) -> tuple[Timi
     candidates = _candidates("RPC", shipped) if trains else {SHIPPED: shipped}
     implementations = {title: partial(_under, one, trial, operators[KERNEL]) for title, one in candidates.items()}
     references = [REFERENCE]
-    if trains and setting.launch.compilation.enabled:
+    if trains and setting.trainer.compilation.enabled:
         references.append(f"{REFERENCE}, {COMPILED}")
     implementations |= {name: partial(trial.implementation, name, operators[REFERENCE], True) for name in references}
     rows = compare(implementations, setting)

@@ -12,8 +12,8 @@ from robust_attention.errors import UserError
 from robust_attention.jobs.console import mistakes_as_messages
 
 _COMMANDS = {
-    "train": ("train", "train a model, and score it"),
-    "eval": ("evaluate", "score checkpoints on robustness suites"),
+    "train": ("sweeps", "train a model, and score it"),
+    "eval": ("sweeps", "score checkpoints on robustness suites"),
     "report": ("report", "compare runs in tables and plots"),
     "analyze": ("analyze", "test whether a model's attention is kernel PCA"),
     "pca": ("pca", "train rank-one attention that does PCA, beside its theory"),
@@ -43,6 +43,10 @@ def main(command: str | None = None, arguments: Sequence[str] | None = None) -> 
         if command in ("-h", "--help"):
             listed = "".join(f"\n  {name:10}{purpose}" for name, (_, purpose) in _COMMANDS.items())
             print(f"usage: robust-attention COMMAND [--help | options]\n{listed}")
+        elif command in ("train", "eval"):
+            from robust_attention.cli.sweeps import run_command
+
+            run_command(command, argv)
         elif command in _COMMANDS:
             importlib.import_module(f"{__name__}.{_COMMANDS[command][0]}").main(argv)
         else:

@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> None:
     file = result_folder(given["run_dir"], "analysis", name, settings) / "analysis.json"
 
     from robust_attention.analysis import tables
-    from robust_attention.analysis.analyzed_model import load_specimen
+    from robust_attention.analysis.analyzed_model import load_analyzed_model
     from robust_attention.analysis.diagnosis import analyze
     from robust_attention.analysis.page import as_html
     from robust_attention.core.plugins import load_plugins
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
     from robust_attention.files import write_text
 
     load_plugins(given["plugins"])
-    analyzed = load_specimen(given["checkpoint"], given["weights"], given["tokens"])
+    analyzed = load_analyzed_model(given["checkpoint"], given["weights"], given["tokens"])
     data = _own_data(given["checkpoint"], analyzed) if given["data"] is None else str(given["data"])
     found = analyze(analyzed, data, **{key: given[key] for key in ("samples", "layers", "seed")})
     analysis: dict[str, Any] = {"checkpoint": given["checkpoint"], "settings": settings, **found}
@@ -65,7 +65,7 @@ def main(argv: Sequence[str]) -> None:
 def _own_data(checkpoint: str, analyzed: "AnalyzedModel") -> "Samples":
     from robust_attention.analysis.samples import Samples
     from robust_attention.robustness.checkpoint import LoadedCheckpoint
-    from robust_attention.tasks.base import task_named
+    from robust_attention.tasks import task_class
 
     loaded = None if analyzed.model is None else LoadedCheckpoint.load(checkpoint)
     if loaded is None or "data" not in loaded.config:
@@ -74,7 +74,7 @@ def _own_data(checkpoint: str, analyzed: "AnalyzedModel") -> "Samples":
     task, trained = loaded.run["task"], loaded.run["settings"].get("data", {}) | loaded.config["data"]
     name = f"the run's validation data ({task})"
     try:
-        validation = task_named(task).subject(task, loaded.model, trained, {}).data.validation()
+        validation = task_class(task).subject(loaded.model, trained, {}).data.validation()
     except UserError as error:
         raise UserError(f"The run's own data cannot be read, so add data=<path>. ({error})") from error
     if analyzed.tokens is None:

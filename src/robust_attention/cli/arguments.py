@@ -15,43 +15,72 @@ from robust_attention.core.validation import require_known
 from robust_attention.errors import UserError, some_of
 from robust_attention.files import read_json, require_writable
 
+_TEXT_KEYS = ("baseline", "metrics", "format")
 _PATH_KEYS = ("plugins", "run_dir", "out", "show", "data", "images", "classes")
 
 
 def parse_arguments(
-    argv: Sequence[str], usage: str, required: Sequence[str], optional: Mapping[str, Any], *, open_ended: bool = False
+    argv: Sequence[str],
+    usage: str,
+    required: Sequence[str],
+    optional: Mapping[str, Any],
+    *,
+    rest: str | None = None,
+    open_ended: bool = False,
 ) -> dict[str, Any]:
-    """Required values stay text. With `open_ended`, unknown keys are left for the caller to check."""
+    """Parses `key=value`, `--key=value` and `--key value`, and answers `--help` with `usage`.
+
+    Args:
+        required: the keys that may also be given by position. Their values stay text.
+        optional: the other keys, with their defaults.
+        rest: the key for a list of any number of positional arguments.
+        open_ended: leaves unknown keys for the caller to check.
+    """
     if {"-h", "--help"} & set(argv):
         print(usage)
         sys.exit(0)
-    command = usage.split()[2]
+    command, known = usage.split()[2], [*required, *optional]
     given: dict[str, Any] = {}
-    bare: list[str] = []
-    for argument in argv:
+    positional: list[str] = []
+    arguments = iter(argv)
+    for argument in arguments:
         key, equals, value = argument.partition("=")
+        has_room = rest is not None or len(positional) + len(given.keys() & required) < len(required)
+        if argument == "--":
+            positional += arguments
+            continue
         if argument.startswith("-"):
-            raise UserError(f"{command} has no {key}; write key=value, or see --help.")
-        require_shallow(argument)
-        is_unknown = not open_ended and not get_close_matches(key, [*required, *optional])
-        if (
+            key, value = _flag(command, key, known), value if equals else next(arguments, "")
+        elif (
             not equals
-            or Path(argument).exists()
             or "/" in key
-            or (is_unknown and len(bare) + len(given.keys() & required) < len(required))
+            or Path(argument).exists()
+            or (has_room and not open_ended and not get_close_matches(key, known))
         ):
-            bare.append(argument)
-        elif not value:
+            positional.append(argument)
+            continue
+        require_shallow(f"{key}={value}")
+        if not value:
             raise UserError(f"{key}= has no value; give one, or leave it out.")
-        else:
-            given[key] = value if key in required else _typed(key, value)
+        given[key] = value if key in required or key in _TEXT_KEYS else _typed(key, value)
     if not open_ended:
-        require_known(command, given, [*required, *optional])
+        require_known(command, given, known)
     unsaid = [key for key in required if key not in given]
-    if len(bare) != len(unsaid):
-        problem = f"needs {unsaid[len(bare)]}" if len(bare) < len(unsaid) else f"cannot place '{bare[-1]}'"
-        raise UserError(f"{command} {problem}; {usage.splitlines()[0]}")
-    return {**optional, **given, **dict(zip(unsaid, bare, strict=True))}
+    if len(positional) < len(unsaid):
+        raise UserError(f"{command} needs {unsaid[len(positional)]}; {usage.splitlines()[0]}")
+    if len(positional) > len(unsaid) and rest is None:
+        raise UserError(f"{command} cannot place '{positional[-1]}'; {usage.splitlines()[0]}")
+    others = {} if rest is None else {rest: positional[len(unsaid) :]}
+    return {**optional, **given, **dict(zip(unsaid, positional, strict=False)), **others}
+
+
+def _flag(command: str, flag: str, known: Sequence[str]) -> str:
+    """The key that `--key`, or its unambiguous start, stands for."""
+    name = flag.removeprefix("--").replace("-", "_")
+    fitting = [name] if name in known else [key for key in known if key.startswith(name)]
+    if len(fitting) != 1:
+        raise UserError(f"{command} has no {flag}; write key=value, or see --help.")
+    return fitting[0]
 
 
 def result_folder(run_dir: object, kind: str, name: str, settings: Mapping[str, Any]) -> Path:

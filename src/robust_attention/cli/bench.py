@@ -38,9 +38,9 @@ _NULL_BY_DEFAULT = ("rounds", "tasks", "variants", "images")
 
 
 def main(argv: Sequence[str]) -> None:
-    parts = list(dict.fromkeys(argument for argument in argv if "=" not in argument and not argument.startswith("-")))
     timing = dict.fromkeys(("size", "compile", "workers"), "auto") | dict.fromkeys(_NULL_BY_DEFAULT)
-    given = parse_arguments([w for w in argv if w not in parts], _USAGE, [], timing | {"out": None, "show": None})
+    given = parse_arguments(argv, _USAGE, [], timing | {"out": None, "show": None}, rest="parts")
+    parts = list(dict.fromkeys(given["parts"]))
     paths = {key: Path(str(given[key])).expanduser() for key in ("images", "out", "show") if given[key] is not None}
     if "show" in paths:
         for key in (key for key in timing if given[key] != timing[key]):

@@ -1,16 +1,16 @@
 """Has Hydra compose a command's jobs as plain data, and puts Hydra's errors into one line."""
 
-import copy
 import difflib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
@@ -18,54 +18,166 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from robust_attention.cli.config_files import reading_config_files, require_not_hidden
-from robust_attention.cli.overrides import for_hydra, parses, require_shallow
-from robust_attention.core.code_version import CONF
+from robust_attention.cli.overrides import for_hydra, parses, quoted, require_shallow
+from robust_attention.core.code_version import CONF, group_choices, read_shipped_config
 from robust_attention.core.settings import flatten
 from robust_attention.core.validation import as_list, require_known
 from robust_attention.errors import UserError, first_line
-from robust_attention.jobs.config import Config
+from robust_attention.jobs.config import Config, require_groups
 from robust_attention.jobs.console import mistakes_as_messages, open_console
 from robust_attention.launch.run import Composed
 
 _LOCAL, _SLURM = "hydra._internal.core_plugins.basic_launcher", "hydra_plugins.robust_attention_launcher"
+_GRID_SWEEPERS = ("hydra._internal.core_plugins.basic_sweeper", "hydra_plugins.robust_attention_launcher")
 _GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger", "experiment", "debug")
+_EXTRAS = {"hydra/sweeper/optuna": "optuna", "hydra/launcher/joblib": "joblib"}
+
+_NUMBER = r"[+-]?[\d_.]+([eE][+-]?\d+)?"
+
+T = TypeVar("T")
 
 
 def compose(
-    name: str, overrides: Sequence[str], run_elsewhere: Callable[[Config], None] | None = None
+    name: str, argv: Sequence[str], run_now: Callable[[Composed, DictConfig], float | None] | None = None
 ) -> list[Composed]:
-    """Every job of the command. Under a launcher of Hydra's own, each is handed to `run_elsewhere` instead."""
-    command_line, composed = list(sys.argv), []
+    """Every job of a command line.
+
+    Args:
+        run_now: runs a job, given Hydra's own config, and returns its metric. It is for the jobs of a launcher or a
+            sweeper that needs their results, which are then not returned.
+    """
+    composed: list[Composed] = []
     escaped: list[Exception] = []
 
-    def collect(config: DictConfig) -> None:
-        setup = HydraConfig.get()
-        launcher: Any = OmegaConf.to_container(setup.launcher, resolve=True)
-        kind, swept = launcher["_target_"].rpartition(".")[0], setup.mode == RunMode.MULTIRUN
-        overrides = [override.lstrip("+") for override in setup.overrides.task]
-        if swept and kind not in (_LOCAL, _SLURM) and run_elsewhere is not None:
-            with mistakes_as_messages():
-                return run_elsewhere(_plain(config, name))
+    def collect(config: DictConfig) -> float | None:
+        setup: Any = HydraConfig.get()
+        is_sweep = setup.mode == RunMode.MULTIRUN
+        is_ours = _module_of(setup.launcher) in (_LOCAL, _SLURM) and _module_of(setup.sweeper) in _GRID_SWEEPERS
+        if is_sweep and not is_ours and run_now is not None:
+            with mistakes_as_messages(), _explaining_errors(name):  # A wrong config ends the whole sweep.
+                job = _composed(config, name, setup)
+            return run_now(job, setup)
         try:
-            sweep = f"sweep-{Path(setup.sweep.dir).name}" if swept else None
-            composed.append(Composed(_plain(config, name), overrides, sweep, launcher if kind == _SLURM else None))
+            composed.append(_composed(config, name, setup))
         except (UserError, OmegaConfBaseException) as error:
             escaped.append(error)  # Raised through Hydra, it would get a line of Hydra's in front.
+        return None
 
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Or Hydra would print its own account of an error, and exit.
-    is_sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(overrides))
-    sys.argv = [command_line[0], *(for_hydra(override, is_sweep) for override in _for_command(name, overrides))]
-    try:
-        with reading_config_files():
-            hydra.main(str(CONF), name, version_base="1.3")(collect)()
+    is_sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(argv))
+    arguments = [for_hydra(argument, is_sweep) for argument in _for_command(name, argv)]
+    with _explaining_errors(name), reading_config_files(), _as_command_line(arguments):
+        _with_plugin_configs(name, argv, lambda: hydra.main(str(CONF), name, version_base="1.3")(collect)())
         if escaped:
             raise escaped[0]
+    return composed
+
+
+def compose_one(name: str, argv: Sequence[str], *, partial: bool = False) -> tuple[Config, dict[str, Any]]:
+    """One job's config, and the file that was chosen of each group. It touches neither `sys.argv` nor logging.
+
+    Args:
+        argv: overrides, and perhaps `--config-dir`.
+        partial: leaves missing values as `???`, and the config unchecked.
+    """
+    with _explaining_errors(name), reading_config_files(), _own_hydra():
+        config = _with_plugin_configs(name, argv, lambda: _compose(name, argv))
+        if config.hydra.mode == RunMode.MULTIRUN and not partial:
+            raise UserError("This config starts a sweep, and a call runs one job; loop over calls, or use the command.")
+        HydraConfig.instance().set_config(config)
+        choices = dict(config.hydra.runtime.choices)
+        own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        content: Any = OmegaConf.to_container(own, resolve=True) if partial else plain_config(own, name, choices)
+    return content, choices
+
+
+def _compose(name: str, argv: Sequence[str]) -> DictConfig:
+    folder, overrides = _split_config_dir(argv)
+    if flags := [override for override in overrides if override.startswith("-")]:
+        raise UserError(f"{flags[0]} is for the command line; give key=value overrides, and loop for a sweep.")
+    overrides = [for_hydra(override, is_sweep=False) for override in _for_command(name, overrides)]
+    if folder is not None:
+        if not Path(folder).is_dir():
+            raise UserError(f"The config folder {folder} does not exist; check its path.")
+        overrides.append(f"hydra.searchpath=[{quoted(f'file://{Path(folder).absolute()}')}]")
+    with _own_hydra(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return hydra.compose(name, overrides, return_hydra_config=True)
+
+
+def _split_config_dir(argv: Sequence[str]) -> tuple[str | None, list[str]]:
+    folder, rest, arguments = None, [], iter(argv)
+    for argument in arguments:
+        flag, equals, value = argument.partition("=")
+        if flag in ("--config-dir", "-cd"):
+            folder = value if equals else next(arguments, "")
+        else:
+            rest.append(argument)
+    return folder, rest
+
+
+def _with_plugin_configs(name: str, argv: Sequence[str], work: Callable[[], T]) -> T:
+    """Calls `work`. If it lacks a task or a model, calls it again with those that the job's plug-ins register."""
+    try:
+        return work()
+    except MissingConfigException as error:
+        if not str(error.missing_cfg_file).startswith(("task/", "model/")):
+            raise
+        folder, overrides = _split_config_dir(argv)
+        sources = [one for one in overrides if one.lstrip("+").startswith(("plugins=", "experiment="))]
+        sources = [one for one in sources if one.startswith("plugins=[") or "," not in one or Path(one[8:]).exists()]
+        shipped = ["task=digits", "model=deit_tiny", *([] if folder is None else ["--config-dir", folder])]
+        plugins = OmegaConf.to_container(_compose(name, [*shipped, *sources]))["plugins"]  # type: ignore[index, call-overload]
+        if not plugins and "robust_attention.models" not in sys.modules:
+            raise
+    from robust_attention.cli.plugin_configs import offering_plugins
+
+    with offering_plugins(plugins):
+        return work()
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Sets aside the Hydra of a program that uses one itself."""
+    before = GlobalHydra.instance().hydra, HydraConfig.instance().cfg
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra, HydraConfig.instance().cfg = before
+
+
+@contextmanager
+def _as_command_line(arguments: list[str]) -> Iterator[None]:
+    """`hydra.main` reads `sys.argv`, and configures logging."""
+    before = sys.argv
+    sys.argv = [before[0], *arguments]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Otherwise Hydra prints its own account of an error, and exits.
+    try:
+        yield
+    finally:
+        sys.argv = before
+        open_console()
+
+
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
+    try:
+        yield
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error, name)) from error
-    finally:
-        sys.argv = command_line
-        open_console()
-    return composed
+
+
+def _module_of(plugin: DictConfig) -> str:
+    return plugin["_target_"].rpartition(".")[0]
+
+
+def _composed(config: DictConfig, name: str, setup: Any) -> Composed:
+    launcher: Any = OmegaConf.to_container(setup.launcher, resolve=True)
+    return Composed(
+        plain_config(config, name, setup.runtime.choices),
+        [override.lstrip("+") for override in setup.overrides.task],
+        f"sweep-{Path(setup.sweep.dir).name}" if setup.mode == RunMode.MULTIRUN else None,
+        launcher if _module_of(setup.launcher) == _SLURM else None,
+    )
 
 
 def _for_command(name: str, overrides: Sequence[str]) -> Iterator[str]:
@@ -74,7 +186,7 @@ def _for_command(name: str, overrides: Sequence[str]) -> Iterator[str]:
         if override in ("experiment=null", "debug=null") and name == "train":
             continue
         require_shallow(override)
-        _require_known_choice(override)
+        override = _quoted_choice(override)
         if name == "eval" and key in ("attention", "model", "experiment"):
             raise UserError(f"eval takes the model from the checkpoint; leave {override} out.")
         if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in overrides):
@@ -85,26 +197,22 @@ def _for_command(name: str, overrides: Sequence[str]) -> Iterator[str]:
             yield override
 
 
-def read_config(file: str, resolve: bool = True) -> Config:
-    return copy.deepcopy(_shipped_config(file, resolve))
-
-
-@cache
-def _shipped_config(file: str, resolve: bool) -> Any:
-    return OmegaConf.to_container(OmegaConf.load(CONF / file), resolve=resolve)
-
-
-def group_choices(group: str) -> list[str]:
-    return sorted(file.stem for file in (CONF / group).glob("*.yaml"))
-
-
-def _plain(config: DictConfig, name: str) -> Config:
+def plain_config(config: DictConfig, name: str, choices: Mapping[str, Any]) -> Config:
+    """A composed config as plain data, with its keys checked."""
     content: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    own = read_config(f"{name}.yaml", resolve=False)
-    _require_effect(content, HydraConfig.get().runtime.choices)
-    groups = _GROUPS if name == "train" else ("logger",)
-    require_known(name, content, [*groups, *(str(key) for key in own if key not in ("defaults", "hydra"))])
+    _require_effect(content, choices)
+    own = [key for key in read_shipped_config(f"{name}.yaml") if key not in ("defaults", "hydra")]
+    require_known(name, content, [*(_GROUPS if name == "train" else ["logger"]), *own])
+    require_groups(content)
     return content
+
+
+def plain_composed(config: DictConfig, name: str) -> Config:
+    """The same of a config that the user has composed with `hydra.compose`."""
+    with _explaining_errors(name), _own_hydra():
+        if "hydra" in config:
+            HydraConfig.instance().set_config(config)
+        return plain_config(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), name, {})
 
 
 def _require_effect(content: Config, choices: Any) -> None:
@@ -125,15 +233,16 @@ def _require_effect(content: Config, choices: Any) -> None:
         require_not_hidden(f"suites/{suite}.yaml")
 
 
-def _require_known_choice(override: str) -> None:
+def _quoted_choice(override: str) -> str:
+    """Hydra takes `experiment=2024` for a number, and then looks for no file."""
     key, _, value = override.partition("=")
-    if (
-        value
-        and key in _GROUPS
-        and parses(override)
-        and not re.fullmatch(r"(?!(true|false|null)\b)[\"'a-z_].*", value, re.I)
-    ):
+    if key not in _GROUPS or not value or not parses(override):
+        return override
+    if re.fullmatch(r"(true|false|null)\b.*|[\[{].*", value, re.IGNORECASE):
         raise UserError(f"There is no {key} '{value}'; choose from {', '.join(group_choices(key))}.")
+    if re.fullmatch(r"[\w.,/+-]+", value):
+        return f"{key}=" + ",".join(quoted(one) if re.fullmatch(_NUMBER, one) else one for one in value.split(","))
+    return override
 
 
 def _explain(error: Exception, name: str) -> str:
@@ -141,9 +250,12 @@ def _explain(error: Exception, name: str) -> str:
         return f"{error.full_key} is not set; add {error.full_key}=..., or see --help."
     if isinstance(error, OverrideParseException):
         return f"'{error.override}' cannot be read; write key=value, and a list as key=[a,b]."
+    if isinstance(error, MissingConfigException) and (extra := _EXTRAS.get(str(error.missing_cfg_file))):
+        return f"Hydra's {extra} plug-in is not installed; pip install 'robust-attention[{extra}]'."
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        return f"There is no {group} '{choice}'; choose from {', '.join(error.options)}."
+        advice = ", or add plugins=<its file>" if group in ("task", "model") else ""
+        return f"There is no {group} '{choice}'; choose from {', '.join(error.options)}{advice}."
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         return f"{name} has no key '{unknown[1]}'; {_suggest(unknown[1], name)}."
     if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
@@ -152,7 +264,7 @@ def _explain(error: Exception, name: str) -> str:
 
 
 def _suggest(key: str, name: str) -> str:
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with _own_hydra(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         defaults: Any = OmegaConf.to_container(hydra.compose(name))
     keys = [known for known in (*flatten(defaults), "sweep") if known != key]
     close = [known for known in keys if known.endswith(f".{key}")] or difflib.get_close_matches(key, keys, 2)

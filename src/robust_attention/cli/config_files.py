@@ -75,7 +75,7 @@ def _check_size(text: str, file: Path) -> None:
 
 
 # Their files set keys anywhere in the config.
-_GLOBAL_GROUPS = ("task", "experiment", "debug")
+_GLOBAL_GROUPS = ("task", "experiment", "debug", "hparams_search")
 
 
 # It has the name of Hydra's class, or Hydra would refuse to find it in that one's place.
@@ -103,6 +103,8 @@ class FileConfigSource(file_config_source.FileConfigSource):
         require_not_hidden(name, Path(self.path))
         text = read_yaml_text(file)
         config, package = _parse(text, file), _package(text)
+        if Path(name).parts[0] == "attention" and package is None and "name" not in config:
+            config.name = Path(name).stem  # A user's file may extend a shipped one, and would get its name.
         if Path(name).parts[0] in _GLOBAL_GROUPS:
             package = package or "_global_"
             if not config:

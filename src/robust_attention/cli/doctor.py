@@ -28,9 +28,8 @@ Checks that this machine can train, and says how to mend what it cannot. It need
 
 
 def main(argv: Sequence[str]) -> None:
-    parts = [argument for argument in argv if "=" not in argument and not argument.startswith("-")]
-    options = {"size": "auto", "compile": "auto", "out": None}
-    given = parse_arguments([argument for argument in argv if argument not in parts], _USAGE, [], options)
+    given = parse_arguments(argv, _USAGE, [], {"size": "auto", "compile": "auto", "out": None}, rest="parts")
+    parts = given["parts"]
     out = Path(str(given["out"] or f"runs/doctor/{time.strftime('%Y%m%d-%H%M%S')}.json")).expanduser()
     env = DistributedEnv.given()
     leads = env is None or env.rank == 0

@@ -20,8 +20,9 @@ def main(argv: Sequence[str]) -> None:
     given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"weights": "raw", "plugins": []})
     from robust_attention.core.plugins import load_plugins
     from robust_attention.core.runs import RunFolder
-    from robust_attention.models.checkpoints import names_timm_model, read_checkpoint
+    from robust_attention.models.checkpoints import read_checkpoint
     from robust_attention.models.exports import write_export
+    from robust_attention.models.pretrained import names_timm_model
     from robust_attention.report.model_card import model_card
     from robust_attention.robustness.checkpoint import LoadedCheckpoint
     from robust_attention.robustness.results import ResultStore
@@ -39,7 +40,9 @@ def main(argv: Sequence[str]) -> None:
     records = list({str([one["suite"], one["protocol"]]): one for one in same}.values())
     remove_partial_files(out)
     write_export(out, checkpoint, loaded.model.network.state_dict(), weights["kind"])
-    write_text(out / "README.md", model_card(loaded, records, checkpoint["model"].get("plugin")))
+    parameters = sum(weight.numel() for weight in loaded.model.parameters())
+    plugin = checkpoint["model"].get("plugin") or checkpoint["model"].get("backbone_plugin")
+    write_text(out / "README.md", model_card(loaded.run, weights, parameters, records, plugin))
     log.info(
         "Exported the %s weights of %s to %s, with %d score(s) on the card.",
         weights["kind"],

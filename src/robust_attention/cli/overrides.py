@@ -13,7 +13,7 @@ from robust_attention.core.runs import expand
 from robust_attention.errors import UserError
 
 # Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
-_OPEN_KEY = re.compile(r"(attention|trainer|suites|hydra\.launcher)\.[\w.-]+=")
+_OPEN_KEY = re.compile(r"(attention|trainer|suites|callbacks|(model|optim)\.kwargs|hydra\.launcher)\.[\w.-]+=")
 _PATH_KEY = re.compile(
     r"\+{0,2}(checkpoint|init_from|resume_from|plugins|run_dir|runs_root|[\w.]+\.(root|source|classes|image))"
 )
@@ -25,6 +25,8 @@ def for_hydra(override: str, is_sweep: bool) -> str:
         raise UserError(f"{key}= has no value; give one, or leave it out.")
     if value and _PATH_KEY.fullmatch(key):
         override = f"{key}={_path_value(key, value, is_sweep)}"
+    if override.startswith("+optim."):  # Hydra would refuse `+optim.name=sgd` if the chosen file has a name.
+        return "+" + override
     return "++" + override if _OPEN_KEY.match(override) else override
 
 
@@ -63,20 +65,20 @@ def _path_value(key: str, value: str, is_sweep: bool) -> str:
     if value == "null" or value.isdecimal():
         return value
     if os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111  (Path raises for a very long value)
-        return _quoted(value)
+        return quoted(value)
     if value.startswith("[") and value.endswith("]") and not key.endswith("classes"):
         if paths := split_paths(value[1:-1]):
-            return f"[{','.join(map(_quoted, paths))}]"
+            return f"[{','.join(map(quoted, paths))}]"
     elif "," in value and value[0] not in "[\"'" and not key.endswith("classes"):
         is_input = not key.endswith(("run_dir", "runs_root"))
         if is_input and (paths := split_paths(value)):
-            return ",".join(map(_quoted, paths))
+            return ",".join(map(quoted, paths))
         # A comma within a folder that exists is no sweep, and nor is there one over `runs_root`.
         in_folder = any("," in str(parent) and parent.is_dir() for parent in Path(value).expanduser().parents)
         if not is_sweep or in_folder or key.endswith("runs_root"):
-            return _quoted(value)
-    return value if parses(f"key={value}") else _quoted(value)
+            return quoted(value)
+    return value if parses(f"key={value}") else quoted(value)
 
 
-def _quoted(value: str) -> str:
+def quoted(value: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda end: 2 * end[1] + ("\\'" if end[2] else ""), value) + "'"

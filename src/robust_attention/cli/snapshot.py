@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from robust_attention.cli.arguments import parse_arguments
 from robust_attention.cli.composing import compose
 from robust_attention.core.caching import reading_data_once
 from robust_attention.core.code_version import take_snapshot
@@ -18,16 +19,15 @@ Prints the copy's folder; with it first in PYTHONPATH, `python -m robust_attenti
 
 
 def main(argv: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(argv):
-        print(_USAGE)
-        return
-    if not argv or argv[0] not in ("train", "eval") or any(argument.startswith("-") for argument in argv):
+    # What follows the command is for Hydra.
+    command = parse_arguments(["--help"] if "--help" in argv else argv[:1], _USAGE, ["command"], {})["command"]
+    if command not in ("train", "eval") or any(argument.startswith("-") for argument in argv):
         raise UserError(f"snapshot takes one job; {_USAGE.splitlines()[0]}")
     from robust_attention.jobs.planning import plan
 
     with redirect_stdout(sys.stderr), reading_data_once():
-        (job,) = compose(argv[0], argv[1:])
-        for planned in plan(argv[0], job.config, cluster_has_gpus=True):
+        (job,) = compose(command, argv[1:])
+        for planned in plan(command, job.config, cluster_has_gpus=True):
             if planned.problem:
                 raise UserError(f"{planned.folder}: {planned.problem}")
     root = Path(str(job.config["runs_root"])).expanduser()

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from robust_attention.cli.arguments import parse_arguments
 from robust_attention.core.checkpoint_summary import read_summary
 from robust_attention.core.printing import aligned
 from robust_attention.core.runs import RunFolder, expand, find_runs
@@ -16,10 +17,7 @@ Lists the runs and SLURM jobs in those folders or globs (default: runs) as queue
 
 
 def main(argv: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(argv):
-        print(_USAGE)
-        return
-    patterns = list(argv) or ["runs"]
+    patterns = parse_arguments(argv, _USAGE, [], {}, rest="runs")["runs"] or ["runs"]
     for pattern in patterns:
         if not find_runs(expand(pattern)):
             raise UserError(f"There is no run in {pattern}; give run folders, or a folder or glob that has some.")
@@ -57,7 +55,7 @@ def _rows(run: RunFolder, records: list[SlurmJobRecord], queue: Mapping[str, sch
 
 def _own_state(run: RunFolder, state: str, error: str | None) -> tuple[str, str]:
     if run.is_being_trained():
-        return "running", "scoring" * (state == "finished")
+        return "running", "scoring" if state == "finished" else ""
     if state == "finished":
         if not run.results_file.is_file():
             return "stopped", "trained, but not scored"
@@ -67,5 +65,5 @@ def _own_state(run: RunFolder, state: str, error: str | None) -> tuple[str, str]
             return "done", "last.ckpt is damaged" if run.last_checkpoint.is_file() else "last.ckpt is gone"
         return "done", ""
     if state == "running":
-        return "failed", "it was killed; the same command goes on"
+        return "failed", "it was killed; the same command resumes it"
     return ("stopped", "") if state == "stopped" else ("failed", error or "")

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from robust_attention.cli.composing import group_choices
 from robust_attention.cli.config_files import explaining_yaml_errors, read_yaml_text
-from robust_attention.core.code_version import CONF
+from robust_attention.core.code_version import CONF, group_choices
 from robust_attention.errors import UserError
 
 Line = dict[str, str]  # each override, under its key
@@ -26,7 +25,7 @@ def grids(overrides: Sequence[str]) -> list[Grid]:
     """The commands that these overrides stand for. The command line wins, then a job's line, then `shared`."""
     named = [override.partition("=")[2] for override in overrides if override.startswith("sweep=")]
     own = [override for override in overrides if not override.startswith("sweep=")]
-    if not named or {"-h", "--help"} & set(overrides):
+    if not named:
         return [Grid(own, None)]
     if len(named) > 1:
         raise UserError("sweep is given twice; give one.")

@@ -3,23 +3,33 @@
 import logging
 import os
 import shlex
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from robust_attention.cli.composing import compose
+from robust_attention.cli.help import help_text
 from robust_attention.cli.sweep_files import Grid, grids
 from robust_attention.core import limits
 from robust_attention.core.settings import canonical, flatten
 from robust_attention.errors import UserError, explain
-from robust_attention.jobs.config import Config
-from robust_attention.jobs.console import Failures
-from robust_attention.launch.run import Composed, run_job, with_titles
+from robust_attention.jobs.config import Config, TrainConfig
+from robust_attention.jobs.console import Failures, describe, mistakes_as_messages
+from robust_attention.launch.local import on_a_free_gpu
+from robust_attention.launch.run import Composed, check_config, run_job, with_titles
 from robust_attention.launch.slurm.site import site_environment
 
 log = logging.getLogger(__name__)
 
 
 def run_command(command: str, overrides: Sequence[str]) -> None:
+    """`train` and `eval`."""
+    if {"-h", "--help"} & set(overrides):
+        print(help_text(command, overrides))
+        return
     listing, overrides = _asks_for_jobs(overrides)
     found = grids(overrides)
     with site_environment(wanted="hydra/launcher=slurm" in found[0].overrides):
@@ -27,8 +37,9 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
         for grid in found:
             least = sum(map(len, by_grid)) + len(found) - len(by_grid)
             limits.require_at_most("The sweep's number of jobs", least, limits.SWEEP_JOBS, "split it")
-            by_grid.append(compose(command, grid.overrides, None if listing else partial(run_job, command)))
-        if not by_grid[0]:  # It was --help, or another of Hydra's launchers has run the jobs.
+            with _showing_best_trial():
+                by_grid.append(compose(command, grid.overrides, None if listing else partial(_run_now, command)))
+        if not by_grid[0]:  # Hydra has answered a flag such as --cfg, or `_run_now` has run the jobs.
             return
         first = by_grid[0][0]
         composed = [job._replace(sweep=first.sweep) for jobs in by_grid for job in jobs]
@@ -52,6 +63,66 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
             failures.raise_any()
 
 
+def _run_now(command: str, job: Composed, setup: Any) -> float | None:
+    """Runs a job for a launcher or sweeper of Hydra's, perhaps in another process. `setup` is Hydra's config."""
+    with mistakes_as_messages():
+        if job.slurm is not None:
+            raise UserError(
+                "hydra/launcher=slurm submits jobs without waiting for their metrics, which this sweeper needs; "
+                "run the sweep inside one SLURM job, with hydra/launcher=joblib."
+            )
+        check_config(command, job.config)
+        if "direction" in setup.sweeper:
+            _check_search(command, job.config, setup.sweeper.direction)
+        config = _with_group(job).config
+        side_by_side = "joblib" in setup.launcher._target_
+        try:
+            with on_a_free_gpu(config, Path(setup.sweep.dir)) if side_by_side else nullcontext(config) as own:
+                return run_job(command, own).metric
+        except (UserError, OSError) as error:
+            log.warning("%s: %s", " ".join(job.overrides), describe(error))
+    raise UserError("A job failed, as said above; mend it and run this again.")
+
+
+def _check_search(command: str, config: Config, direction: Any) -> None:
+    if command != "train":
+        raise UserError("A search tunes on the metric that train returns; use it with train.")
+    from robust_attention.jobs.train import check_options
+
+    module = check_options(TrainConfig.from_dict(config))[0].module_class
+    right = "minimize" if module.lower_is_better else "maximize"
+    if getattr(direction, "name", direction) != right:
+        raise UserError(f"A job returns {module.monitored}; set hydra.sweeper.direction={right}.")
+    if config["data"].get("holdout") == 0:
+        log.warning("The search tunes on the split that is reported, which flatters the result; add data.holdout=0.1.")
+
+
+@contextmanager
+def _showing_best_trial() -> Iterator[None]:
+    """Optuna's sweeper logs its result, and Hydra's logging is off."""
+    sweeper, handler = logging.getLogger("hydra_plugins.hydra_optuna_sweeper"), logging.StreamHandler(sys.stdout)
+    handler.addFilter(lambda record: record.getMessage().startswith("Best "))
+    sweeper.addHandler(handler)
+    sweeper.setLevel(logging.INFO)
+    try:
+        yield
+    except ValueError as error:
+        if "No trials are completed" not in str(error):
+            raise
+        raise UserError("Every trial failed, as said above; mend them and run this again.") from error
+    finally:
+        sweeper.removeHandler(handler)
+
+
+def _with_group(job: Composed) -> Composed:
+    """W&B shows a sweep's jobs as one group."""
+    logger = job.config["logger"]
+    if logger.get("group", "") is not None:
+        return job
+    group = os.environ.get("WANDB_RUN_GROUP") or job.sweep
+    return job._replace(config=job.config | {"logger": logger | {"group": group}})
+
+
 def _asks_for_jobs(overrides: Sequence[str]) -> tuple[bool, Sequence[str]]:
     """Hydra's `--cfg job` shows one config; of a sweep, it lists the jobs. Also gives the words that are left."""
     if any(override in ("-m", "--multirun") or override.startswith("sweep=") for override in overrides):
@@ -69,7 +140,7 @@ def _check_jobs(jobs: list[Composed]) -> None:
 
     for title, job in with_titles(jobs):
         try:
-            check_options(job.config)
+            check_options(TrainConfig.from_dict(job.config))
         except UserError as error:
             raise UserError(f"Nothing was started. {title}: {explain(error)}") from error
 
@@ -85,9 +156,8 @@ def _check_lines(found: list[Grid], by_grid: list[list[Composed]]) -> None:
 
 def distinct_jobs(command: str, composed: list[Composed]) -> list[Composed]:
     distinct: dict[str, Composed] = {}
-    for job in _with_own_options(composed) if command == "train" else composed:
-        if isinstance(logger := job.config["logger"], dict) and logger.get("group", "") is None:
-            logger["group"] = os.environ.get("WANDB_RUN_GROUP") or job.sweep
+    jobs = _with_own_options(composed) if command == "train" else composed
+    for job in map(_with_group, jobs):
         distinct.setdefault(repr(sorted(flatten(canonical({"config": job.config, "slurm": job.slurm})).items())), job)
     jobs = list(distinct.values())
     if len(jobs) < len(composed):

@@ -8,18 +8,22 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import yaml
 
 from robust_attention.core.plugin_helpers import Helper, find_helpers
 from robust_attention.files import ABANDONED_SECONDS
 from robust_attention.hashing import digest
 
 PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel or a snapshot has the configs inside the package; a checkout has them at its top.
+# A wheel or a snapshot has these inside the package; a checkout has them at its top.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"
 
+SLURM_SCRIPTS = PACKAGE / "slurm" if (PACKAGE / "slurm").is_dir() else PACKAGE.parents[1] / "slurm"
 _RECORD = "snapshot.json"
 
 
@@ -78,6 +82,9 @@ def take_snapshot(parent: Path, plugins: Sequence[Path]) -> Path:
     """
     files = {f"{PACKAGE.name}/{name}": content for name, content in _files(PACKAGE).items()}
     files |= {f"{PACKAGE.name}/conf/{name}": content for name, content in _files(CONF).items()}
+    files |= {
+        f"{PACKAGE.name}/slurm/{name}": (SLURM_SCRIPTS / name).read_bytes() for name in ("read_site.sh", "requeue.sh")
+    }
     copies = {str(file): f"plugins/{index}/{file.name}" for index, file in enumerate(dict.fromkeys(plugins))}
     files |= {copy: frozen_copy(Path(file)).read_bytes() for file, copy in copies.items()}
     helpers: dict[str, dict[str, Any]] = {file: {} for file in copies}
@@ -122,3 +129,18 @@ def frozen_helpers(plugin: Path) -> dict[str, Helper]:
     return {
         name: Helper(Path(one["file"]), (PACKAGE.parent / one["copy"]).read_bytes()) for name, one in copies.items()
     }
+
+
+def read_shipped_config(file: str) -> dict[str, Any]:
+    """A file of `conf/`, without its `defaults` applied or its interpolations resolved."""
+    return deepcopy(_shipped_config(file))
+
+
+@cache
+def _shipped_config(file: str) -> dict[str, Any]:
+    return yaml.safe_load((CONF / file).read_text(encoding="utf-8"))
+
+
+def group_choices(group: str) -> list[str]:
+    """The shipped configs of a group."""
+    return sorted(file.stem for file in (CONF / group).glob("*.yaml"))

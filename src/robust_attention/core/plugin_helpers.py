@@ -60,6 +60,13 @@ def make_importable(helpers: Mapping[str, Helper], folder: Path) -> None:
         sys.path.append(str(folder))
 
 
+def forget_helpers() -> None:
+    """They are read and imported again when a plug-in next is."""
+    for name in _importable:
+        sys.modules.pop(name, None)
+    _importable.clear()
+
+
 def loaded_helper(module: str) -> Helper | None:
     return _importable.get(module)
 

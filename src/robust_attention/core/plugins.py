@@ -1,4 +1,4 @@
-"""Files outside the package that register variants or suites. Only a user names one; a checkpoint never does."""
+"""Files outside the package that register variants, tasks and the like. A checkpoint names one, and never runs it."""
 
 import importlib.util
 import inspect
@@ -6,10 +6,14 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from robust_attention.core import plugin_helpers
+from robust_attention.core.code_hash import code_hash, own_functions
 from robust_attention.core.code_version import frozen_copy, frozen_helpers
 from robust_attention.core.plugin_helpers import Helper, find_helpers, loaded_helper, make_importable
 from robust_attention.core.validation import as_list
@@ -22,6 +26,26 @@ _helpers: dict[str, dict[str, Helper]] = {}  # by the name of the module that im
 # The files of what a program has registered without `plugins=`.
 _imported: dict[Path, None] = {}
 _MODULE_PREFIX = "robust_attention_plugin_"
+NO_FILE = "<notebook>"
+
+
+@dataclass
+class _Origin:
+    """Where a registered class comes from."""
+
+    name: str
+    module: ModuleType | None
+    file: Path | None  # None if it was typed into a notebook or a shell
+    source: str
+
+
+_origins: dict[type, _Origin] = {}
+# The code that was first registered under each name by each version of a file.
+_first_code: dict[tuple[str, str], str] = {}
+
+
+class EndOfPlugin(BaseException):
+    """A script that is being read as a plug-in has reached the call that started this job."""
 
 
 def named_plugins(plugins: Any) -> list[Path]:
@@ -43,22 +67,99 @@ def load_plugins(plugins: Any) -> None:
             _run(file)
 
 
-def note_definition(definition: type) -> None:
+def forget_edits() -> None:
+    """For a process that outlives one command, such as a notebook's: the next job sees the code as it is now."""
+    for definition, origin in _origins.items():
+        if origin.file is None:
+            origin.source = code_hash(definition)
+    loaded = {name: module for name, module in sys.modules.items() if name.startswith(_MODULE_PREFIX)}
+    if any(_was_edited(name, Path(str(module.__file__))) for name, module in loaded.items()):
+        for name in loaded:
+            del sys.modules[name]
+        plugin_helpers.forget_helpers()
+
+
+def _was_edited(module: str, file: Path) -> bool:
+    helpers = _helpers.get(module, {}).values()
+    if not file.is_file() or not all(helper.file.is_file() for helper in helpers):
+        return True
+    return _source_hash(file) != _sources[module] or any(one.file.read_bytes() != one.source for one in helpers)
+
+
+def note_definition(name: str, definition: type, taken_by: type | None, kind: str = "") -> None:
+    """Records where a class that is being registered comes from.
+
+    Args:
+        taken_by: the class that has the name now. A notebook, a script or a reloaded file may replace its own.
+        kind: starts the error's sentence, as in "The suite ".
+    """
     module = definition.__module__
-    if not module.startswith(("robust_attention.", _MODULE_PREFIX)):
-        with suppress(OSError, TypeError):
-            file = Path(inspect.getfile(definition)).absolute()
-            if helper := loaded_helper(module):
-                _sources[module] = helper.hash
-            else:
-                _imported[file] = None
-            _helpers[module] = find_helpers(file, sys.modules[module].__package__ or "")
+    if taken_by is not None and not _may_replace(definition, taken_by):
+        raise UserError(f"{kind}'{name}' is already registered by {origin_of(taken_by)}; rename one.")
+    if _is_built_in(definition):
+        return
+    file = _file_of(definition)
+    if file is None:
+        _origins[definition] = _Origin(name, sys.modules.get(module), None, code_hash(definition))
+        return
+    if not module.startswith(_MODULE_PREFIX):
+        helper = loaded_helper(module)
+        _sources[module] = helper.hash if helper else _source_hash(file)
+        if helper is None:
+            _imported[file] = None
+        _helpers[module] = find_helpers(file, sys.modules[module].__package__ or "")
+    source = _sources[module]
+    if not module.startswith(_MODULE_PREFIX):
+        # A script may register one name again with other code, which its file's hash would not tell apart.
+        code = code_hash(definition)
+        if _first_code.setdefault((source, kind + name), code) != code and taken_by is not None:
+            source = digest([source, code], 10)
+    _origins[definition] = _Origin(name, sys.modules.get(module), file, source)
+
+
+def _may_replace(new: type, old: type) -> bool:
+    if old not in _origins:
+        return False
+    if old.__module__.startswith(_MODULE_PREFIX):
+        return sys.modules.get(old.__module__) is not _origins[old].module
+    return new.__module__ == old.__module__ or (_origins[old].file is None and _file_of(new) is None)
+
+
+def _is_built_in(definition: type) -> bool:
+    return definition.__module__.startswith("robust_attention.")
+
+
+def _file_of(definition: type) -> Path | None:
+    try:
+        file = Path(inspect.getfile(definition)).absolute()
+    except (OSError, TypeError):
+        return None
+    # A cell may be run in the namespace of a module that has a file.
+    written_there = all(Path(one.__code__.co_filename).name == file.name for one in own_functions(definition))
+    return file if written_there and file.is_file() else None
 
 
 def with_imported_plugins(config: dict[str, Any]) -> dict[str, Any]:
     """For another process, which does not run the user's script, and so needs what that has registered."""
+    used = [config.get("task"), config["attention"].get("name"), config.get("model", {}).get("backbone")]
+    latest = {origin.name: origin for origin in _origins.values()}
+    for name in (*used, *as_list(config["suite"])):
+        if isinstance(name, str) and name in latest and latest[name].file is None:
+            raise UserError(
+                f"'{name}' was not defined in a file, so other processes cannot load it; "
+                "save it as one and add plugins=<file>, or use trainer.devices=1."
+            )
     files = [*named_plugins(config["plugins"]), *filter(Path.is_file, _imported)]
     return config | {"plugins": list(dict.fromkeys(map(str, files)))}
+
+
+def importable_name(target: str) -> str:
+    """A `_target_` such as `my_file.MyCallback`, with the module under which that plug-in was loaded."""
+    stem, _, rest = target.partition(".")
+    for name, module in sys.modules.items():
+        if name.startswith(_MODULE_PREFIX) and Path(str(module.__file__)).stem == stem:
+            return f"{name}.{rest}"
+    return target
 
 
 def is_loading() -> bool:
@@ -68,18 +169,33 @@ def is_loading() -> bool:
 
 
 def plugin_of(definition: type) -> dict[str, str] | None:
-    """The name and hash of the file that defines a class from outside the package."""
-    if definition.__module__.startswith("robust_attention."):
+    """The name and hash of the file that defines a class from outside the package. Without a file, its code's hash."""
+    if _is_built_in(definition):
         return None
-    try:
-        file = Path(inspect.getfile(definition))
+    if origin := _origins.get(definition):
+        return {"file": origin.file.name if origin.file else NO_FILE, "source": origin.source}
+    if file := _file_of(definition):
         return {"file": file.name, "source": _sources.get(definition.__module__) or _source_hash(file)}
-    except (OSError, TypeError):  # It was typed into a notebook or a shell.
-        return {"file": "unknown", "source": "unknown"}
+    return {"file": NO_FILE, "source": code_hash(definition)}
+
+
+def has_changed(definition: type, source: str | None, helpers: dict[str, str] | None) -> bool:
+    """Whether a plug-in's code differs from that of a run. `helpers` is None if the run did not record them."""
+    if (plugin_of(definition) or {}).get("source") != source:
+        return True
+    return helpers is not None and not helpers_of(definition).items() <= helpers.items()
+
+
+def advice_to_load(plugin: dict[str, str]) -> str:
+    if plugin["file"] in (NO_FILE, "unknown"):  # Format version 1 has the latter.
+        return "run the cell that registers it, or save that as a file and add plugins=<file>"
+    return f"add plugins=<path to {plugin['file']}>"
 
 
 def helpers_of(definition: type) -> dict[str, str]:
     """The hash of each of the user's own modules that a plug-in imports, by the module's name."""
+    if definition in _origins and _origins[definition].file is None:
+        return {}
     helpers = _helpers.get(definition.__module__, {})
     return {name: (loaded_helper(name) or helper).hash for name, helper in helpers.items()}
 
@@ -120,6 +236,8 @@ def _run(original: Path) -> None:
     try:
         # From the source, for cached bytecode misses an edit of equal length within a second.
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    except EndOfPlugin:
+        pass
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         line = line_of(error, file)

@@ -9,7 +9,7 @@ from typing import Any
 
 _NUMBER = int | float
 _ATTENTION = {"name": str}
-_TRAINED = {"task": str, "attention": _ATTENTION, "model": {"depth": int}}
+_TRAINED = {"task": str, "attention": _ATTENTION, "model": dict}
 
 STATUS = {"state": str, "error": str | NoneType, "step": int, "total_steps": int, "seed": int, "settings": _TRAINED}
 _TRAINING = {
@@ -24,8 +24,11 @@ _RESULTS = {
     "seed": int | NoneType,
     "cost": {"parameters": int, "macs": int},
     "training?": _TRAINING,
+    "changed_attention?": [str],
     "suites": {"*": {"weights": _WEIGHTS}},
 }
+# What an attack's record keeps of each sample, by its main metric.
+_ANSWERS: dict[str, Any] = {"top1": {"correct": str}, "miou": {"correct_pixels": list}}
 CELL = {"outcome": dict, "environment": {"time": str}}
 PREPARED = {
     "complete": bool,
@@ -43,11 +46,20 @@ def results_schema(results: dict[str, Any]) -> dict[str, Any]:
     return _RESULTS | {"settings": dict if is_pretrained else _TRAINED}
 
 
+def main_metric(record: dict[str, Any]) -> str:
+    """The metric that a record's plots and attacks are about. Older records do not name it."""
+    if isinstance(record.get("main_metric"), str):
+        return record["main_metric"]
+    names = list(record["metrics"]) if isinstance(record.get("metrics"), dict) else []
+    return next((name for name in ("top1", "miou", "perplexity") if name in names), names[0] if names else "")
+
+
 def record_schema(record: dict[str, Any]) -> dict[str, Any]:
     """What a record needs depends on whether it is of an attack, and on its main metric."""
-    metrics, protocol = record.get("metrics"), record.get("protocol")
-    main = [name for name in ("top1", "miou") if isinstance(metrics, dict) and name in metrics]
-    cell = {"samples": int} | dict.fromkeys(main, _NUMBER)
+    main, protocol = main_metric(record), record.get("protocol")
+    cell: dict[str, Any] = {"samples": int}
+    if main in _ANSWERS and isinstance(record.get("metrics"), dict) and main in record["metrics"]:
+        cell[main] = _NUMBER
     schema: dict[str, Any] = {
         "suite": str,
         "metrics": {"*": _NUMBER | str},
@@ -60,11 +72,11 @@ def record_schema(record: dict[str, Any]) -> dict[str, Any]:
         "per_sample": dict,
         "requested": str,
         "environment": dict,
+        "declared_metrics?": {"*": {"title": str, "lower_is_better": bool, "headline": bool}},
     }
     if isinstance(protocol, dict) and "threat" in protocol:
-        answers = {"correct_pixels": list} if main == ["miou"] else {"correct": str}
-        per_sample = {"population": str, "indices": list | NoneType, **answers}
-        schema["metrics"] = {"miou" if main == ["miou"] else "top1": _NUMBER}
+        per_sample = {"population": str, "indices": list | NoneType, **_ANSWERS.get(main, _ANSWERS["top1"])}
+        schema["metrics"] = {main if main in _ANSWERS else "top1": _NUMBER}
         schema["cells"] = {"attacked": cell, "clean": cell}
         schema["per_sample"] = {"attacked": per_sample, "clean": per_sample}
     return schema

@@ -79,3 +79,18 @@ def from_options(build: Callable[..., T], owner: str, options: object) -> T:
         if parameter.default is parameter.empty and name not in options:
             raise UserError(f"{owner}.{name} is not set; give it a value.")
     return build(**options)
+
+
+def check_model_options(options: Mapping[str, Any]) -> None:
+    """Checks those `model.*` options of our own backbones that are given."""
+    for name in ("image_size", "patch_size", "context", "width", "depth", "heads", "decoder_depth"):
+        if name in options:
+            require_integer(f"model.{name}", options[name])
+    for name in ("dropout", "attention_dropout", "drop_path", "decoder_dropout"):
+        if name in options:
+            require_number(f"model.{name}", options[name], "[0, 1)")
+    if "mlp_ratio" in options:
+        require_number("model.mlp_ratio", options["mlp_ratio"], "(0, inf)")
+    for whole, part in (("width", "heads"), ("image_size", "patch_size")):
+        if whole in options and part in options:
+            require_multiple(f"model.{whole}", options[whole], f"model.{part}", options[part])

@@ -2,6 +2,7 @@
 
 import signal
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from threading import current_thread, main_thread
@@ -61,8 +62,11 @@ class TimedLoader(DataLoader[Any]):
 def _explaining_dead_workers() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if not str(error).startswith(("DataLoader worker (pid", "Pin memory thread exited")):
+    except (RuntimeError, OSError, EOFError) as error:
+        # A batch that a dead worker had queued cannot be fetched from it any more.
+        frames = traceback.extract_tb(error.__traceback__)
+        is_unfetched = not isinstance(error, RuntimeError) and any(one.name == "rebuild_storage_fd" for one in frames)
+        if not is_unfetched and not str(error).startswith(("DataLoader worker (pid", "Pin memory thread exited")):
             raise
         raise UserError(
             "A loader worker was killed, most often for lack of memory or of shared memory (/dev/shm); "

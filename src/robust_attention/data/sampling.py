@@ -1,18 +1,22 @@
 """The order of training samples, as a function of the seed and the step, and subsets that depend on the data alone."""
 
+import hashlib
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Sampler
+from torch.utils.data import Dataset, Sampler
 
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError, some_of
 from robust_attention.files import read_text
-from robust_attention.hashing import derive_seed
+from robust_attention.hashing import derive_seed, digest
+
+_PROBED_SAMPLES = 16
 
 
 def seed_cpu(seed: int) -> None:
@@ -130,3 +134,45 @@ class RankSampler(Sampler[tuple[int, int]]):
             for part in range(self._rank, self._parts, self._ranks):
                 for place in range(part, order.batch_size, self._parts):
                     yield int(batches[step, place]), derive_seed("sample", order.seed, epoch, step, place)
+
+
+class SeededSamples(Dataset[Any]):
+    """Lets an ordinary dataset be indexed by `RankSampler`'s (index, seed), so that workers agree on a sample."""
+
+    def __init__(self, samples: Any) -> None:
+        self._samples = samples
+
+    def __getitem__(self, draw: tuple[int, int]) -> Any:
+        index, seed = draw
+        seed_cpu(seed)
+        return self._samples[index]
+
+    def fingerprint(self) -> str:
+        """Tells datasets apart by their length and a few samples."""
+        count = len(self._samples)
+        probed = np.linspace(0, count - 1, min(_PROBED_SAMPLES, count), dtype=int).tolist()
+        return digest([count, hash_samples(self[index, 0] for index in probed)])
+
+
+def hash_samples(samples: Iterable[Any]) -> str:
+    """A hash of tensors, arrays, numbers and strings, in any nesting of tuples, lists and dicts."""
+    content = hashlib.sha256()
+
+    def add(value: Any) -> None:
+        if isinstance(value, Mapping):
+            add(list(value.items()))
+        elif isinstance(value, list | tuple):
+            for part in value:
+                add(part)
+        elif isinstance(value, torch.Tensor | np.ndarray):
+            tensor = torch.as_tensor(value).detach().contiguous()
+            content.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+            content.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
+        elif value is None or isinstance(value, int | float | str | bytes | np.generic):
+            content.update(f"{value!s};".encode(errors="surrogateescape"))
+        else:
+            raise UserError(f"A sample holds a {type(value).__name__}; return tensors, numbers or strings.")
+
+    for sample in samples:
+        add(sample)
+    return content.hexdigest()[:16]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from robust_attention.core.code_version import SLURM_SCRIPTS
 from robust_attention.errors import UserError, first_line
 
 # submitit warns of the time limit with SIGUSR2, and most sbatch scripts with SIGUSR1.
@@ -18,6 +19,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, *WARNINGS)
 # Names a file. The batch script requeues the job if that exists, for a container has no scontrol.
 REQUEUE_MARK = "ROBUST_ATTENTION_REQUEUE_MARK"
 MAX_REQUEUES = "ROBUST_ATTENTION_MAX_REQUEUES"
+_NO_REQUEUES_LEFT = 3  # the exit status of requeue.sh
 
 
 class Stopped(BaseException):
@@ -87,18 +89,20 @@ def defer(deferred: bool) -> None:
 
 def requeue_if_warned(stop: Stopped) -> bool:
     """Whether the job comes back by itself."""
-    job = os.environ.get("SLURM_JOB_ID")
-    if stop.number not in WARNINGS or job is None:
+    if stop.number not in WARNINGS or "SLURM_JOB_ID" not in os.environ:
         return False
-    if MAX_REQUEUES in os.environ and int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= int(os.environ[MAX_REQUEUES]):
-        return False
-    if REQUEUE_MARK not in os.environ and all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID")):
-        try:
-            subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, text=True, timeout=60)
-        except (OSError, subprocess.SubprocessError) as error:
-            cause = (getattr(error, "stderr", None) or first_line(error)).strip()
-            raise UserError(f"The job has saved, but cannot be requeued ({cause}); submit it again.") from error
-    return True
+    # Our batch scripts requeue the job themselves. Under a user's own, rank 0 does.
+    is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID"))
+    options = [] if is_first and REQUEUE_MARK not in os.environ else ["--check"]
+    try:
+        done = subprocess.run(
+            ["bash", SLURM_SCRIPTS / "requeue.sh", *options], capture_output=True, text=True, timeout=60
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise UserError(f"The job has saved, but cannot be requeued ({first_line(error)}); submit it again.") from error
+    if done.returncode not in (0, _NO_REQUEUES_LEFT):
+        raise UserError(f"The job has saved, but cannot be requeued ({done.stderr.strip()}); submit it again.")
+    return done.returncode == 0
 
 
 def leave_signals_to_parent(_worker: int) -> None:

@@ -29,7 +29,7 @@ def check_steps(setting: Setting) -> Iterator[Finding]:
         task: (replace(shape, depth=2), min(batch, _LARGEST_BATCH)) for task, (shape, batch) in tasks.items()
     }
     setting = replace(setting, size=replace(setting.size, **smaller))
-    kind = "compiled" if setting.launch.compilation.enabled else "eager"
+    kind = "compiled" if setting.trainer.compilation.enabled else "eager"
     for task, title in TASK_NAMES.items():
         name = f"{kind} steps of {title}"
         try:
@@ -43,7 +43,7 @@ def _take_steps(task: str, setting: Setting) -> tuple[str, str]:
     batch = batch_for(task, network, setting)
     with torch.no_grad(), setting.autocast(), recording_calls() as calls:
         expected = OBJECTIVES[task].objective(network, *batch)[0].item()
-    choose_for_calls(calls, Ranks(setting.device), compiled=setting.launch.compilation.enabled)
+    choose_for_calls(calls, Ranks(setting.device), compiled=setting.trainer.compilation.enabled)
     step = own_step(task, network, setting)
     losses = torch.stack([step(*batch).clone() for _ in range(_STEPS)])
 
@@ -53,4 +53,4 @@ def _take_steps(task: str, setting: Setting) -> tuple[str, str]:
     if abs(losses[0].item() - expected) > _LOSS_TOLERANCE * expected:
         return FAILED, f"the first loss is {losses[0]:.3f}, and plain PyTorch gives {expected:.3f}; {fix}"
     backends = describe_attention(network, setting.device, setting.dtype)
-    return OK, "; ".join([f"{_STEPS} in {setting.launch.devices.precision}", *backends])
+    return OK, "; ".join([f"{_STEPS} in {setting.trainer.devices.precision}", *backends])

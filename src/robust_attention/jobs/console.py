@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -18,6 +19,7 @@ from robust_attention.errors import ReportedElsewhere, UserError, explain
 log = logging.getLogger("robust_attention")
 
 _INTERRUPTED = 130
+_LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric")
 
 
 class _Console(logging.Handler):
@@ -83,12 +85,51 @@ def open_console() -> None:
     log.setLevel(logging.INFO)
 
 
+def is_command() -> bool:
+    """Whether a command is running, as opposed to a call of the Python API."""
+    return isinstance(sys.stdout, _Output)
+
+
+@contextmanager
+def leaving_the_process_as_it_was() -> Iterator[None]:
+    """For the Python API. It prints as a command does, unless the caller has configured our logger.
+
+    A signal is passed on to the caller's own handler, once the run has saved.
+    """
+    argv, environment = list(sys.argv), dict(os.environ)
+    loggers = [logging.getLogger(name) for name in (None, log.name, *_LIGHTNING_LOGGERS)]
+    before = [(one.level, list(one.handlers), one.propagate) for one in loggers]
+    if not log.handlers:
+        log.handlers, log.propagate = [_Console()], False
+    log.setLevel(log.level or logging.INFO)
+    try:
+        with warnings.catch_warnings(), handling_signals():
+            yield
+    except OSError as error:
+        raise UserError(describe(error)) from error
+    except Stopped as stop:
+        log.warning("Stopped by %s. The same call resumes from what was saved.", stop)
+        stopped = stop
+    else:
+        return
+    finally:
+        sys.argv[:] = argv
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})
+        for one, (level, handlers, propagate) in zip(loggers, before, strict=True):
+            one.handlers, one.propagate = handlers, propagate
+            one.setLevel(level)
+    signal.raise_signal(stopped.number)
+    raise UserError(f"The job was stopped by {stopped}; call it again to resume.")
+
+
 def quieten_libraries() -> None:
     """A run announces its own set-up, and has chosen what Lightning would advise on."""
     from lightning.fabric.utilities.warnings import disable_possible_user_warnings
 
     disable_possible_user_warnings()
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    for name in _LIGHTNING_LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)
     # Some of ImageNet's files have broken EXIF blocks, which do not matter to the pixels.
     warnings.filterwarnings("ignore", ".*(EXIF|Metadata Warning|Truncated File Read)", module="PIL")
@@ -116,7 +157,7 @@ def _as_messages(announce_stop: bool) -> Iterator[None]:
         except Stopped as stop:
             if announce_stop:
                 after = "The job is requeued, and" if requeue_if_warned(stop) else "The same command"
-                log.warning("Stopped by %s. %s goes on from what was saved.", stop, after)
+                log.warning("Stopped by %s. %s resumes from what was saved.", stop, after)
             raise SystemExit(128 + stop.number) from None
     except (UserError, OSError) as error:
         if os.environ.get("ROBUST_ATTENTION_TRACEBACK"):
@@ -125,7 +166,7 @@ def _as_messages(announce_stop: bool) -> Iterator[None]:
             print(f"error: {describe(error)}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
-        log.warning("Interrupted. The same command goes on from what was saved.")
+        log.warning("Interrupted. The same command resumes from what was saved.")
         raise SystemExit(_INTERRUPTED) from None
 
 

@@ -1,86 +1,127 @@
 """One evaluation job: find the checkpoints, check every suite's data, then score."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from robust_attention.core.plugins import load_plugins
 from robust_attention.core.runs import RunFolder, expand, find_runs
-from robust_attention.core.validation import as_list, from_options, require_integer, require_known
 from robust_attention.data.loading import count_workers
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import UserError, explain
 from robust_attention.files import require_writable
-from robust_attention.jobs.config import Config
+from robust_attention.jobs.config import EvalConfig, JobResult
 from robust_attention.jobs.console import Failures, quieten_libraries
 from robust_attention.jobs.suites import build_suites
-from robust_attention.models.checkpoints import names_timm_model
+from robust_attention.models import Model
 from robust_attention.models.exports import WEIGHTS_NAME
+from robust_attention.models.pretrained import names_timm_model
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluator import Evaluator
 from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.suites import require_suite, trials_of
 from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import EvalContext, Trial
-from robust_attention.tasks.base import task_named
+from robust_attention.tasks import task_class
 from robust_attention.training.devices import Devices, find_devices
-from robust_attention.training.loggers import LoggerOptions
+from robust_attention.training.loggers import open_loggers
+from robust_attention.training.targets import check_logger
 
 log = logging.getLogger(__name__)
 
-_GROUP_KEYS = {
-    "attention": ("backend",),
-    "trainer": ("accelerator", "devices", "num_nodes", "precision"),
-    "data": ("root", "val_split", "test_split", "holdout", "exif_rotation", "images", "workers"),
-}
+
+class EvalJob(NamedTuple):
+    loaded: LoadedCheckpoint
+    store: ResultStore
+    trials: list[Trial]
 
 
-def evaluate(config: Config) -> None:
-    checkpoints, devices = Ranks.of_job().together(lambda: (check(config), find_devices(config["trainer"])))
-    if len(checkpoints) == 1:
-        job = Ranks.of_job().together(lambda: plan(checkpoints[0], config, in_sweep=config.get("one_of_many", False)))
-        _score(job, config, devices)
-    else:
-        _evaluate_sweep(checkpoints, config, devices)
+def evaluate(config: EvalConfig) -> JobResult:
+    checkpoints, devices = Ranks.of_job().together(lambda: (find_checkpoints(config), find_devices(config.trainer)))
+    if len(checkpoints) > 1:
+        return JobResult(_evaluate_sweep(checkpoints, config, devices))
+    job = Ranks.of_job().together(lambda: prepare(checkpoints[0], config, in_sweep=config.one_of_many))
+    return JobResult(_score(job, config, devices))
 
 
-def check(config: Config) -> list[str]:
-    """The checkpoints that it names."""
+def evaluate_module(model: Model, config: EvalConfig, name: str | None = None) -> JobResult:
+    """Scores a model in memory, and leaves its mode, its device and its `requires_grad` as they were."""
+    _check(config)
+    if config.weights != "raw" or config.backend != "auto":
+        raise UserError("weights and attention.backend choose how a checkpoint is loaded; leave them out for a module.")
+    devices, task = find_devices(config.trainer), config.expected_task or model.default_task
+    if devices.ranks > 1:
+        raise UserError("A module in memory is scored on one device; leave trainer.devices out.")
+    if task is None:
+        raise UserError("This model does not say which task it is of; add task=<name>.")
+    with _restoring(model):
+        loaded = LoadedCheckpoint.of_module(model.eval(), task_class(task).name, name)
+        return JobResult(_score(_prepare_loaded(loaded, config), config, devices))
+
+
+@contextmanager
+def _restoring(model: Model) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
+    devices = {tensor.device for tensor in (*model.network.parameters(), *model.network.buffers())}
+    if len(devices) > 1:
+        raise UserError("The model lies on several devices; move it to one.")
+    home = devices.pop() if devices else "cpu"
+    try:
+        model.to(home)  # The wrapper's own buffers start on the CPU.
+        yield
+    finally:
+        model.to(home)
+        for module, training in modes.items():
+            module.training = training
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(trainable[name])
+
+
+def _check(config: EvalConfig) -> None:
     quieten_libraries()
-    load_plugins(config["plugins"])
-    for group, keys in _GROUP_KEYS.items():
-        require_known(f"In eval, {group}", config[group], keys)
-    require_integer("batch_size", config["batch_size"])
-    _logger(config)
-    chosen = list(map(require_suite, as_list(config["suite"])))
-    for name in config["suites"] if isinstance(config["suites"], dict) else ():
+    load_plugins(config.plugins)
+    for key, options in config.logger.others.items():
+        check_logger(key, options)
+    chosen = list(map(require_suite, config.suite))
+    for name in config.suites:
         if require_suite(name) not in chosen:
             raise UserError(f"suites.{name} has options, but {name} is not run; add it to suite=[...].")
-    checkpoints = [found for pattern in as_list(config["checkpoint"]) for found in _find_checkpoints(str(pattern))]
+
+
+def find_checkpoints(config: EvalConfig) -> list[str]:
+    """Checks the config, and returns the checkpoints that it names."""
+    _check(config)
+    checkpoints = [found for pattern in config.checkpoints for found in _find_checkpoints(pattern)]
     if not checkpoints:
         raise UserError("checkpoint is empty; give a run folder, a checkpoint or timm/<name>.")
-    if len(checkpoints) > 1 and config["run_dir"] is not None:
+    if len(checkpoints) > 1 and config.run_dir is not None:
         raise UserError(f"run_dir can hold one run's scores, and checkpoint names {len(checkpoints)}; leave it out.")
     return checkpoints
 
 
-def _evaluate_sweep(checkpoints: list[str], config: Config, devices: Devices) -> None:
+def _evaluate_sweep(checkpoints: list[str], config: EvalConfig, devices: Devices) -> dict[str, list[str]]:
     """Every run is checked before the first is scored, and then loaded again, to hold one model at a time."""
     problems = {}
     for checkpoint in checkpoints:
         try:
-            plan(checkpoint, config, in_sweep=True)
+            prepare(checkpoint, config, in_sweep=True)
         except (UserError, OSError) as error:
             problems[checkpoint] = error
     if len(problems) == len(checkpoints):
         raise problems[checkpoints[0]]
     failures = Failures(shared=True)
+    records: dict[str, list[str]] = {}
     for checkpoint in sorted(checkpoints, key=lambda one: one not in problems):
         with failures.attempt(checkpoint):
             if checkpoint in problems:
                 raise problems[checkpoint]
-            _score(plan(checkpoint, config, in_sweep=True), config, devices)
+            for folder, names in _score(prepare(checkpoint, config, in_sweep=True), config, devices).items():
+                records.setdefault(folder, []).extend(names)
     failures.raise_any()
+    return records
 
 
 def _find_checkpoints(pattern: str) -> list[str]:
@@ -114,48 +155,39 @@ def _find_checkpoints(pattern: str) -> list[str]:
     return found
 
 
-class EvalJob(NamedTuple):
-    loaded: LoadedCheckpoint
-    store: ResultStore
-    trials: list[Trial]
+def prepare(checkpoint: str, config: EvalConfig, *, in_sweep: bool) -> EvalJob:
+    loaded = LoadedCheckpoint.load(checkpoint, config.weights, config.backend, in_sweep=in_sweep)
+    if config.expected_task not in (None, task := loaded.run["task"]):
+        raise UserError(f"{checkpoint} is a model of the task {task}, not {config.expected_task}; leave task out.")
+    return _prepare_loaded(loaded, config)
 
 
-def plan(checkpoint: str, config: Config, *, in_sweep: bool) -> EvalJob:
-    loaded = LoadedCheckpoint.load(checkpoint, config["weights"], config["attention"]["backend"], in_sweep=in_sweep)
-    task, trained = loaded.run["task"], loaded.config
-    if config["expected_task"] not in (None, task):
-        raise UserError(f"{checkpoint} is a model of the task {task}, not {config['expected_task']}; leave task out.")
-    seeds = {} if config["seed"] is None else {name: {"seed": config["seed"]} for name in as_list(config["suite"])}
-    suites = build_suites(config["suite"], task, trained.get("suites", {}), seeds, config["suites"])
-    changes = {key: value for key, value in config["data"].items() if value is not None and key != "workers"}
-    data = loaded.run["settings"].get("data", {}) | trained.get("data", {})
-    subject = task_named(task).subject(task, loaded.model, data, changes)
-    if config["run_dir"] is None:
-        store = ResultStore(loaded.own_folder(Path(str(config["runs_root"])).expanduser()))
-    else:
-        store = ResultStore(RunFolder(Path(str(config["run_dir"])).expanduser()))
+def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig) -> EvalJob:
+    task, trained = task_class(loaded.run["task"]), loaded.config
+    seeds = {} if config.seed is None else {name: {"seed": config.seed} for name in config.suite}
+    suites = build_suites(config.suite, task.name, trained.get("suites", {}), seeds, config.suites)
+    subject = task.subject(loaded.model, loaded.run["settings"].get("data", {}) | trained.get("data", {}), config.data)
+    store = ResultStore(loaded.own_folder(config.runs_root) if config.run_dir is None else RunFolder(config.run_dir))
     store.require_owner(loaded.run)
-    for folder in (store.folder.path / name for name in (".", "cells", "records")):
-        require_writable(folder, "run_dir for the scores")
+    for name in (".", "cells", "records"):
+        require_writable(store.folder.path / name, "run_dir for the scores")
     return EvalJob(loaded, store, trials_of(suites, subject))
 
 
-def _score(job: EvalJob, config: Config, devices: Devices) -> None:
+def _score(job: EvalJob, config: EvalConfig, devices: Devices) -> dict[str, list[str]]:
+    """Returns the files of its records, under their run's folder."""
     devices.make_current()
-    workers = count_workers(config["data"]["workers"], devices.device, devices.per_node)
-    context = EvalContext(Ranks.current(devices.device), config["batch_size"], workers, devices.dtype, devices.tf32)
-    evaluation = Evaluator(job.loaded, job.store, context)
-    log.info("\n".join([_describe_weights(job.loaded), *evaluation.backends]))
-    records = evaluation.run(job.trials)
-    with _logger(config).open(job.store.folder.path, context.ranks.index) as destination:
-        destination.log_scores(records)
+    workers = count_workers(config.workers, devices.device, devices.per_node)
+    context = EvalContext(Ranks.current(devices.device), config.batch_size, workers, devices.dtype, devices.tf32)
+    evaluator = Evaluator(job.loaded, job.store, context)
+    log.info("\n".join([_describe_weights(job.loaded), *evaluator.backends]))
+    records = evaluator.run(job.trials)
+    with open_loggers(config.logger, job.store.folder.path, context.ranks.index) as loggers:
+        loggers.log_scores(records)
     log.info("\n%s\n", score_table(records))
-    counts = evaluation.cells_scored, evaluation.cells_reused
+    counts = evaluator.cells_scored, evaluator.cells_reused
     log.info("Cells: %d scored, %d already done. Results: %s", *counts, job.store.folder.results_file)
-
-
-def _logger(config: Config) -> LoggerOptions:
-    return from_options(LoggerOptions, "logger", config["logger"])
+    return {str(job.store.folder.path): list(map(job.store.record_name, records))}
 
 
 def _describe_weights(loaded: LoadedCheckpoint) -> str:

@@ -1,6 +1,5 @@
 """Checks a job on a machine that will not run it, and finds what is left of it to do."""
 
-import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from robust_attention.core.settings import canonical
 from robust_attention.core.validation import require_choice, require_integer
 from robust_attention.errors import UserError, explain
 from robust_attention.jobs import evaluate, train
-from robust_attention.jobs.config import Config
+from robust_attention.jobs.config import Config, EvalConfig, TrainConfig
 from robust_attention.jobs.console import quieten_libraries
 from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.training.devices import Devices, choose_precision
@@ -53,21 +52,21 @@ class _SkipInitialisation(TorchFunctionMode):
 def plan(command: str, config: Config, cluster_has_gpus: bool) -> list[Planned]:
     """An evaluation has a job for each of its checkpoints."""
     quieten_libraries()
-    config = copy.deepcopy(config)
-    resources, devices = _fix_hardware(config["trainer"], cluster_has_gpus)
+    trainer, resources, devices = _fix_hardware(config["trainer"], cluster_has_gpus)
+    config = config | {"trainer": trainer}
     if command == "train":
-        return [_plan_training(config, resources, devices)]
-    planned = []
-    checkpoints = evaluate.check(config)
-    config["one_of_many"] = len(checkpoints) > 1
+        return [_plan_training(TrainConfig.from_dict(config), resources, devices)]
+    planned, typed = [], EvalConfig.from_dict(config)
+    checkpoints = evaluate.find_checkpoints(typed)
     for checkpoint in checkpoints:
-        one = evaluate.plan(checkpoint, config, in_sweep=config["one_of_many"])
-        is_done = StoredCells(one.loaded, one.store, devices.dtype, devices.tf32).cover(one.trials)
-        planned.append(Planned(config | {"checkpoint": checkpoint}, one.store.folder.path, resources, None, is_done))
+        own = config | {"checkpoint": checkpoint, "one_of_many": len(checkpoints) > 1}
+        job = evaluate.prepare(checkpoint, typed, in_sweep=len(checkpoints) > 1)
+        is_done = StoredCells(job.loaded, job.store, devices.dtype, devices.tf32).cover(job.trials)
+        planned.append(Planned(own, job.store.folder.path, resources, None, is_done))
     return planned
 
 
-def _fix_hardware(trainer: Config, cluster_has_gpus: bool) -> tuple[Resources, Devices]:
+def _fix_hardware(trainer: Config, cluster_has_gpus: bool) -> tuple[Config, Resources, Devices]:
     """The precision is part of a run's name, so it cannot wait for the GPU that the job gets."""
     per_node = require_integer("On a cluster, trainer.devices", trainer.get("devices"))
     nodes = require_integer("trainer.num_nodes", trainer.get("num_nodes"))
@@ -77,25 +76,24 @@ def _fix_hardware(trainer: Config, cluster_has_gpus: bool) -> tuple[Resources, D
     on_gpus = cluster_has_gpus if accelerator == "auto" else accelerator != "cpu"
     device = torch.device("meta" if on_gpus else "cpu")
     precision = choose_precision(trainer.get("precision", "auto"), device)
-    trainer |= {"accelerator": "gpu" if on_gpus else "cpu", "precision": precision}
-    return Resources(nodes, per_node, on_gpus), Devices(device, 0, nodes * per_node, per_node, precision)
+    fixed = trainer | {"accelerator": "gpu" if on_gpus else "cpu", "precision": precision}
+    return fixed, Resources(nodes, per_node, on_gpus), Devices(device, 0, nodes * per_node, per_node, precision)
 
 
-def _plan_training(config: Config, resources: Resources, devices: Devices) -> Planned:
+def _plan_training(config: TrainConfig, resources: Resources, devices: Devices) -> Planned:
     with _SkipInitialisation():
         job = train.prepare(config, devices)
     module, folder = job.module, job.folder
-    identity = module.launch.seed, canonical(module.settings)
-    config["run_dir"] = str(folder.path.absolute())
-    planned = Planned(config, folder.path, resources, identity)
+    identity = module.config.seed, canonical(module.settings)
+    planned = Planned(job.stored_config | {"run_dir": str(folder.path.absolute())}, folder.path, resources, identity)
     try:
         require_own_folder(folder, *identity, module.parent_record)
     except DivergedBefore:
         return planned._replace(problem="it diverged, and is not tried again")
-    if job.resume_from is None and train.is_complete(job):
+    if config.resume_from is None and train.is_complete(job):
         return planned._replace(is_done=True)
     try:
-        is_new = not looks_resumable(folder) and find_checkpoint(folder, module, job.resume_from) is None
+        is_new = not looks_resumable(folder) and find_checkpoint(folder, module, config.resume_from) is None
     except UserError as error:
         return planned._replace(problem=explain(error))
     if is_new:

@@ -1,19 +1,16 @@
 """From `suite` and `suites.*` in a config to suites."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields
-from functools import cache
 from typing import Any
 
-import yaml
-
-from robust_attention.core.code_version import CONF
+from robust_attention.core.code_version import CONF, read_shipped_config
 from robust_attention.core.plugins import plugin_of
 from robust_attention.core.runs import default_root
 from robust_attention.core.validation import as_list, from_options, require_known
 from robust_attention.errors import UserError
 from robust_attention.robustness.suites import Suite, require_suite, suite_class
+from robust_attention.robustness.suites.base import lineage
 
 
 def suite_options(name: str, task: str, *layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,9 +36,10 @@ def suite_options(name: str, task: str, *layers: Mapping[str, Any]) -> dict[str,
 
 
 def _shipped_options(name: str, task: str) -> dict[str, Any]:
+    task = next((one for one in lineage(task) if (CONF / "suites" / one).is_dir()), task)
     own_file, shared_file = f"suites/{task}/{name}.yaml", f"suites/{task}/_all.yaml"
-    options = read_config(own_file if (CONF / own_file).is_file() else f"suites/{name}.yaml")
-    return options | read_config(shared_file) if (CONF / shared_file).is_file() else options
+    options = read_shipped_config(own_file if (CONF / own_file).is_file() else f"suites/{name}.yaml")
+    return options | read_shipped_config(shared_file) if (CONF / shared_file).is_file() else options
 
 
 def _default(field: Field[Any]) -> Any:
@@ -49,22 +47,9 @@ def _default(field: Field[Any]) -> Any:
 
 
 def build_suites(names: Any, task: str, *layers: Mapping[str, Any]) -> list[Suite]:
-    for layer in layers:
-        if not isinstance(layer, Mapping):
-            raise UserError(f"suites holds the suites' options; to choose suites, write suite={layer}.")
     if not as_list(names):
         raise UserError("suite is empty; name one or more, such as suite=[clean,pgd].")
     wanted = dict.fromkeys(map(require_suite, as_list(names)))
     return [
         from_options(suite_class(name, task), f"suites.{name}", suite_options(name, task, *layers)) for name in wanted
     ]
-
-
-def read_config(file: str) -> dict[str, Any]:
-    """One of the shipped config files."""
-    return copy.deepcopy(_shipped_config(file))
-
-
-@cache
-def _shipped_config(file: str) -> dict[str, Any]:
-    return yaml.safe_load((CONF / file).read_text(encoding="utf-8"))

@@ -3,23 +3,20 @@
 import logging
 import shlex
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from robust_attention.attention import AttentionPlan
 from robust_attention.core.caching import once
-from robust_attention.core.plugins import load_plugins, named_plugins
-from robust_attention.core.runs import RunFolder, absolute, default_root, unless_damaged
-from robust_attention.core.settings import folder_name, spell
-from robust_attention.core.validation import as_list, from_options, require_choice
+from robust_attention.core.plugins import load_plugins
+from robust_attention.core.runs import RunFolder, unless_damaged
+from robust_attention.core.settings import differences, folder_name, spell
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import DamagedFile, UserError
-from robust_attention.jobs.config import Config
-from robust_attention.jobs.console import quieten_libraries
+from robust_attention.jobs.config import Config, JobResult, TrainConfig
+from robust_attention.jobs.console import is_command, quieten_libraries
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models.checkpoints import stored_hashes
 from robust_attention.models.parents import Parent, choose_parent
@@ -30,57 +27,77 @@ from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.robustness.suites import Suite, trials_of
 from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import EvalContext, Trial
-from robust_attention.tasks.base import task_named
+from robust_attention.tasks import Task, task_class
 from robust_attention.training.devices import Devices, choose_precision
 from robust_attention.training.fit import fit
-from robust_attention.training.loggers import LoggerOptions, RunLog
+from robust_attention.training.loggers import Loggers
 from robust_attention.training.module import TaskModule
 from robust_attention.training.recovery import FinalWeightsLost
+from robust_attention.training.targets import UserCallbacks, check_logger
 from robust_attention.training.trainer import TrainerConfig
 
 log = logging.getLogger(__name__)
 
 
 class TrainJob(NamedTuple):
+    config: TrainConfig
+    stored_config: Config  # with the run's folder, its parent and its attention spelled out
     module: TaskModule
+    callbacks: UserCallbacks
     folder: RunFolder
-    logger: LoggerOptions
     trials: list[Trial]
-    backend: str
     scoring: Devices  # those of training, at `eval_precision`
-    resume_from: str | None
+
+    @property
+    def backend(self) -> str:
+        return self.stored_config["attention"].get("backend", "auto")
 
 
-def train(config: Config) -> None:
+def train(config: TrainConfig) -> JobResult:
     job = Ranks.of_job().together(lambda: prepare(config))
+    _warn_of_changed_data(job)
     try:
-        progress = fit(job.module, job.folder, job.logger, config, partial(_score, job), job.resume_from)
+        progress = fit(
+            job.module,
+            job.folder,
+            config.logger,
+            job.stored_config,
+            callbacks=job.callbacks,
+            when_finished=partial(_score, job),
+            resume_from=config.resume_from,
+        )
     except FinalWeightsLost as error:
         if not Ranks.of_job().broadcast(lambda: is_complete(job)):
             raise
         log.warning("%s", error)
         log.info("%s has finished training, and is not trained again. Its scores are kept.", job.folder.path)
-        return
-    if not progress.finished:
-        log.info("Stopped at step %s of %s. The same command goes on from there.", progress.step, progress.total_steps)
-        return
-    training = progress.seconds - progress.validation_seconds
-    log.info(
-        "Trained in %.0f s, at %s samples/s with %.0f%% of the time waiting for data. To evaluate it:\n  %s",
-        progress.seconds,
-        f"{progress.samples / training:,.0f}",
-        100 * progress.waiting_seconds / training,
-        _eval_command(job.folder, config["plugins"]),
-    )
+        return _result(job, (job.folder.results() or {}).get("training", {}).get("history", []))
+    if progress.finished:
+        training = progress.seconds - progress.validation_seconds
+        log.info(
+            "Trained in %.0f s, at %s samples/s with %.0f%% of the time waiting for data. To evaluate it:\n  %s",
+            progress.seconds,
+            f"{progress.samples / training:,.0f}",
+            100 * progress.waiting_seconds / training,
+            _eval_command(job.folder, config.plugins),
+        )
+    else:
+        log.info("Stopped at step %s of %s. The same command resumes from there.", progress.step, progress.total_steps)
+    return _result(job, progress.history)
+
+
+def _result(job: TrainJob, history: list[dict[str, float]]) -> JobResult:
+    return JobResult({str(job.folder.path): []}, history[-1][job.module.monitored] if history else None)
 
 
 def is_complete(job: TrainJob) -> bool:
     """Whether the run has finished, and has all the scores that this job asks for. No weights are loaded."""
     folder, store = job.folder, ResultStore(job.folder)
-    if (unless_damaged(folder.status) or {}).get("state") != "finished":
+    status = unless_damaged(folder.status)
+    if status is None or status["state"] != "finished":
         return False
     scored = [record["weights"] for record in store.records() if not kept_as(record["weights"])]
-    hashes = [one["hash"] for one in scored if one["kind"] == "raw" and one.get("step") == job.module.total_steps]
+    hashes = [one["hash"] for one in scored if one["kind"] == "raw" and one.get("step") == status["total_steps"]]
     with suppress(FileNotFoundError, DamagedFile):
         hashes.append(stored_hashes(folder.last_checkpoint)["raw"])
     if not hashes:
@@ -89,109 +106,114 @@ def is_complete(job: TrainJob) -> bool:
     return StoredCells(loaded, store, job.scoring.dtype, job.scoring.tf32).cover(job.trials)
 
 
-def check_options(config: Config) -> tuple[Any, list[Suite]]:
-    """The recipe and the suites. No data is read."""
-    load_plugins(config["plugins"])
-    recipe = task_named(config["task"]).recipe(config)
-    suites = build_suites(["clean", *as_list(config["suite"])], recipe.task, config["suites"])
-    if config["suites"]:  # The options of other suites are checked too, since `eval` will take them from here.
-        build_suites(list(config["suites"]), recipe.task, config["suites"])
-    return recipe, suites
+def check_options(config: TrainConfig) -> tuple[Task, list[Suite], UserCallbacks]:
+    """Builds what the config describes. No data is read."""
+    load_plugins(config.plugins)
+    task = task_class(config.task)(config.task_config)
+    suites = build_suites(["clean", *config.suite], task.name, config.suites)
+    if config.suites:  # The options of other suites are checked too, since `eval` will take them from here.
+        build_suites(list(config.suites), task.name, config.suites)
+    for key, options in config.logger.others.items():
+        check_logger(key, options)
+    return task, suites, UserCallbacks(config.callbacks)
 
 
-def prepare(config: Config, devices: Devices | None = None) -> TrainJob:
-    """Writes nothing but caches, and resolves `config` in place. `devices` are those of another machine."""
+def prepare(config: TrainConfig, devices: Devices | None = None) -> TrainJob:
+    """Writes nothing but caches. `devices` are those of another machine."""
     quieten_libraries()
-    _resolve_paths(config)
-    recipe, suites = check_options(config)
-    task = task_named(config["task"])
-    logger = from_options(LoggerOptions, "logger", config["logger"])
-    shared = ("seed", "batch_size", "max_device_batch", "checkpoint_minutes", "keep_every", "activation_checkpointing")
-    launch = TrainerConfig(
-        config["trainer"],
-        workers=config["data"]["workers"],
+    task, suites, callbacks = check_options(config)
+    trainer = TrainerConfig(
+        config.trainer,
+        seed=config.seed,
+        batch_size=config.batch_size,
+        max_device_batch=config.max_device_batch,
+        workers=config.task_config.data.get("workers", "auto"),
+        checkpoint_minutes=config.checkpoint_minutes,
+        keep_every=config.keep_every,
+        activation_checkpointing=config.activation_checkpointing,
         devices=devices,
-        compile=config.get("compile", "auto"),
-        diagnostics=config.get("diagnostics", False),
-        **{key: config[key] for key in shared},
+        compile=config.compile,
+        diagnostics=config.diagnostics,
     )
-    precision = choose_precision(config.get("eval_precision", "32-true"), launch.devices.device, "eval_precision")
-    scoring = replace(launch.devices, precision=precision)
-    plan = recipe.shape.plan(recipe.attention)
-    for variant in plan.variants(recipe.shape.site) if launch.devices.device.type != "meta" else ():
-        variant.describe(launch.devices.device, launch.devices.dtype)  # A backend that cannot run here says so now.
-
-    parent = _load_parent(config, plan, recipe.shape.heads)
-    if parent is not None:
-        recipe = replace(recipe, attention=parent.keeping_queries(plan, recipe.attention))
-    module = task.module(recipe, launch, parent)
-    subject = task.subject(recipe.task, module.model, module.settings["data"] | config["data"], {})
+    device = trainer.devices.device
+    scoring = replace(trainer.devices, precision=choose_precision(config.eval_precision, device, "eval_precision"))
+    if device.type != "meta":
+        for variant in task.shape.variants(config.task_config.attention):
+            variant.describe(device, trainer.devices.dtype)  # A backend that cannot run here says so now.
+    source, parent = _load_parent(config, task)
+    module = task.build(trainer, parent, callbacks)
+    subject = task.subject(module.model, module.settings["data"] | dict(config.task_config.data), {})
     trials = trials_of(suites, subject)
-    for text in (text for trial in trials for text in trial.warnings):
-        log.warning("%s", text)  # Better known before a long training than after it.
-    folder = _run_folder(config, module, task.architecture)
-    config |= {"attention": module.network.plan.settings(), "run_dir": str(folder.path)}
-    backend = config["attention"].get("backend", "auto")
-    return TrainJob(module, folder, logger, trials, backend, scoring, config["resume_from"])
+    for trial in trials:
+        for text in trial.warnings:
+            log.warning("%s", text)  # Better known before a long training than after it.
+    folder = _run_folder(config, module)
+    resolved = {"init_from": source, "attention": module.network.plan.settings(), "run_dir": str(folder.path)}
+    return TrainJob(config, config.composed | resolved, module, callbacks, folder, trials, scoring)
 
 
-def _load_parent(config: Config, plan: AttentionPlan, heads: int) -> Parent | None:
-    whole = require_choice("init_state", config["init_state"], ("weights", "all")) == "all"
-    if config["init_from"] is None:
-        if whole:
-            raise UserError("init_state=all needs a run to go on from; add init_from=<run>.")
-        return None
-    config["init_from"] = choose_parent(config["init_from"], plan.settings(), config["seed"])
-    source = config["init_from"]
-    return once(("parent", source, whole, heads), lambda: Parent.load(source, whole_state=whole, heads=heads))
+def _load_parent(config: TrainConfig, task: Task) -> tuple[str | None, Parent | None]:
+    """The one run or file that `init_from` stands for, and its model."""
+    if config.init_from is None:
+        return None, None
+    source = choose_parent(config.init_from, task.shape.plan(config.task_config.attention).settings(), config.seed)
+    whole = config.init_state == "all"
+    key = "parent", source, whole, repr(task.shape)
+    return source, once(key, lambda: Parent.load(source, task.shape, whole_state=whole))
+
+
+def _warn_of_changed_data(job: TrainJob) -> None:
+    """An edit to the training data changes the run's hash, so its command would start afresh without a word."""
+    folder = job.folder.path
+    if job.config.run_dir is not None or job.folder.exists():
+        return
+    for path in folder.parents[1].glob(f"{folder.parent.name.rpartition('-')[0]}-*/{folder.name}"):
+        try:
+            status = RunFolder(path).status()
+        except UserError:
+            continue
+        if status is None or not 0 < status["step"] < status["total_steps"]:
+            continue
+        changes = differences(status["settings"], job.module.settings)
+        if changes and all(change.startswith("data.fingerprint ") for change in changes):
+            log.warning(
+                "This starts a new run, since its training data differs from that of the unfinished %s. "
+                "To continue that one, restore its data, or add %s init_state=all.",
+                path,
+                shlex.quote(f"init_from={path}"),
+            )
 
 
 def _eval_command(folder: RunFolder, plugins: list[str]) -> str:
     script = Path(sys.argv[0])
+    named = [f"plugins={spell(plugins[0] if len(plugins) == 1 else plugins)}"] if plugins else []
     if script.name == "train.py":
         program = ["python", str(script.with_name("eval.py"))]
     elif script.name in ("robust-attention", "__main__.py", "worker.py", "_submit.py"):
         program = ["robust-attention", "eval"]
+    elif not is_command():
+        return f"evaluate({', '.join(map(repr, [str(folder.path), *named]))})"
     else:  # A user's own script is the one that knows its variant.
         program = ["python", str(script), "eval"]
-    named = [f"plugins={spell(plugins[0] if len(plugins) == 1 else plugins)}"] if plugins else []
     return shlex.join([*program, f"checkpoint={folder.path}", *named])
 
 
-def _resolve_paths(config: Config) -> None:
-    if config["init_from"] == "required":
-        raise UserError("This experiment starts from trained weights; add init_from=<run>, or null for random ones.")
-    data, config["init_from"] = config["data"], absolute(config["init_from"])
-    config["resume_from"] = absolute(config.get("resume_from"))
-    config["plugins"] = list(map(str, named_plugins(config["plugins"])))
-    if data["root"] is None and data.get("source") != "digits":
-        data["root"] = default_root(config["task"])
-    data["root"] = absolute(data["root"])
-    if isinstance(data.get("classes"), str):
-        data["classes"] = absolute(data["classes"])
-    for options in config["suites"].values() if isinstance(config["suites"], Mapping) else ():
-        for key in options.keys() & {"root", "source"} if isinstance(options, Mapping) else ():
-            options[key] = absolute(options[key])
-
-
-def _run_folder(config: Config, module: TaskModule, architecture: str) -> RunFolder:
-    if config["run_dir"] is not None:
-        return RunFolder(Path(str(config["run_dir"])).expanduser())
-    plan, shape = module.network.plan, module.network.shape
+def _run_folder(config: TrainConfig, module: TaskModule) -> RunFolder:
+    if config.run_dir is not None:
+        return RunFolder(config.run_dir)
+    plan = module.network.plan
     options = (f"{key}{spell(value)}" for key, value in plan.changed_settings().items() if key != "backend")
-    name = folder_name([plan.name, *options, f"{architecture}{shape.depth}x{shape.width}"], module.settings)
-    return RunFolder(Path(str(config["runs_root"])).expanduser() / config["task"] / name / f"seed{config['seed']}")
+    name = folder_name([plan.name, *options, module.network.label], module.settings)
+    return RunFolder(config.runs_root / config.task / name / f"seed{config.seed}")
 
 
-def _score(job: TrainJob, destination: RunLog) -> None:
+def _score(job: TrainJob, loggers: Loggers) -> None:
     """From the saved file, so that `eval` at the same precision repeats the numbers."""
-    loaded, launch = LoadedCheckpoint.load(str(job.folder.last_checkpoint), backend=job.backend), job.module.launch
-    batch_size = min(launch.batch.per_device, EvalContext.batch_size)
-    context = EvalContext(
-        Ranks.current(job.scoring.device), batch_size, launch.workers, job.scoring.dtype, job.scoring.tf32
-    )
-    evaluation = Evaluator(loaded, ResultStore(job.folder), context)
-    records = evaluation.run(job.trials)
-    if evaluation.cells_scored:
-        destination.log_scores(records)
+    loaded, trainer = LoadedCheckpoint.load(str(job.folder.last_checkpoint), backend=job.backend), job.module.config
+    batch_size, scoring = min(trainer.batch.per_device, EvalContext.batch_size), job.scoring
+    context = EvalContext(Ranks.current(scoring.device), batch_size, trainer.workers, scoring.dtype, scoring.tf32)
+    evaluator = Evaluator(loaded, ResultStore(job.folder), context)
+    records = evaluator.run(job.trials)
+    if evaluator.cells_scored:
+        loggers.log_scores(records)
     log.info("\n%s\n", score_table(records))

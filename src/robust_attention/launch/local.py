@@ -3,16 +3,21 @@
 Lightning's launcher runs the whole command again in each rank, and so a whole sweep; and its ranks outlive a kill.
 """
 
+import gc
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from robust_attention.core.plugins import with_imported_plugins
 from robust_attention.core.validation import require_integer
@@ -26,9 +31,12 @@ from robust_attention.distributed.env import (
     usable_cores,
 )
 from robust_attention.errors import ReportedElsewhere, UserError
+from robust_attention.files import read_json
+from robust_attention.jobs.config import JobResult
 
 # For the others to report and to close their logs, after one rank has failed.
 _GRACE_SECONDS = 20
+_LOCK_SECONDS = 0.2
 # By name, since Windows has no SIGKILL.
 _SIGNAL_HINTS = {
     "SIGKILL": "; if memory ran out, lower max_device_batch or data.workers",
@@ -38,8 +46,6 @@ _SIGNAL_HINTS = {
 
 def count_local_ranks(trainer: Any) -> tuple[int, int]:
     """The number on each node, and of nodes."""
-    if not isinstance(trainer, dict):
-        raise UserError("trainer is a group of options; set them as trainer.<option>=...")
     nodes, devices = require_integer("trainer.num_nodes", trainer.get("num_nodes") or 1), trainer.get("devices", 1)
     if type(devices) is int and devices > 0:
         return devices, nodes
@@ -50,17 +56,19 @@ def count_local_ranks(trainer: Any) -> tuple[int, int]:
     return find_devices({key: trainer[key] for key in ("accelerator", "devices") if key in trainer}).per_node, nodes
 
 
-def supervise(command: str, config: dict[str, Any], per_node: int, nodes: int) -> None:
+def supervise(command: str, config: dict[str, Any], per_node: int, nodes: int) -> JobResult:
     if nodes > 1 and not {"MASTER_ADDR", "NODE_RANK"} <= os.environ.keys():
         raise UserError(
             f"trainer.num_nodes={nodes} needs something to start the other nodes; use hydra/launcher=slurm, srun or "
             "torchrun, or run this on each node with MASTER_ADDR and NODE_RANK set."
         )
     check_timeouts()
-    job = yaml.safe_dump({"command": command, "config": with_imported_plugins(config)}).encode() + b"\0"
+    config = with_imported_plugins(config)
     first = _own_node(nodes) * per_node if nodes > 1 else 0
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory() as folder:
+        outcome = Path(folder, "outcome.json")
+        job = yaml.safe_dump({"command": command, "config": config, "outcome": str(outcome)}).encode() + b"\0"
         try:
             signals.defer(True)
             for local in range(per_node):
@@ -75,7 +83,9 @@ def supervise(command: str, config: dict[str, Any], per_node: int, nodes: int) -
             for rank in ranks:
                 rank.kill()
                 rank.communicate()
-    _raise_for(codes, first, nodes)
+        found = read_json(outcome) if outcome.is_file() else {}
+    _raise_for(codes, first, nodes, found.get("error"))
+    return JobResult(**found)
 
 
 def _own_node(nodes: int) -> int:
@@ -113,17 +123,45 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
     return codes
 
 
-def _raise_for(codes: list[int | None], first: int, nodes: int) -> None:
+def _raise_for(codes: list[int | None], first: int, nodes: int, cause: str | None) -> None:
     for rank, code in enumerate(codes, first):
         if code is not None and code < 0 and not signals.received():
             name = signal.Signals(-code).name
-            raise UserError(f"Rank {rank} was killed by {name}{_SIGNAL_HINTS.get(name, '')}. Run it again to go on.")
+            raise UserError(f"Rank {rank} was killed by {name}{_SIGNAL_HINTS.get(name, '')}. Run it again to resume.")
     if 1 in codes and nodes > 1:
         raise UserError("The job failed. If the cause is not above, it is in another node's output.")
     if 1 in codes:
-        raise ReportedElsewhere("It failed, as said above.")
+        raise ReportedElsewhere(cause or "It failed, as said above.")
     stopped = [code - 128 for code in codes if code is not None and code - 128 in signals.SIGNALS]
     if signals.received() or stopped:
         raise signals.Stopped(signals.received() or stopped[0])
     if any(code != 0 for code in codes):
         raise UserError(f"The ranks ended with the codes {codes}; see their output above.")
+
+
+@contextmanager
+def on_a_free_gpu(config: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
+    """For jobs that run side by side: gives a one-GPU job a GPU that no other job of its sweep holds, or waits for one.
+
+    Args:
+        folder: the sweep's own, for the locks.
+    """
+    import torch
+
+    trainer = config["trainer"]
+    wants_one = trainer.get("devices") == 1 and trainer.get("accelerator") in ("auto", "gpu", "cuda")
+    gpus = torch.cuda.device_count() if wants_one else 0
+    if not gpus:
+        yield config
+        return
+    for index in itertools.cycle(range(gpus)):
+        lock = FileLock(folder / f"gpu{index}.lock", timeout=_LOCK_SECONDS)
+        with suppress(Timeout):
+            lock.acquire()
+            break
+    try:
+        yield config | {"trainer": trainer | {"devices": [index]}}
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()  # This process's next job may get another GPU.
+        lock.release()

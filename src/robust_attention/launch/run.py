@@ -1,16 +1,17 @@
 """Runs one job of `train` or `eval`: in this process, as one of its ranks, or on ranks that it starts."""
 
-import importlib
+import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from robust_attention.core.caching import reading_data_once
-from robust_attention.core.code_version import code_version
+from robust_attention.core.code_version import code_version, group_choices, read_shipped_config
 from robust_attention.distributed.env import DistributedEnv, require_no_other_ranks
-from robust_attention.jobs.config import Config
+from robust_attention.errors import UserError
+from robust_attention.jobs.config import Config, EvalConfig, JobResult, TrainConfig
+from robust_attention.jobs.console import quieten_libraries
 from robust_attention.launch.local import count_local_ranks, supervise
-
-_ENTRY_POINTS = {"train": ("train", "train"), "eval": ("evaluate", "evaluate")}
 
 
 class Composed(NamedTuple):
@@ -27,23 +28,47 @@ def with_titles(jobs: Sequence[Composed]) -> Iterator[tuple[str, Composed]]:
         yield " ".join(override for override in job.overrides if override not in shared) or "the job", job
 
 
-def run_job(command: str, config: Config) -> None:
+def check_config(command: str, config: Config) -> None:
+    """Refuses a bad value before Lightning and timm have been imported, which takes seconds."""
+    if command == "eval":
+        EvalConfig.from_dict(config)
+        return
+    attention = TrainConfig.from_dict(config).task_config.attention
+    if config["plugins"] or "robust_attention.attention" in sys.modules:
+        return  # The variant may be a user's own, and the job will check it.
+    shipped = group_choices("attention")
+    if attention["name"] not in shipped:
+        raise UserError(
+            f"There is no attention variant {attention['name']!r}; choose from {', '.join(shipped)}, "
+            "or add plugins=<its file>."
+        )
+    defaults = read_shipped_config(f"attention/{attention['name']}.yaml")
+    options = {key: value for key, value in attention.items() if not key.endswith(("name", "layers", "share_qk"))}
+    if not all(key in defaults and value == defaults[key] for key, value in options.items()):
+        from robust_attention.attention import AttentionPlan, Site
+
+        AttentionPlan(2, attention["name"], "all", **options).variants(partial(Site, 1, 16, 4))
+
+
+def run_job(command: str, config: Config) -> JobResult:
     env = DistributedEnv.given()
     if env is None:
+        check_config(command, config)  # Under a launcher, the ranks check together, so that only one of them speaks.
         counts = count_local_ranks(config["trainer"])
         require_no_other_ranks(*counts)
         if counts != (1, 1):
-            supervise(command, config, *counts)
-            return
+            return supervise(command, config, *counts)
     code_version()
     from robust_attention.distributed.collectives import Ranks
     from robust_attention.distributed.process_group import joined
-    from robust_attention.jobs.console import quieten_libraries
+    from robust_attention.jobs.evaluate import evaluate
+    from robust_attention.jobs.train import train
 
     quieten_libraries()
-    module, function = _ENTRY_POINTS[command]
-    work = getattr(importlib.import_module(f"robust_attention.jobs.{module}"), function)
     with joined(env, config["trainer"]), reading_data_once():
         if env is not None:
-            config["trainer"] = Ranks.of_job().together(lambda: env.fitted(config["trainer"]))
-        work(config)
+            trainer = config["trainer"]
+            config = config | {"trainer": Ranks.of_job().together(lambda: env.fitted(trainer))}
+        if command == "train":
+            return train(Ranks.of_job().together(lambda: TrainConfig.from_dict(config)))
+        return evaluate(Ranks.of_job().together(lambda: EvalConfig.from_dict(config)))

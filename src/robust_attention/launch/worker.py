@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import yaml
 from robust_attention.core.runs import RunFolder, unless_damaged
 from robust_attention.distributed.signals import Stopped
 from robust_attention.errors import ReportedElsewhere, UserError, explain
+from robust_attention.files import write_json
 from robust_attention.jobs.console import describe, mistakes_as_messages
 from robust_attention.launch.run import run_job
 from robust_attention.launch.slurm.scheduler import write_outcome
@@ -60,7 +62,16 @@ def _run_as_rank() -> None:
         while not text.endswith(b"\0"):
             text += os.read(sys.stdin.fileno(), 1 << 16) or sys.exit(1)
         threading.Thread(target=_end_with_supervisor, daemon=True).start()
-        run_job(**yaml.safe_load(text[:-1]))
+        job = yaml.safe_load(text[:-1])
+        outcome = Path(job.pop("outcome"))  # tells the supervisor the result, or the cause of a failure
+        try:
+            result = run_job(**job)
+        except (UserError, OSError) as error:
+            if not isinstance(error, ReportedElsewhere):
+                write_json(outcome, {"error": describe(error)})
+            raise
+        if os.environ["LOCAL_RANK"] == "0":
+            write_json(outcome, asdict(result))
 
 
 if __name__ == "__main__":

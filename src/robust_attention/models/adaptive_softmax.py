@@ -13,6 +13,10 @@ from torch.nn.functional import cross_entropy, linear, pad
 _PADDING = -1
 
 
+def cluster_edges(words: int, cutoffs: Sequence[int]) -> list[int]:
+    return [0, *(cutoff for cutoff in cutoffs if cutoff < words), words]
+
+
 def tail_rows(edges: Sequence[int], targets: Tensor, padded: bool = False) -> list[Tensor]:
     """For each tail, the places of its targets. `padded` leaves few lengths, as each needs its own CUDA graph."""
     found = [((targets >= start) & (targets < end)).nonzero()[:, 0] for start, end in pairwise(edges[1:])]
@@ -31,7 +35,7 @@ class AdaptiveSoftmax(nn.Module):
 
     def __init__(self, width: int, words: int, cutoffs: Sequence[int]) -> None:
         super().__init__()
-        self.edges = [0, *(cutoff for cutoff in cutoffs if cutoff < words), words]
+        self.edges = cluster_edges(words, cutoffs)
         self.bias = nn.Parameter(torch.zeros(words))
         self.cluster_weight = nn.Parameter(torch.zeros(len(self.edges) - 2, width))
         self.cluster_bias = nn.Parameter(torch.zeros(len(self.edges) - 2))

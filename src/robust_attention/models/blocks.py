@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from robust_attention.attention import Attended, AttentionLayer, Variant
-from robust_attention.core.validation import require_integer, require_multiple, require_number
 
 NORM_EPS = 1e-6
 
@@ -20,16 +19,6 @@ class Extras(NamedTuple):
 
     statistics: dict[str, Tensor]
     auxiliary_loss: Tensor | None
-
-
-def check_block_options(shape: Any) -> None:
-    """The `model.*` options that every model's shape has."""
-    for name in ("width", "depth", "heads"):
-        require_integer(f"model.{name}", getattr(shape, name))
-    for name in ("dropout", "attention_dropout"):
-        require_number(f"model.{name}", getattr(shape, name), "[0, 1)")
-    require_number("model.mlp_ratio", shape.mlp_ratio, "(0, inf)")
-    require_multiple("model.width", shape.width, "model.heads", shape.heads)
 
 
 class Block(nn.Module):
@@ -101,6 +90,5 @@ def set_activation_checkpointing(model: nn.Module, enabled: bool = True) -> None
 
 def describe_attention(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str]:
     """What the model's variants have to say about running there, each line once."""
-    layers = (module for module in model.modules() if isinstance(module, AttentionLayer))
-    lines = (layer.variant.describe(device, dtype) for layer in layers)
+    lines = (module.describe(device, dtype) for module in model.modules() if isinstance(module, Variant))
     return [line for line in dict.fromkeys(lines) if line]

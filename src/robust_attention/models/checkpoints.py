@@ -5,7 +5,7 @@ import logging
 import os
 import pickle
 import zipfile
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,14 @@ from torch import nn
 
 from robust_attention.attention import variant_class, variant_names
 from robust_attention.core.checkpoint_summary import add_summary, read_summary
-from robust_attention.core.plugins import helpers_of, load_plugins, plugin_of
+from robust_attention.core.plugins import advice_to_load, has_changed, load_plugins, plugin_of
 from robust_attention.core.runs import RunFolder, require_format_version
-from robust_attention.core.text import Vocabulary
-from robust_attention.core.validation import require_choice
+from robust_attention.core.validation import from_options, require_choice
 from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import atomic_write
-from robust_attention.models.classifier import ImageClassifier, Preprocessing
-from robust_attention.models.decoder import Decoder, DecoderConfig, LanguageModel
+from robust_attention.models.base import Model, backbone_class, backbone_names
 from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, misfits_of, read_export, state_hash
-from robust_attention.models.kinds import Model, Network
-from robust_attention.models.pretrained import TIMM_PREFIX, load_timm_model, timm_folder
-from robust_attention.models.segmenter import SegmentationModel, Segmenter, SegmenterConfig, WindowPreprocessing
-from robust_attention.models.vit import VisionTransformer, ViTConfig
+from robust_attention.models.pretrained import load_timm_model, names_timm_model
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +53,6 @@ def load_model(
     return model_from_checkpoint(read_checkpoint(file), file, weights=weights, backend=backend)
 
 
-def names_timm_model(path: str | os.PathLike[str]) -> bool:
-    return (str(path).startswith(TIMM_PREFIX) and not Path(path).exists()) or timm_folder(path) is not None
-
-
 def checkpoint_file(path: Path) -> Path:
     path = path.expanduser()
     if path.is_file():
@@ -81,30 +72,18 @@ def checkpoint_file(path: Path) -> Path:
 def model_entries(model: Model) -> dict[str, Any]:
     """The part of a checkpoint that `model_from_checkpoint` reads."""
     network = model.network
-    assert isinstance(network, Network)
-    stored: dict[str, Any] = {"shape": asdict(network.shape), "attention": network.plan.settings()}
-    if plugin := network.plan.plugin():
-        stored["plugin"] = plugin
-    if isinstance(model, LanguageModel):
-        # One text, which loads far sooner than a list of a quarter of a million.
-        stored |= {"architecture": "decoder", "vocabulary": "\n".join(model.vocabulary.words)}
-    else:
-        stored["architecture"] = "segmenter" if isinstance(model, SegmentationModel) else "vit"
-        stored |= {"classes": list(model.classes), "preprocessing": asdict(model.preprocessing)}
+    stored = network.stored() | model.stored()
+    plugins = {"plugin": network.plan.plugin(), "backbone_plugin": plugin_of(type(network))}
+    stored |= {key: plugin for key, plugin in plugins.items() if plugin}
     return {"format_version": FORMAT_VERSION, "state_dict": network.state_dict(), "model": stored}
 
 
 def _build(stored: dict[str, Any], attention: dict[str, Any], file: Path) -> Model:
-    if stored["architecture"] == "decoder":
-        vocabulary = Vocabulary(stored["vocabulary"].split("\n"))
-        return LanguageModel(Decoder(DecoderConfig(**stored["shape"]), len(vocabulary), attention), vocabulary)
-    if stored["architecture"] == "vit":
-        network = VisionTransformer(ViTConfig(**stored["shape"]), len(stored["classes"]), attention)
-        return ImageClassifier(network, stored["classes"], Preprocessing(**stored["preprocessing"]))
-    if stored["architecture"] == "segmenter":
-        segmenter = Segmenter(SegmenterConfig(**stored["shape"]), len(stored["classes"]), attention)
-        return SegmentationModel(segmenter, stored["classes"], WindowPreprocessing(**stored["preprocessing"]))
-    raise UserError(f"{file} holds a model of the kind '{stored['architecture']}'; upgrade robust-attention.")
+    if stored["architecture"] not in backbone_names():
+        raise UserError(f"{file} holds a model of the kind '{stored['architecture']}'; upgrade robust-attention.")
+    backbone = backbone_class(stored["architecture"])
+    shape = from_options(backbone.config_class, "model", stored["shape"])
+    return backbone.model_class.from_stored(stored, lambda outputs: backbone(shape, outputs, attention))
 
 
 def read_checkpoint(file: Path) -> dict[str, Any]:
@@ -166,8 +145,7 @@ def model_from_checkpoint(
         raise UserError(f"{file} has no EMA weights; use weights=raw, or train with ema.enabled=true.")
     stored = checkpoint["model"]
     attention = dict(stored["attention"])
-    if "plugin" in stored:
-        _require_plugin(attention["name"], stored["plugin"], checkpoint.get("run", {}).get("plugin_helpers"), file)
+    _require_plugins(stored, checkpoint.get("run", {}).get("plugin_helpers"), file)
     if "backend" in attention or backend != "auto":
         attention["backend"] = backend
     # Loading must not move the caller's random numbers on.
@@ -180,17 +158,23 @@ def model_from_checkpoint(
     return model.eval()
 
 
-def _require_plugin(variant: str, needed: dict[str, str], helpers: dict[str, str] | None, file: Path) -> None:
-    if variant not in variant_names():
-        raise UserError(
-            f"{file} needs the variant '{variant}' of the plug-in {needed['file']}, and never runs code by itself; "
-            f"add plugins=<path to {needed['file']}>."
-        )
-    definition = variant_class(variant)
-    if (plugin_of(definition) or {}).get("source") != needed["source"] or helpers not in (None, helpers_of(definition)):
-        log.warning(
-            "The code of '%s' has changed since %s was trained, so it may compute something else.", variant, file
-        )
+def _require_plugins(stored: dict[str, Any], helpers: dict[str, str] | None, file: Path) -> None:
+    needs: list[tuple[str, str, Any, list[str], Callable[[str], type]]] = [
+        ("variant", stored["attention"]["name"], stored.get("plugin"), variant_names(), variant_class),
+        ("backbone", stored["architecture"], stored.get("backbone_plugin"), backbone_names(), backbone_class),
+    ]
+    for kind, name, plugin, known, find in needs:
+        if plugin is None:
+            continue
+        if name not in known:
+            raise UserError(
+                f"{file} needs the {kind} '{name}' of the plug-in {plugin['file']}, and never runs code by itself; "
+                f"{advice_to_load(plugin)}."
+            )
+        if has_changed(find(name), plugin["source"], helpers):
+            log.warning(
+                "The code of '%s' has changed since %s was trained, so it may compute something else.", name, file
+            )
 
 
 def weights_hash(network: nn.Module) -> str:

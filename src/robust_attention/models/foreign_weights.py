@@ -60,18 +60,13 @@ def read_state_dict(file: Path) -> dict[str, Tensor]:
 def without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Removes what DDP, Lightning, torch.compile, averaging and the like put in front of every name."""
     state = {_INNER_WRAPPERS.sub("", str(name)): tensor for name, tensor in state.items() if name != "n_averaged"}
-    prefixes = [
-        name.removesuffix(_FIRST_WEIGHT)
-        for name in state
-        if name.endswith(f".{_FIRST_WEIGHT}") and name.removesuffix(_FIRST_WEIGHT) + "pos_embed" in state
-    ]
+    prefixes = [name.removesuffix(_FIRST_WEIGHT) for name in state if name.endswith(f".{_FIRST_WEIGHT}")]
+    prefixes = [prefix for prefix in prefixes if f"{prefix}pos_embed" in state]
     if len(prefixes) == 1 and (outside := [name for name in state if not name.startswith(prefixes[0])]):
         log.warning("The model is under '%s', so these tensors are not loaded: %s.", prefixes[0], some_of(outside))
         state = {name: tensor for name, tensor in state.items() if name not in outside}
     if len(prefixes) > 1:
-        raise UserError(
-            f"The file holds several models, under {some_of(prefixes)}; save the state dict of one of them."
-        )
+        raise UserError(f"The file holds several models, under {some_of(prefixes)}; save one of them alone.")
     while len({name.partition(".")[0] for name in state}) == 1 and all("." in name for name in state):
         state = {name.partition(".")[2]: tensor for name, tensor in state.items()}
     return state

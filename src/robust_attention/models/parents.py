@@ -10,21 +10,17 @@ from robust_attention.attention import AttentionPlan
 from robust_attention.core.runs import RunFolder, expand, find_runs, unless_damaged
 from robust_attention.core.settings import differences, settings_hash
 from robust_attention.errors import UserError, some_of
+from robust_attention.models.base import BackboneConfig, Model
 from robust_attention.models.checkpoints import (
     ForeignFile,
     checkpoint_file,
     model_from_checkpoint,
-    names_timm_model,
     read_checkpoint,
     weights_hash,
 )
-from robust_attention.models.decoder import LanguageModel
-from robust_attention.models.kinds import Model, Network
-from robust_attention.models.pretrained import load_timm_vit, load_vit_file, pretrained_name
+from robust_attention.models.pretrained import names_timm_model, pretrained_name
 
 log = logging.getLogger(__name__)
-
-_USUAL_HEAD_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -36,18 +32,18 @@ class Parent:
     state: dict[str, Any] | None = None  # its checkpoint, if the child takes all of it
 
     @classmethod
-    def load(cls, name: str, *, whole_state: bool = False, heads: int = 1) -> Self:
-        """`heads` is the child's number of them, which a bare file of weights is taken to have."""
-        path = Path(name).expanduser()
+    def load(cls, name: str, shape: BackboneConfig | None = None, *, whole_state: bool = False) -> Self:
+        """`shape` is the child's config, which reads weights that are not ours."""
+        path, shape = Path(name).expanduser(), shape or BackboneConfig()
         if names_timm_model(name):
-            return cls._pretrained(load_timm_vit(name), name, whole_state)
+            return cls._pretrained(shape.load_pretrained(name), name, whole_state)
         if unfinished := _unfinished(path):
             log.warning("%s", unfinished)
         file = checkpoint_file(path)
         try:
             content = read_checkpoint(file)
         except ForeignFile:
-            return cls._pretrained(_load_bare_weights(file, heads), str(file), whole_state)
+            return cls._pretrained(shape.load_pretrained(str(file)), str(file), whole_state)
         model, run = model_from_checkpoint(content, file), content["run"]
         step = (content.get("progress") or {}).get("step")
         settings = {
@@ -69,21 +65,8 @@ class Parent:
 
     def keeping_queries(self, plan: AttentionPlan, attention: Mapping[str, Any]) -> Mapping[str, Any]:
         """Unless the user ties q to k, the layers that stay softmax keep the queries that the parent has learnt."""
-        assert isinstance(self.model.network, Network)
         keeps = attention.get("share_qk") is None and not self.model.network.plan.share_qk
         return {**attention, "share_qk": False} if keeps and len(plan.layers) < plan.depth else attention
-
-
-def _load_bare_weights(file: Path, heads: int) -> Model:
-    model = load_vit_file(file, heads)
-    assert isinstance(model.network, Network)
-    log.info("%s has no config, so it is taken to have DeiT's normalisation and %d heads.", file, heads)
-    width = model.network.shape.width
-    if width % _USUAL_HEAD_WIDTH == 0 and width != heads * _USUAL_HEAD_WIDTH:
-        log.warning(
-            "A DeiT of width %d has model.heads=%d, and this run has %d.", width, width // _USUAL_HEAD_WIDTH, heads
-        )
-    return model
 
 
 def _unfinished(path: Path) -> str | None:
@@ -119,10 +102,3 @@ def choose_parent(pattern: str, attention: Mapping[str, Any], seed: int) -> str:
     raise UserError(
         f"{pattern} has several runs of {which} ({some_of(alike or list(theirs))}); narrow init_from with a glob."
     )
-
-
-def normalisation(parent: Parent | None) -> dict[str, Any]:
-    """The mean and std that a parent's weights expect of an image; nothing if there is no such parent."""
-    if parent is None or isinstance(parent.model, LanguageModel):
-        return {}
-    return {"mean": parent.model.preprocessing.mean, "std": parent.model.preprocessing.std}

@@ -1,6 +1,7 @@
 """Pretrained timm models, with their own classes and preprocessing."""
 
 import difflib
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -18,22 +19,38 @@ from robust_attention.models.exports import misfits_of
 from robust_attention.models.foreign_weights import read_state_dict, vit_shape
 from robust_attention.models.vit import VisionTransformer, ViTConfig
 
+log = logging.getLogger(__name__)
+
 TIMM_PREFIX = "timm/"
+_USUAL_HEAD_WIDTH = 64
 _WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_timm_model(path: str) -> ImageClassifier:
     network = download_timm_network(path)
-    if not (classes := _classes(network)):
+    if not (classes := timm_classes(network)):
         raise UserError(f"{path} has no ImageNet head; choose weights whose name ends in in1k.")
-    return ImageClassifier(network, classes, _preprocessing(network, path)).eval()
+    return ImageClassifier(network, classes, timm_preprocessing(network, path)).eval()
+
+
+def load_pretrained_vit(source: str, heads: int) -> ImageClassifier:
+    """A timm model or a file of weights as one of our ViTs. A file is taken to have `heads` heads."""
+    if names_timm_model(source):
+        return load_timm_vit(source)
+    model = load_vit_file(Path(source), heads)
+    log.info("%s has no config, so it is taken to have DeiT's normalisation and %d heads.", source, heads)
+    width = model.network.shape.width
+    if width % _USUAL_HEAD_WIDTH == 0 and width != heads * _USUAL_HEAD_WIDTH:
+        usual = width // _USUAL_HEAD_WIDTH
+        log.warning("A DeiT of width %d has model.heads=%d, and this run has %d.", width, usual, heads)
+    return model
 
 
 def load_timm_vit(path: str) -> ImageClassifier:
     """A plain timm ViT as one of ours. Without an ImageNet head, it has no classes."""
     network = download_timm_network(path).eval()
-    view, classes = _preprocessing(network, path), _classes(network)
-    advice = "start from a plain one, such as timm/deit_tiny_patch16_224"
+    view, classes = timm_preprocessing(network, path), timm_classes(network)
+    advice = "start from a plain one, such as timm/deit_tiny_patch16_224, or add model=timm model.name=<its name>"
     if not isinstance(network, TimmViT):
         raise UserError(f"{path} is no vision transformer; {advice}.")
     first: Any = network.blocks[0]
@@ -62,8 +79,7 @@ def load_timm_vit(path: str) -> ImageClassifier:
 def load_vit_file(file: Path, heads: int) -> ImageClassifier:
     """A file of DeiT's or timm's weights as one of ours. It has no config, so the preprocessing is DeiT's."""
     state = read_state_dict(file)
-    shape, imagenet = vit_shape(state, heads, file), ImageNetInfo().label_names()
-    classes = imagenet if len(state.get("head.weight", ())) == len(imagenet) else []
+    shape, classes = vit_shape(state, heads, file), imagenet_head(len(state.get("head.weight", ())))
     state = {name: value for name, value in state.items() if classes or not name.startswith("head.")}
     with torch.random.fork_rng(devices=[]):
         network = VisionTransformer(shape, len(classes), {"name": "softmax"})
@@ -74,6 +90,16 @@ def load_vit_file(file: Path, heads: int) -> ImageClassifier:
         )
     network.load_state_dict(state)
     return ImageClassifier(network, classes, Preprocessing(shape.image_size)).eval()
+
+
+def imagenet_head(rows: int) -> list[str]:
+    """A file of weights names no classes, so a head of 1,000 is taken for ImageNet's, and any other for unknown."""
+    classes = ImageNetInfo().label_names()
+    return classes if rows == len(classes) else []
+
+
+def names_timm_model(path: str | os.PathLike[str]) -> bool:
+    return (str(path).startswith(TIMM_PREFIX) and not Path(path).exists()) or timm_folder(path) is not None
 
 
 def timm_folder(path: str | os.PathLike[str]) -> Path | None:
@@ -127,7 +153,7 @@ def download_timm_network(path: str) -> nn.Module:
         ) from error
 
 
-def _preprocessing(network: nn.Module, path: str) -> Preprocessing:
+def timm_preprocessing(network: nn.Module, path: str) -> Preprocessing:
     config = resolve_model_data_config(network)
     _, height, width = config["input_size"]
     if height != width:
@@ -135,6 +161,6 @@ def _preprocessing(network: nn.Module, path: str) -> Preprocessing:
     return Preprocessing(height, *(config[key] for key in ("crop_pct", "interpolation", "crop_mode", "mean", "std")))
 
 
-def _classes(network: nn.Module) -> list[str]:
+def timm_classes(network: nn.Module) -> list[str]:
     subset = infer_imagenet_subset(network)
     return [] if subset is None else ImageNetInfo(subset).label_names()

@@ -17,6 +17,7 @@ from robust_attention.attention import AttentionLayer, AttentionPlan, Site
 from robust_attention.attention.plan import EncoderDecoderPlan
 from robust_attention.core.validation import distinct, require_integer, require_number
 from robust_attention.errors import UserError
+from robust_attention.models.base import Backbone, register_backbone
 from robust_attention.models.blocks import Block, Extras, run_blocks
 from robust_attention.models.classifier import ImageModel
 from robust_attention.models.vit import VisionTransformer, ViTConfig, initialise_linear_layers
@@ -31,16 +32,14 @@ class SegmenterConfig(ViTConfig):
     decoder_depth: int = 2
     decoder_dropout: float = 0.1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_integer("model.decoder_depth", self.decoder_depth)
-        require_number("model.decoder_dropout", self.decoder_dropout, "[0, 1)")
-
     def encoder(self) -> ViTConfig:
         return ViTConfig(**{field.name: getattr(self, field.name) for field in fields(ViTConfig)})
 
     def plan(self, attention: Mapping[str, Any]) -> EncoderDecoderPlan:
         return EncoderDecoderPlan(self.depth, self.decoder_depth, **attention)
+
+
+SegmenterShape = SegmenterConfig
 
 
 class MaskTransformer(nn.Module):
@@ -92,31 +91,6 @@ def resize_bilinear(logits: Tensor, height: int, width: int) -> Tensor:
         return weights(logits.shape[2], height).T @ logits @ weights(logits.shape[3], width)
 
 
-class Segmenter(nn.Module):
-    """From normalised windows [B, 3, S, S] to logits [B, classes, S, S]."""
-
-    def __init__(self, shape: SegmenterConfig, num_classes: int, attention: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.shape = shape
-        self.plan = shape.plan(attention)
-        self.encoder = VisionTransformer(shape.encoder(), 0, self.plan.encoder_settings())
-        self.decoder = MaskTransformer(shape, num_classes, self.plan.decoder)
-
-    def no_weight_decay(self) -> set[str]:
-        return {"decoder.class_tokens", *(f"encoder.{name}" for name in self.encoder.no_weight_decay())}
-
-    def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
-        features, encoder = self.encoder.feature_map(images)
-        logits, decoder = self.decoder(features)
-        statistics = encoder.statistics | {f"decoder/{name}": value for name, value in decoder.statistics.items()}
-        losses = [part.auxiliary_loss for part in (encoder, decoder) if part.auxiliary_loss is not None]
-        extras = Extras(statistics, torch.stack(losses).sum(0) if losses else None)
-        return resize_bilinear(logits, *images.shape[2:]), extras
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.forward_with_extras(images)[0]
-
-
 # The published 2,048 px beside a window of 512.
 _LONGEST_SIDE_IN_WINDOWS = 4
 
@@ -128,6 +102,9 @@ class WindowPreprocessing:
     image_size: int
     mean: Sequence[float] = IMAGENET_DEFAULT_MEAN
     std: Sequence[float] = IMAGENET_DEFAULT_STD
+
+    # How `analyze` cuts one window out of an image.
+    crop_fraction, interpolation, crop_mode = 1, "bicubic", "center"
 
     @property
     def longest_side(self) -> int:
@@ -165,11 +142,9 @@ def slide(predict: Callable[[Tensor], Tensor], images: Tensor, window: int, stri
 class SegmentationModel(ImageModel):
     """From RGB in [0, 1], [B, 3, H, W] of any size, to logits [B, classes, H, W]."""
 
-    network: Segmenter
-
-    def __init__(self, network: Segmenter, classes: Sequence[str], preprocessing: WindowPreprocessing) -> None:
-        super().__init__(network, classes, preprocessing.mean, preprocessing.std)
-        self.preprocessing = preprocessing
+    default_task = "ade20k"
+    preprocessing_class = WindowPreprocessing
+    preprocessing: WindowPreprocessing
 
     def forward(
         self, images: Tensor, *, stride: int | None = None, scales: float | Sequence[float] = (1.0,), flip: bool = False
@@ -198,3 +173,28 @@ class SegmentationModel(ImageModel):
         logits = slide(self.network, inputs.flip(3) if mirrored else inputs, self.preprocessing.image_size, stride)
         logits = logits.flip(3) if mirrored else logits
         return interpolate(logits.contiguous(memory_format=torch.channels_last), size, mode="bilinear")
+
+
+@register_backbone("segmenter")
+class Segmenter(Backbone):
+    """From normalised windows [B, 3, S, S] to logits [B, classes, S, S]."""
+
+    config_class = SegmenterConfig
+    model_class = SegmentationModel
+    weights_prefix = "encoder."
+
+    def __init__(self, shape: SegmenterConfig, num_classes: int, attention: Mapping[str, Any]) -> None:
+        super().__init__(shape, num_classes, attention)
+        self.encoder = VisionTransformer(shape.encoder(), 0, self.plan.encoder_settings())
+        self.decoder = MaskTransformer(shape, num_classes, self.plan.decoder)
+
+    def no_weight_decay(self) -> set[str]:
+        return {"decoder.class_tokens", *(f"encoder.{name}" for name in self.encoder.no_weight_decay())}
+
+    def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
+        features, encoder = self.encoder.feature_map(images)
+        logits, decoder = self.decoder(features)
+        statistics = encoder.statistics | {f"decoder/{name}": value for name, value in decoder.statistics.items()}
+        losses = [part.auxiliary_loss for part in (encoder, decoder) if part.auxiliary_loss is not None]
+        extras = Extras(statistics, torch.stack(losses).sum(0) if losses else None)
+        return resize_bilinear(logits, *images.shape[2:]), extras

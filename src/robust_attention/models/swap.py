@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from robust_attention.attention import Attended, AttentionPlan, Context, Site, Variant
 from robust_attention.errors import UserError
-from robust_attention.models.classifier import ImageClassifier
+from robust_attention.models.base import Model
 from robust_attention.models.transfer import Transfer
 
 
@@ -57,7 +57,7 @@ class SwappedAttention(nn.Module):
         if isinstance(result, Attended):
             if result.auxiliary_loss is not None and self.training:
                 raise UserError(
-                    "A timm model cannot return this variant's auxiliary loss; use train.py init_from=timm/<name>."
+                    "A timm model cannot return this variant's auxiliary loss; use our ViT with init_from=timm/<name>."
                 )
             result = result.output
         output = self.norm(result.transpose(1, 2).flatten(2))
@@ -125,13 +125,13 @@ def swap_attention(
     Returns:
         The names of the tensors that were `kept`, `dropped` and `added`.
     """
-    host: Any = model.network if isinstance(model, ImageClassifier) else model
-    _require_known_parts(host)
-    plan, tokens = AttentionPlan(len(host.blocks), name, layers, share_qk, **options), _count_tokens(host)
+    host: Any = model.network if isinstance(model, Model) else model
+    require_swappable(host)
+    plan = AttentionPlan(len(host.blocks), name, layers, share_qk, **options)
     blocks = []
     for layer, block in enumerate(host.blocks):
         weight = block.attn.proj.weight
-        variant = plan.build(Site(block.attn.num_heads, block.attn.head_dim, tokens, layer))
+        variant = plan.build(site_in(host, layer))
         tied = (plan.share_qk or not variant.uses_queries) if layer in plan.layers else bool(share_qk)
         attention = SwappedAttention(block.attn, variant.to(weight.device, weight.dtype).train(block.training), tied)
         blocks.append(SwappedBlock(block, attention))
@@ -150,11 +150,12 @@ def swap_attention(
     )
 
 
-def _count_tokens(host: Any) -> int:
-    return host.patch_embed.num_patches + host.num_prefix_tokens
+def site_in(host: Any, layer: int) -> Site:
+    attention, tokens = host.blocks[layer].attn, host.patch_embed.num_patches + host.num_prefix_tokens
+    return Site(attention.num_heads, attention.head_dim, tokens, layer)
 
 
-def _require_known_parts(host: nn.Module) -> None:
+def require_swappable(host: nn.Module) -> None:
     """Exact classes, since a subclass may compute anything."""
     if not isinstance(host, VisionTransformer):
         raise UserError(

@@ -9,14 +9,19 @@ from timm.layers import PatchEmbed, resample_abs_pos_embed, trunc_normal_
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from robust_attention.attention import AttentionLayer, AttentionPlan, Site
+from robust_attention.attention import AttentionLayer, Site
 from robust_attention.core import limits
-from robust_attention.core.validation import require_choice, require_integer, require_multiple, require_number
-from robust_attention.models.blocks import NORM_EPS, Block, Extras, check_block_options, host_modules, run_blocks
+from robust_attention.core.validation import (
+    check_model_options,
+    require_choice,
+)
+from robust_attention.models.base import Backbone, BackboneConfig, register_backbone
+from robust_attention.models.blocks import NORM_EPS, Block, Extras, host_modules, run_blocks
+from robust_attention.models.classifier import ImageClassifier
 
 
 @dataclass(frozen=True, kw_only=True)
-class ViTConfig:
+class ViTConfig(BackboneConfig):
     """The `model.*` options; the defaults are DeiT-tiny's."""
 
     image_size: int = 224
@@ -31,12 +36,8 @@ class ViTConfig:
     init: str = "timm"
 
     def __post_init__(self) -> None:
-        require_integer("model.image_size", self.image_size)
-        require_integer("model.patch_size", self.patch_size)
-        check_block_options(self)
-        require_number("model.drop_path", self.drop_path, "[0, 1)")
+        check_model_options(vars(self))
         require_choice("model.init", self.init, ("timm", "torch"))
-        require_multiple("model.image_size", self.image_size, "model.patch_size", self.patch_size)
         fix = "lower model.image_size, or raise model.patch_size"
         limits.require_at_most("An image's number of tokens", self.grid**2, limits.TOKENS, fix)
 
@@ -47,8 +48,8 @@ class ViTConfig:
     def site(self, layer: int) -> Site:
         return Site(self.heads, self.width // self.heads, self.grid**2 + 1, layer)
 
-    def plan(self, attention: Mapping[str, Any]) -> AttentionPlan:
-        return AttentionPlan(self.depth, **attention)
+
+ViTShape = ViTConfig
 
 
 def initialise_linear_layers(model: nn.Module) -> None:
@@ -59,13 +60,15 @@ def initialise_linear_layers(model: nn.Module) -> None:
                 nn.init.zeros_(module.bias)
 
 
-class VisionTransformer(nn.Module):
+@register_backbone("vit")
+class VisionTransformer(Backbone):
     """Takes normalised images. With softmax attention it is timm's model, parameter names included."""
 
+    config_class = ViTConfig
+    model_class = ImageClassifier
+
     def __init__(self, shape: ViTConfig, num_classes: int, attention: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.shape = shape
-        self.plan = shape.plan(attention)
+        super().__init__(shape, num_classes, attention)
         self.patch_embed = PatchEmbed(shape.image_size, shape.patch_size, embed_dim=shape.width)
         self.cls_token = nn.Parameter(torch.empty(1, 1, shape.width))
         self.pos_embed = nn.Parameter(torch.empty(1, shape.site(0).tokens, shape.width))
@@ -92,6 +95,9 @@ class VisionTransformer(nn.Module):
     def no_weight_decay(self) -> set[str]:
         return {"pos_embed", "cls_token"}
 
+    def head_names(self) -> list[str]:
+        return ["head.weight", "head.bias"] if self.outputs else []
+
     def encode(self, images: Tensor) -> tuple[Tensor, Extras]:
         """The last block's tokens, the class token first."""
         return self._run(self.patch_embed(images), self.pos_embed)
@@ -111,6 +117,3 @@ class VisionTransformer(nn.Module):
     def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
         x, extras = self.encode(images)
         return self.head(self.norm(x[:, 0])), extras
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.forward_with_extras(images)[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from robust_attention.core.validation import from_options
 from robust_attention.errors import UserError
-from robust_attention.models.parents import Parent, normalisation
+from robust_attention.models.parents import Parent
 from robust_attention.models.transfer import transfer_weights
 from robust_attention.models.vit import VisionTransformer, ViTConfig
 
@@ -40,7 +40,9 @@ class RobustAttentionViT(BaseModule):
         if self._init_from is not None:
             parent = Parent.load(self._init_from)
             transfer = transfer_weights(parent.model.network, self.network)
-            levels = {name: [round(255 * x, 3) for x in values] for name, values in normalisation(parent).items()}
+            levels = {
+                name: [round(255 * x, 3) for x in values] for name, values in parent.model.normalisation().items()
+            }
             print_log(f"{self._init_from}: {transfer}. They expect RGB, with {levels}.", "current", logging.INFO)
 
     def forward(self, images: Tensor) -> tuple[Tensor]:

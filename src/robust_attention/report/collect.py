@@ -9,7 +9,7 @@ from typing import Any
 from robust_attention.core.runs import RunFolder, expand, find_runs
 from robust_attention.errors import DamagedFile, UserError, explain, some_of
 from robust_attention.hashing import digest
-from robust_attention.models.checkpoints import stored_hashes
+from robust_attention.report.old_runs import checkpoint_hashes
 from robust_attention.robustness.results import Record, ResultStore, kept_as
 from robust_attention.robustness.titles import score_title
 
@@ -25,7 +25,7 @@ class ScoredRun:
 def weights_name(record: Record) -> str:
     """Empty for the final raw weights."""
     weights = record["weights"]
-    return " ".join(filter(None, [kept_as(weights), "EMA" * (weights["kind"] == "ema")]))
+    return f"{kept_as(weights)} EMA".strip() if weights["kind"] == "ema" else kept_as(weights)
 
 
 def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
@@ -48,7 +48,7 @@ def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
             continue
         left_out += [f"{name}: {text}" for text in damaged]
         if superseded:
-            titles = sorted({score_title(record["suite"], record["protocol"]) for record in superseded})
+            titles = sorted({score_title(record) for record in superseded})
             left_out.append(f"{name}: scores of superseded weights ({some_of(titles, 6)}); evaluate it again.")
         if records:
             runs.append(ScoredRun(name, folder.path.resolve(), results, records))
@@ -100,7 +100,7 @@ def _split_by_weights(
         hashes[name] = weights["hash"]
         if file.is_file():
             try:
-                hashes[name] = stored_hashes(file).get(weights["kind"])
+                hashes[name] = checkpoint_hashes(file).get(weights["kind"])
             except DamagedFile as error:
                 damaged.append(str(error))
     current = [one for one in records if one["weights"]["hash"] == hashes[weights_name(one)]]

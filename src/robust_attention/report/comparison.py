@@ -8,15 +8,14 @@ from pathlib import Path
 from statistics import fmean, variance
 from typing import Any, NamedTuple
 
-from scipy.stats import t as student
+from scipy.special import stdtrit  # the quantiles of Student's t; scipy.stats takes a second to import
 
 from robust_attention.core.settings import flatten, settings_hash, spell
 from robust_attention.errors import UserError
 from robust_attention.report.collect import ScoredRun, weights_name
 from robust_attention.report.labels import column_titles, row_labels
-from robust_attention.robustness.attacks.comparison import WARNING_PREFIX
-from robust_attention.robustness.results import Record, protocol_hash
-from robust_attention.robustness.titles import LOWER_IS_BETTER
+from robust_attention.robustness.metrics import Metric, metric_of
+from robust_attention.robustness.results import HIDDEN_GRADIENTS, Record, protocol_hash
 
 
 class Estimate(NamedTuple):
@@ -30,7 +29,7 @@ class Estimate(NamedTuple):
 
 def mean_of(values: Sequence[float]) -> Estimate:
     count = len(values)
-    margin = float(student.ppf(0.975, count - 1)) * sqrt(variance(values) / count) if count > 1 else None
+    margin = float(stdtrit(count - 1, 0.975)) * sqrt(variance(values) / count) if count > 1 else None
     return Estimate(fmean(values), margin)
 
 
@@ -44,7 +43,7 @@ def difference_of(values: Sequence[float], baseline: Sequence[float]) -> Estimat
     if total == 0:  # Seeds that tie on a small set do not show that there is no spread.
         return Estimate(difference, None)
     freedom = total**2 / sum(part**2 / degrees for part, degrees in parts)
-    return Estimate(difference, float(student.ppf(0.975, freedom)) * sqrt(total))
+    return Estimate(difference, float(stdtrit(freedom, 0.975)) * sqrt(total))
 
 
 ScoreKey = tuple[str, str]  # a suite, and the hash of its protocol
@@ -76,7 +75,7 @@ class Score:
     key: ScoreKey
     title: str
     example: Record
-    metrics: list[str]
+    metrics: dict[str, Metric]
 
 
 @dataclass(frozen=True)
@@ -132,12 +131,13 @@ class Comparison:
     def _wins(self, row: Row, score: Score, metric: str) -> bool:
         """Its interval against every other row excludes zero. Weights picked on these images do not compete."""
         field = [other for other in self.rows if _values(other, score, metric) and not _chosen_here(other, score)]
-        flattered = any(text.startswith(WARNING_PREFIX) for one in row.records(score.key) for text in one["warnings"])
-        if row not in field or len(field) < 2 or flattered:
+        flattered = any(text.startswith(HIDDEN_GRADIENTS) for one in row.records(score.key) for text in one["warnings"])
+        lower_is_better = score.metrics[metric].lower_is_better
+        if row not in field or len(field) < 2 or flattered or lower_is_better is None:
             return False
         own = _values(row, score, metric)
         leads = (difference_of(own, _values(other, score, metric)) for other in field if other is not row)
-        return all(lead.excludes_zero and (lead.value < 0) == (metric in LOWER_IS_BETTER) for lead in leads)
+        return all(lead.excludes_zero and (lead.value < 0) == lower_is_better for lead in leads)
 
     def _group(self, runs: Sequence[ScoredRun]) -> list[Row]:
         rows: dict[tuple[str, str], Row] = {}
@@ -156,7 +156,8 @@ class Comparison:
                 if run not in row.runs:
                     row.runs.append(run)
         self.left_out = list(dict.fromkeys(self.left_out))
-        for row, label in zip(rows.values(), row_labels([row.settings for row in rows.values()]), strict=True):
+        results = [row.runs[0].results for row in rows.values()]
+        for row, label in zip(rows.values(), row_labels(results), strict=True):
             row.label = f"{label} ({row.weights} weights)" if row.weights else label
         return sorted(rows.values(), key=lambda row: (_variant(row) not in _USUAL_BASELINES, row.label))
 
@@ -166,13 +167,13 @@ class Comparison:
             for key in row.scores:
                 found[key] += row.records(key)
         keys = sorted((key for key in found if not self._outgrown(key, found)), key=lambda key: _order(found[key][0]))
-        titles = column_titles([(key[0], found[key][0]["protocol"]) for key in keys])
+        titles = column_titles([found[key][0] for key in keys])
         return [
             Score(
                 key,
                 title,
                 found[key][0],
-                list(dict.fromkeys(m for one in found[key] for m in one["metrics"])),
+                {name: metric_of(record, name) for record in found[key] for name in record["metrics"]},
             )
             for key, title in zip(keys, titles, strict=True)
         ]

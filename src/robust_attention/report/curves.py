@@ -9,7 +9,6 @@ from robust_attention.hashing import digest
 from robust_attention.report.comparison import Comparison, Row, Score
 from robust_attention.report.labels import column_titles
 from robust_attention.robustness.results import Record
-from robust_attention.robustness.titles import METRIC_NAMES
 
 _CORRUPTION_SUITES = ("corruptions", "imagenet_c")
 
@@ -36,20 +35,20 @@ class HeatMap:
         return list(dict.fromkeys(name for values in self.values.values() for name in values))
 
 
-def _metric(record: Record) -> str:
-    return "miou" if "miou" in record["metrics"] else "top1"
+def _metric_title(score: Score) -> str:
+    return score.metrics[score.example["main_metric"]].title
 
 
 def _label(score: Score) -> str:
-    return f"{METRIC_NAMES[_metric(score.example)]} (%)"
+    return f"{_metric_title(score)} (%)"
 
 
 def _grid(record: Record) -> Iterator[tuple[str, float, float]]:
-    """The kind, level and top-1 or mIoU of each cell named `<kind>/<level>`."""
+    """The kind, level and main metric of each cell named `<kind>/<level>`."""
     for name, cell in record["cells"].items():
         if not cell.get("reference"):
             kind, _, level = name.partition("/")
-            yield kind, float(level), cell[_metric(record)]
+            yield kind, float(level), cell[record["main_metric"]]
 
 
 def _by_level(comparison: Comparison, score: Score, plot: Curves, only: str | None = None) -> Curves:
@@ -60,7 +59,7 @@ def _by_level(comparison: Comparison, score: Score, plot: Curves, only: str | No
                 if only in (None, kind):
                     levels[level].append(value)
             if "clean" in record["cells"]:
-                levels.setdefault(0, [record["cells"]["clean"][_metric(record)]])
+                levels.setdefault(0, [record["cells"]["clean"][record["main_metric"]]])
             for level, values in levels.items():
                 plot.points[row][level].append(fmean(values))
     return plot
@@ -84,7 +83,7 @@ def budget_curves(comparison: Comparison) -> Iterator[Curves]:
             rest = {key: value for key, value in protocol.items() if key not in ("eps", "radius", "threat")}
             family = digest([score.key[0], rest])
             families[family].append(score)
-            shared[family] = score.key[0], rest
+            shared[family] = score.example | {"protocol": rest}
     for scores, title in zip(families.values(), column_titles(list(shared.values()), False), strict=True):
         norm = scores[0].example["protocol"]["threat"]["norm"]
         label, unit = ("L∞ budget (× 1/255)", 255) if norm == "Linf" else (f"{norm} radius", 1)
@@ -94,9 +93,9 @@ def budget_curves(comparison: Comparison) -> Iterator[Curves]:
             for score in scores:
                 for seed, record in row.scores.get(score.key, {}).items():
                     plot.points[row][unit * record["protocol"]["threat"]["budget"]].append(
-                        record["metrics"][_metric(record)]
+                        record["metrics"][record["main_metric"]]
                     )
-                    clean[seed] = record["cells"]["clean"][_metric(record)]
+                    clean[seed] = record["cells"]["clean"][record["main_metric"]]
             if clean:
                 plot.points[row][0] = list(clean.values())
         yield plot
@@ -120,9 +119,7 @@ def training_curves(comparison: Comparison) -> Iterator[Curves]:
 def heat_maps(comparison: Comparison) -> Iterator[HeatMap]:
     for score in comparison.scores:
         if score.key[0] in _CORRUPTION_SUITES:
-            title = (
-                f"{score.title}: {METRIC_NAMES[_metric(score.example)]} for each corruption, over severities and seeds"
-            )
+            title = f"{score.title}: {_metric_title(score)} for each corruption, over severities and seeds"
             yield HeatMap(title, _means(comparison, score, lambda one: ((kind, x) for kind, _, x in _grid(one))))
 
 

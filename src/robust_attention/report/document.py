@@ -13,19 +13,7 @@ from robust_attention.errors import UserError
 from robust_attention.report.collect import collect
 from robust_attention.report.comparison import Comparison, Entry, Estimate, Row, Score, mean_of
 from robust_attention.robustness.results import Record
-from robust_attention.robustness.titles import LOWER_IS_BETTER, METRIC_NAMES
 
-HEADLINE_METRICS = (
-    "top1",
-    "mce",
-    "relative_mce",
-    "aupr",
-    "auroc",
-    "perplexity",
-    "validation_perplexity",
-    "miou",
-    "pixel_accuracy",
-)
 ABSENT = "–"
 
 _LAYER_STATISTIC = re.compile(r"train/(?:decoder/)?layer\d+/(.+)")
@@ -46,7 +34,7 @@ class Table(NamedTuple):
 class Report:
     comparisons: list[Comparison]
     left_out: list[str]
-    metrics: Sequence[str]
+    metrics: Sequence[str] | None  # None: the headline ones
 
     @classmethod
     def of(cls, patterns: Sequence[str], baseline: str | None = None, metrics: Sequence[str] | None = None) -> Self:
@@ -59,13 +47,21 @@ class Report:
             labels = "; ".join(row.label for one in comparisons for row in one.rows)
             raise UserError(f"No row fits the baseline '{baseline}'; the rows are {labels}.")
         known = sorted({metric for one in comparisons for score in one.scores for metric in score.metrics})
-        for metric in set(metrics or ()) - set(known):
-            raise UserError(f"No score has the metric '{metric}'; choose from {', '.join(known)}.")
+        if unknown := [name for name in metrics or () if name not in known]:
+            raise UserError(f"No score has the metric '{unknown[0]}'; choose from {', '.join(known)}.")
         left_out += [text for one in comparisons for text in one.left_out]
-        return cls(comparisons, left_out, metrics or HEADLINE_METRICS)
+        return cls(comparisons, left_out, metrics or None)
 
     def columns(self, comparison: Comparison) -> list[tuple[Score, str]]:
-        return [(score, metric) for score in comparison.scores for metric in score.metrics if metric in self.metrics]
+        columns = []
+        for score in comparison.scores:
+            if self.metrics is None:
+                names = [name for name, metric in score.metrics.items() if metric.headline]
+                names = names or [score.example["main_metric"]]
+            else:
+                names = [name for name in score.metrics if name in self.metrics]
+            columns += [(score, name) for name in names]
+        return columns
 
     def tables(self, comparison: Comparison) -> Iterator[Table]:
         columns, task = self.columns(comparison), comparison.task
@@ -106,8 +102,10 @@ class Report:
             for column in self.columns(one)
             if (entry := one.entry(row, *column))
         ]
+        shown = [(name, score.metrics[name]) for one in self.comparisons for score, name in self.columns(one)]
+        undeclared = ", ".join(dict.fromkeys(name for name, metric in shown if metric.lower_is_better is None))
         legend = {
-            "Scores other than perplexity are in percent. Intervals are Student's over seeds, "
+            "Built-in scores other than perplexity are in percent. Intervals are Student's over seeds, "
             "and Welch's for differences; they are not widened for the number of columns.": True,
             "* marks a winner: its 95% interval against every other row excludes zero.": any(e.winner for e in found),
             "No column has a winner: no row's 95% interval against every other excludes zero.": not any(
@@ -117,14 +115,16 @@ class Report:
             "† These weights were chosen on the scored split, which flatters them; they cannot win.": any(
                 entry.chosen_on_scored_split for entry in found
             ),
+            f"{undeclared} has no winner, since its direction is unknown; declare it with register_metric.": undeclared,
             "! This score has a warning.": any(entry.warned for entry in found),
         }
         return [text for text, applies in legend.items() if applies]
 
 
 def column_title(score: Score, metric: str) -> str:
-    name = METRIC_NAMES.get(metric, metric) + " ↓" * (metric in LOWER_IS_BETTER)
-    return f"{score.title}{', partial' * score.example['partial']}: {name}"
+    partial = ", partial" if score.example["partial"] else ""
+    arrow = " ↓" if score.metrics[metric].lower_is_better else ""
+    return f"{score.title}{partial}: {score.metrics[metric].title}{arrow}"
 
 
 def mean_text(row: Row, entry: Entry | None) -> Text:

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from robust_attention.attention.plan import AttentionPlan, EncoderDecoderPlan
 from robust_attention.core.settings import flatten, settings_hash, spell
-from robust_attention.errors import UserError
+from robust_attention.report.old_runs import changed_attention
 from robust_attention.robustness.titles import score_title
 
 # Hashes, which tell a reader nothing: shown only where nothing else differs.
@@ -18,7 +17,9 @@ def differing_keys(entries: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if len({spell(entry.get(key)) for entry in entries}) > 1]
 
 
-def row_labels(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
+def row_labels(all_results: Sequence[Mapping[str, Any]]) -> list[str]:
+    """`all_results` has the `results.json` of one run of each row."""
+    all_settings = [results["settings"] for results in all_results]
     trained = [flatten(settings) for settings in all_settings if "pretrained" not in settings]
     shown = [key for key in differing_keys(trained) if not key.startswith("attention.")]
     plain = [key for key in shown if key not in _OPAQUE]
@@ -29,22 +30,22 @@ def row_labels(all_settings: Sequence[Mapping[str, Any]]) -> list[str]:
     # Each variant usually has a parent of its own, which is no difference worth a hash in every label.
     experiments = {settings_hash(settings) for settings in all_settings}
     for hidden in (("init_from.run", "init_from.attention"), ("init_from.run",)):
-        labels = _labels(all_settings, [key for key in shown if key not in hidden])
+        labels = _labels(all_results, [key for key in shown if key not in hidden])
         if len(set(labels)) == len(experiments):
             return labels
-    return _labels(all_settings, shown)
+    return _labels(all_results, shown)
 
 
-def _labels(all_settings: Sequence[Mapping[str, Any]], shown: list[str]) -> list[str]:
-    labels = []
-    for settings in all_settings:
+def _labels(all_results: Sequence[Mapping[str, Any]], shown: list[str]) -> list[str]:
+    labels, all_settings = [], [results["settings"] for results in all_results]
+    for results, settings in zip(all_results, all_settings, strict=True):
         if "pretrained" in settings:
             labels.append(settings["pretrained"])
             continue
         flat, name = flatten(settings), settings["attention"]["name"]
         # One variant's defaults are not a difference from another's.
         siblings = [other["attention"] for other in all_settings if other.get("attention", {}).get("name") == name]
-        options = dict.fromkeys([*_changed_options(settings), *differing_keys(siblings)])
+        options = dict.fromkeys([*changed_attention(results), *differing_keys(siblings)])
         words = [f"{key}={spell(settings['attention'].get(key))}" for key in options]
         words += [f"{key}={spell(flat.get(key))}" for key in shown if key in flat or not key.startswith("init_from.")]
         if "init_from" not in settings and any("init_from" in other for other in all_settings):
@@ -53,20 +54,10 @@ def _labels(all_settings: Sequence[Mapping[str, Any]], shown: list[str]) -> list
     return labels
 
 
-def _changed_options(settings: Mapping[str, Any]) -> list[str]:
-    attention = dict(settings["attention"])
-    try:
-        depths = [settings["model"][key] for key in ("depth", "decoder_depth") if key in settings["model"]]
-        plan: Any = AttentionPlan if len(depths) == 1 else EncoderDecoderPlan
-        return list(plan(*depths, **attention).changed_settings())
-    except UserError:  # The variant is not installed here, so its defaults are unknown.
-        return [key for key in attention if key != "name"]
-
-
-def column_titles(protocols: Sequence[tuple[str, dict[str, Any]]], with_budget: bool = True) -> list[str]:
-    """A distinct title for each (suite, protocol)."""
-    titles = [score_title(suite, protocol, with_budget) for suite, protocol in protocols]
-    flat = [flatten(protocol) for _, protocol in protocols]
+def column_titles(scores: Sequence[Mapping[str, Any]], with_budget: bool = True) -> list[str]:
+    """A distinct title for each record."""
+    titles = [score_title(score, with_budget) for score in scores]
+    flat = [flatten(score["protocol"]) for score in scores]
     for opaque in (False, True):
         namesakes = defaultdict(list)
         for index, title in enumerate(titles):

@@ -8,19 +8,22 @@ from robust_attention.core.settings import flatten, spell
 from robust_attention.report.document import Table, Text, protocol_note
 from robust_attention.report.labels import column_titles
 from robust_attention.report.plain_formats import markdown_list, markdown_table, markdown_text
-from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.metrics import metric_of
 from robust_attention.robustness.results import Record
-from robust_attention.robustness.titles import METRIC_NAMES
 
 
-def model_card(loaded: LoadedCheckpoint, records: Sequence[Record], plugin: dict[str, str] | None) -> str:
+def model_card(
+    run: dict[str, Any],
+    weights: dict[str, Any],
+    parameters: int,
+    records: Sequence[Record],
+    plugin: dict[str, str] | None,
+) -> str:
     """`records` are those of exactly these weights."""
-    run, weights = loaded.run, loaded.weights
     step = f" at step {weights['step']:,} of {weights['total_steps']:,}" if "step" in weights else ""
     chosen = f", chosen by {weights['chosen_by']}" if weights["chosen_by"] else ""
     seed = "" if run["seed"] is None else f" of seed {run['seed']}"
     needs = ', plugins="path/to/plugin.py"' * bool(plugin)
-    parameters = sum(weight.numel() for weight in loaded.model.parameters())
     about = f"{parameters:,} parameters. These are the {weights['kind']} weights{seed}{step}{chosen}."
     if plugin:
         about += f" They need the plug-in {plugin['file']}, which is code and is not included; pass it as plugins=."
@@ -52,18 +55,18 @@ def _results(records: Sequence[Record]) -> list[str]:
             "## Measured results",
             "None: these weights have not been scored. Run `eval` on them, and export again.",
         ]
-    titles = column_titles([(record["suite"], record["protocol"]) for record in records])
+    titles = column_titles(records)
     rows: list[list[Any]] = [
         [
             title + ", partial" * record["partial"],
-            METRIC_NAMES.get(name, name),
+            metric_of(record, name).title,
             f"{value:.2f}",
             f"{record['samples']:,}",
         ]
         for title, record in zip(titles, records, strict=True)
         for name, value in record["metrics"].items()
     ]
-    notes = ["These are of one seed, so they have no interval. Scores other than perplexity are in percent."]
+    notes = ["These are of one seed, so they have no interval. Built-in scores other than perplexity are in percent."]
     for title, record in zip(titles, records, strict=True):
         notes += [protocol_note(title, record), *(f"Warning, {title}: {text}" for text in record["warnings"])]
         notes += [f"{title}: the weights were chosen on this split, which flatters them."] * record["weights"][

@@ -1,13 +1,19 @@
 """The weights that an evaluation scores, with what is known of how they were made."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
+from robust_attention.attention import variant_class
+from robust_attention.core.code_hash import code_hash
+from robust_attention.core.plugins import has_changed, plugin_of
 from robust_attention.core.runs import RunFolder
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
-from robust_attention.models import Model, load_model
+from robust_attention.models import Backbone, Model, load_model
 from robust_attention.models.checkpoints import (
     checkpoint_file,
     model_from_checkpoint,
@@ -15,8 +21,7 @@ from robust_attention.models.checkpoints import (
     read_checkpoint,
     weights_hash,
 )
-from robust_attention.models.exports import WEIGHTS_NAME
-from robust_attention.models.kinds import Network
+from robust_attention.models.exports import WEIGHTS_NAME, state_hash
 from robust_attention.models.pretrained import pretrained_name
 
 
@@ -28,6 +33,7 @@ class LoadedCheckpoint:
     run: dict[str, Any]  # the head of `results.json`
     config: dict[str, Any]  # of the training run; empty for a timm model
     backend: str = "auto"
+    reuses_scores: bool = True
 
     @classmethod
     def load(cls, checkpoint: str, weights: str = "raw", backend: str = "auto", *, in_sweep: bool = False) -> Self:
@@ -38,7 +44,12 @@ class LoadedCheckpoint:
             model = load_model(checkpoint, weights=weights)
             state = weights_hash(model.network)
             name = pretrained_name(checkpoint, state)
-            run = {"task": "imagenet", "attention": None, "seed": None, "settings": {"pretrained": name}}
+            run: dict[str, Any] = {
+                "task": "imagenet",
+                "attention": None,
+                "seed": None,
+                "settings": {"pretrained": name},
+            }
             which = {"hash": state, "kind": weights, "checkpoint": name}
             return cls(model, None, which, run, {})
 
@@ -55,14 +66,12 @@ class LoadedCheckpoint:
             **({key: progress[key] for key in ("step", "total_steps")} if progress else {}),
             "chosen_by": content["chosen_by"],
         }
-        # Scores that were made with other code are not reused.
-        if isinstance(model.network, Network) and (source := model.network.plan.plugin_source()):
-            helpers = model.network.plan.plugin_helpers()
-            if source != made["settings"].get("plugin_source") or made.get("plugin_helpers", helpers) != helpers:
-                which["edited_plugin"] = digest([source, helpers], 10) if helpers else source
+        if edit := _edit_of(model.network, made):
+            which["edited_plugin"] = edit
         run = {
             "task": made["settings"]["task"],
             "attention": made["settings"]["attention"],
+            "changed_attention": list(model.network.plan.changed_settings()),
             "seed": made["seed"],
             "settings": made["settings"],
             **({"training": {**progress, "environment": made["environment"]}} if progress else {}),
@@ -70,18 +79,51 @@ class LoadedCheckpoint:
         }
         return cls(model, file, which, run, made["config"], backend)
 
+    @classmethod
+    def of_module(cls, model: Model, task: str, name: str | None = None) -> Self:
+        """A model in memory, which must be in eval mode.
+
+        It goes by its weights, its code and its output on one random input, which together name its folder. Since a
+        module may depend on anything, each evaluation still scores it anew.
+        """
+        network = model.network
+        parts = [weights_hash(network), sorted(map(code_hash, {type(part) for part in network.modules()}))]
+        fingerprint = digest([*parts, _probe(model), model.stored()], 16)
+        title = re.sub(r"[^\w.-]+", "_", name or type(network).__name__).strip(".")
+        label = f"{title}@{fingerprint[:8]}"
+        run = {"task": task, "attention": None, "seed": None, "settings": {"pretrained": label}}
+        return cls(model, None, {"hash": fingerprint, "kind": "raw", "checkpoint": label}, run, {}, reuses_scores=False)
+
     @property
     def plugin_helpers(self) -> dict[str, str]:
-        network = self.model.network
-        return network.plan.plugin_helpers() if isinstance(network, Network) else {}
+        return self.model.backbone.plugin_helpers() if self.model.backbone else {}
 
     def own_folder(self, runs_root: Path) -> RunFolder:
         """Where its scores go unless the user says otherwise."""
         if self.file is None:
-            return RunFolder(runs_root / "imagenet" / self.weights["checkpoint"].replace("/", "-"))
+            return RunFolder(runs_root / self.run["task"] / self.weights["checkpoint"].replace("/", "-"))
         file = self.file.absolute()
         if file.name == WEIGHTS_NAME:
             return RunFolder(self.file.parent)
         if file.parent.name == "checkpoints":
             return RunFolder(self.file.parent.parent if len(self.file.parts) > 2 else file.parent.parent)
         return RunFolder(self.file.with_name(f"{file.stem}-scores"))
+
+
+def _edit_of(network: Backbone, run: dict[str, Any]) -> str | None:
+    """A hash of the plug-ins' code if that has changed since the run, so that its scores are kept apart."""
+    definitions = {"plugin_source": variant_class(network.plan.name), "backbone_source": type(network)}
+    plugins = {key: plugin for key, one in definitions.items() if (plugin := plugin_of(one))}
+    if not any(has_changed(definitions[key], run["settings"].get(key), run.get("plugin_helpers")) for key in plugins):
+        return None
+    source, helpers = "+".join(plugin["source"] for plugin in plugins.values()), network.plugin_helpers()
+    return digest([source, helpers], 10) if helpers else source
+
+
+@torch.no_grad()
+def _probe(model: Model) -> str:
+    """A hash of the model's output on one fixed input."""
+    device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+        torch.manual_seed(0)
+        return state_hash({"output": model.probe(device)})

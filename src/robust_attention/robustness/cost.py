@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from robust_attention.models import LanguageModel, Model
+from robust_attention.models import Model
 from robust_attention.ops.backends import recording_calls
 
 
@@ -27,16 +27,6 @@ _FORMULAS = {
 
 
 @torch.no_grad()
-def run_on_blank_sample(model: Model, device: torch.device) -> None:
-    """A forward pass on one black image, or on one whole context of the most frequent word."""
-    if isinstance(model, LanguageModel):
-        tokens = torch.zeros(1, model.network.shape.context, dtype=torch.int64, device=device)
-        model.network.losses(tokens, tokens)
-    else:
-        size = model.preprocessing.image_size
-        model(torch.zeros(1, 3, size, size, device=device))
-
-
 def model_cost(model: Model, device: torch.device) -> dict[str, int]:
     """`macs` counts the multiply-adds of matrix products and convolutions.
 
@@ -44,5 +34,5 @@ def model_cost(model: Model, device: torch.device) -> dict[str, int]:
     """
     # Recording keeps the calls off the fused kernels, which may not have been checked in this type.
     with recording_calls(), FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter:
-        run_on_blank_sample(model, device)
+        model.run_example(device)
     return {"parameters": sum(weight.numel() for weight in model.parameters()), "macs": counter.get_total_flops() // 2}

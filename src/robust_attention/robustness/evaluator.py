@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from scipy.stats import binom
@@ -17,6 +17,7 @@ from robust_attention.robustness.attacks.comparison import peers_of, with_warnin
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.cost import model_cost
 from robust_attention.robustness.kernel_choice import choose_kernels
+from robust_attention.robustness.metrics import declarations
 from robust_attention.robustness.results import Record, ResultStore, protocol_hash
 from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.robustness.titles import score_title
@@ -61,11 +62,16 @@ class Evaluator:
         """A cell's `outcome`, and the `environment` in which it was scored."""
 
         key, saved = self._ranks.broadcast(lambda: (self._stored.key(trial, cell), self._stored.find(trial, cell)))
+        if not self._loaded.reuses_scores and key not in self._seen:
+            saved = None
         self.cells_reused += saved is not None and key not in self._seen
         self._seen.add(key)
         if saved is not None:
             return saved
-        title = score_title(trial.suite, trial.protocol) + f": {cell.name}" * (len(trial.cells) > 1)
+        main = cell.outcome_type.main_metric
+        title = score_title({"suite": trial.suite, "protocol": trial.protocol, "main_metric": main})
+        if len(trial.cells) > 1:
+            title += f": {cell.name}"
         outcome = self._score(cell, title)
         scored_in = self._environment | {"attention": self.backends, "time": now()}
         fresh: dict[str, Any] = {"outcome": outcome.stored(), "environment": scored_in}
@@ -100,9 +106,15 @@ class Evaluator:
             protocol["edited_variant"] = self._edited_variant
         weights = self._loaded.weights
         warnings = [text for outcome in outcomes.values() for text in outcome.warnings()]
-        return {
+        metrics = trial.metrics(outcomes)
+        if not metrics:
+            raise UserError(f"The suite {trial.suite} gives no metric; return one or more from its outcome's metrics.")
+        main, declared = trial.cells[0].outcome_type.main_metric, declarations(list(metrics))
+        record = {
             "suite": trial.suite,
-            "metrics": trial.metrics(outcomes),
+            "metrics": metrics,
+            "main_metric": main if main in metrics else next(iter(metrics)),
+            **({"declared_metrics": declared} if declared else {}),
             "samples": sum(outcome.samples for outcome in counted.values()),
             "protocol": protocol,
             "partial": bool(trial.missing),
@@ -122,6 +134,7 @@ class Evaluator:
             "requested": now(),
             "environment": max((finished[name]["environment"] for name in counted), key=lambda one: one["time"]),
         }
+        return cast(Record, record)
 
     def _save(self, record: Record) -> None:
         with self._store.updating(self._head):

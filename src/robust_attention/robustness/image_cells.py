@@ -108,6 +108,8 @@ class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
 class ImageOutcome(Outcome):
     """`data` covers the images and their classes, in any order."""
 
+    main_metric = "top1"
+
     correct: str  # "1" or "0" for each image scored
     indices: list[int] | None  # those images' places among all; None if all were scored
     population: str  # the fingerprint of all

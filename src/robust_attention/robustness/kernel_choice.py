@@ -14,7 +14,6 @@ from robust_attention.models import Model
 from robust_attention.ops import backends, schedules
 from robust_attention.ops.calls import Case, KernelCall
 from robust_attention.ops.kernel_cache import check_kernel, read_timings
-from robust_attention.robustness.cost import run_on_blank_sample
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +65,12 @@ def _kernel_calls(model: Model, device: torch.device, dtype: torch.dtype, traini
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"),
         torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
+        torch.no_grad(),
         backends.recording_calls() as calls,
     ):
-        run_on_blank_sample(twin.eval(), device)
+        twin.eval().run_example(device)
         if training:
-            run_on_blank_sample(twin.train(), device)
+            twin.train().run_example(device)
     return calls
 
 

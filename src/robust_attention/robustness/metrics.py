@@ -1,10 +1,73 @@
-"""Corruption errors (Hendrycks and Dietterich, arXiv:1903.12261) and outlier detection. All in percent."""
+"""Each metric's title and direction, and the formulas of those that need more than a count.
+
+To add a metric, return it from an outcome's or a trial's `metrics`, and declare it with `register_metric`.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
+from robust_attention.core.validation import require_flag
+from robust_attention.errors import UserError
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    lower_is_better: bool | None  # None if nobody has declared it; it then has no winner
+    headline: bool = True  # whether `report` tabulates it without `--metrics`
+    usual_split: str = "validation"  # a score's title names any other
+    shown_with: Sequence[str] = ()  # the keys of its protocol without which it cannot be compared
+
+
+_BUILT_IN = {
+    "top1": Metric("top-1", False),
+    "top5": Metric("top-5", False, headline=False),
+    "mce": Metric("mCE", True),
+    "relative_mce": Metric("relative mCE", True),
+    "aupr": Metric("AUPR", False),
+    "auroc": Metric("AUROC", False),
+    "fpr95": Metric("FPR at 95%", True, headline=False),
+    "miou": Metric("mIoU", False),
+    "mean_accuracy": Metric("mean accuracy", False, headline=False),
+    "pixel_accuracy": Metric("pixel accuracy", False),
+    "perplexity": Metric("perplexity", True, usual_split="test", shown_with=("context", "stride", "vocabulary_size")),
+    "validation_perplexity": Metric("validation perplexity", True),
+    "clean_perplexity": Metric("clean perplexity", True, headline=False),
+}
+_registered: dict[str, Metric] = {}
+
+
+def register_metric(name: str, *, title: str | None = None, lower_is_better: bool, headline: bool = True) -> None:
+    """Declares a metric of a plug-in's suite. Its records keep the declaration, so `report` needs no plug-in.
+
+    Args:
+        name: its key in an outcome's `metrics`.
+        title: for tables and plots; by default the name.
+        lower_is_better: decides which row wins.
+        headline: whether `report` tabulates it without `--metrics`.
+    """
+    require_flag(f"lower_is_better of the metric '{name}'", lower_is_better)
+    if name in _BUILT_IN and _BUILT_IN[name].lower_is_better != lower_is_better:
+        raise UserError(f"The built-in metric '{name}' has the opposite direction; rename yours.")
+    _registered[name] = Metric(str(title or name), lower_is_better, require_flag("headline", headline))
+
+
+def declarations(names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """What a record stores of those metrics that plug-ins have declared."""
+    return {name: asdict(_registered[name]) for name in names if name in _registered and name not in _BUILT_IN}
+
+
+def metric_of(record: Mapping[str, Any], name: str) -> Metric:
+    if declared := record.get("declared_metrics", {}).get(name):
+        return Metric(declared["title"], declared["lower_is_better"], declared["headline"])
+    return _BUILT_IN.get(name) or Metric(name, None, headline=False)
+
+
+# Corruption errors are those of Hendrycks and Dietterich, arXiv:1903.12261, in percent.
 # AlexNet's top-1 errors, averaged over the five severities, as quoted in google-research/augmix.
 ALEXNET_ERRORS = {
     "gaussian_noise": 88.6428,

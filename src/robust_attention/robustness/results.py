@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 from filelock import FileLock
 from PIL import Image
@@ -21,10 +21,32 @@ from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
 
-Record = dict[str, Any]
+HIDDEN_GRADIENTS = "Gradients may be hidden: "  # starts such a warning in a record
 
 
-def protocol_hash(record: Record) -> str:
+class Record(TypedDict):
+    """One score: some weights on one suite, under one protocol. A trial may add fields of its own."""
+
+    suite: str
+    metrics: dict[str, float]
+    main_metric: str
+    declared_metrics: NotRequired[dict[str, dict[str, Any]]]  # the title and direction of a plug-in's metrics
+    samples: int
+    protocol: dict[str, Any]
+    partial: bool
+    missing: list[str]
+    notes: list[str]
+    warnings: list[str]
+    class_guess: NotRequired[str]
+    weights: dict[str, Any]
+    cells: dict[str, dict[str, Any]]
+    class_iou: NotRequired[dict[str, float | None]]
+    per_sample: dict[str, dict[str, Any]]
+    requested: str
+    environment: dict[str, Any]
+
+
+def protocol_hash(record: Mapping[str, Any]) -> str:
     return digest(canonical(record["protocol"]), 8)
 
 
@@ -83,24 +105,24 @@ class ResultStore:
         record = read_versioned(file, schemas.record_schema)
         if not record["metrics"] or not record["cells"] or protocol_hash(record) not in file.name:
             raise DamagedFile(f"{file} is incomplete, or was edited or renamed; restore or delete it.")
-        return record
+        return cast(Record, record | {"main_metric": schemas.main_metric(record)})
 
     def write_record(self, record: Record) -> None:
-        write_versioned(self.folder.path / self._record_name(record), record)
+        write_versioned(self.folder.path / self.record_name(record), dict(record))
 
     def add_record(self, record: Record) -> None:
         """The same score asked for again becomes the latest, and loses no metric that it had."""
-        file = self.folder.path / self._record_name(record)
+        file = self.folder.path / self.record_name(record)
         earlier = unless_damaged(partial(self._read_record, file)) if file.is_file() else None
         if earlier is not None and earlier["metrics"].keys() > record["metrics"].keys():
             record = earlier | {"requested": record["requested"]}
         self.write_record(record)
 
     @staticmethod
-    def _record_name(record: Record) -> str:
+    def record_name(record: Record) -> str:
         weights = record["weights"]
         # best.ckpt or a snapshot may hold the final weights, and is still a score of its own.
-        chosen = kept_as(weights) and f"-{kept_as(weights)}"
+        chosen = f"-{kept_as(weights)}" if kept_as(weights) else ""
         return f"records/{record['suite']}-{weights['hash']}{chosen}-{protocol_hash(record)}.json"
 
     @contextmanager
@@ -118,6 +140,6 @@ class ResultStore:
             suites = {record["suite"]: self._summary(record) for record in self.records()}
             write_versioned(self.folder.results_file, {**head, "suites": suites})
 
-    def _summary(self, record: Record) -> Record:
+    def _summary(self, record: Record) -> dict[str, Any]:
         kept = {key: value for key, value in record.items() if key not in ("format_version", "suite", "per_sample")}
-        return kept | {"record": self._record_name(record)}
+        return kept | {"record": self.record_name(record)}

@@ -81,6 +81,8 @@ class WindowedModel(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class SegmentationOutcome(Outcome):
+    main_metric = "miou"
+
     counts: dict[str, list[int]]  # a `ClassCounts`
     correct_pixels: list[int]  # for each image scored
     indices: list[int] | None  # those images' places among all; None if all were scored

@@ -35,6 +35,14 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class DataSubject:
+    """For a plug-in's task: the model, and the task's `data_config`."""
+
+    model: Any
+    data: Any
+
+
+@dataclass(frozen=True)
 class Subject:
     model: ImageClassifier
     data: ImageData

@@ -23,7 +23,7 @@ class EvalContext:
     dtype: torch.dtype = torch.float32
     tf32: bool = False
 
-    def own_batches(self, samples: Dataset[Any], indices: Sequence[int], title: str) -> Iterable[Any]:
+    def own_batches(self, samples: Dataset[Any], indices: Sequence[Any], title: str) -> Iterable[Any]:
         """This rank's share of those samples. None is repeated to even out the ranks."""
         own = indices[self.ranks.index :: self.ranks.count]
         loader = make_loader(samples, own, self.batch_size, self.workers, self.ranks.device)
@@ -33,6 +33,8 @@ class EvalContext:
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     """What a cell found, in fields that JSON can hold."""
+
+    main_metric: ClassVar[str | None] = None  # the one that plots and attacks are about; by default the first
 
     data: str  # a hash of what was scored
     non_finite: int
@@ -56,9 +58,9 @@ class Outcome:
         return {}
 
     def warnings(self) -> list[str]:
-        return [f"The logits of {self.non_finite:,} samples were not finite; they count as wrong."] * (
-            self.non_finite > 0
-        )
+        if not self.non_finite:
+            return []
+        return [f"The logits of {self.non_finite:,} samples were not finite; they count as wrong."]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,144 +1,172 @@
-"""What each kind of task makes of a config: its recipe, and the data that its checkpoints are scored on."""
+"""What a task has, and tasks by name."""
 
-from collections.abc import Callable
-from dataclasses import fields, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, TypeVar
 
+from robust_attention.core.plugins import blaming, helpers_of, note_definition, plugin_of
 from robust_attention.core.runs import absolute, default_root
-from robust_attention.core.validation import from_options, require_choice
-from robust_attention.data.corpus import Corpus
-from robust_attention.data.hub import HUB_PREFIX, split_name
-from robust_attention.data.images.splits import ImageData
-from robust_attention.data.images.transforms import Augmentation
-from robust_attention.data.segmentation.ade20k import SegmentationData
-from robust_attention.data.segmentation.transforms import SegmentationAugmentation
+from robust_attention.core.validation import from_options
+from robust_attention.data.hub import HUB_PREFIX
+from robust_attention.data.sampling import seed_cpu
 from robust_attention.errors import UserError
-from robust_attention.models.decoder import DecoderConfig
-from robust_attention.models.segmenter import SegmenterConfig
-from robust_attention.models.vit import ViTConfig
-from robust_attention.robustness.subject import SceneSubject, Subject, TextSubject
-from robust_attention.tasks.classification import Classification, ClassificationRecipe
-from robust_attention.tasks.language import LanguageModelling, LanguageRecipe
-from robust_attention.tasks.segmentation import Segmentation, SegmentationRecipe
+from robust_attention.hashing import derive_seed
+from robust_attention.models import Backbone, Model
+from robust_attention.models.base import backbone_class
+from robust_attention.models.parents import Parent
+from robust_attention.robustness.subject import DataSubject
+from robust_attention.robustness.suites.base import inherit_suites
+from robust_attention.training.config import TaskConfig
+from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
-from robust_attention.training.optimiser import EmaOptions, OptimiserOptions, SgdOptions
+from robust_attention.training.targets import UserCallbacks
+from robust_attention.training.trainer import TrainerConfig
 
-Config = dict[str, Any]
+T = TypeVar("T", bound=type["Task"])
 
-
-class Task(NamedTuple):
-    recipe: Callable[[Config], Any]
-    module: Callable[..., TaskModule]  # from a recipe, a launch and perhaps a parent
-    # From the task's name, a model, its training run's `data.*` and the user's changes to those.
-    subject: Callable[[str, Any, Config, Config], Any]
-    architecture: str
+_tasks: dict[str, type["Task"]] = {}
 
 
-def task_named(name: object) -> Task:
-    return _TASKS[require_choice("task", name, _TASKS)]
+class Task:
+    """Joins a backbone, a DataModule and a LightningModule. Making one checks every option, and reads no data.
 
+    A new kind of task sets `backbone`, `data_config` and `module_class`, and defines `datamodule`. A new data set
+    derives from the task that it resembles, and so inherits its config and its suites.
+    """
 
-def _shared(config: Config) -> Config:
-    return {
-        "task": config["task"],
-        "attention": config["attention"],
-        "optimiser": from_options(
-            SgdOptions if "name" in config["optim"] else OptimiserOptions, "optim", config["optim"]
-        ),
-        "ema": from_options(EmaOptions, "ema", config["ema"]),
-    }
+    name: ClassVar[str]  # which `register_task` sets
+    defaults: ClassVar[Mapping[str, Any]] = {}  # a plug-in's config: what a file in `conf/task/` would hold
+    backbone: ClassVar[str]  # unless `model.backbone` names another
+    data_config: ClassVar[type]  # a dataclass, whose fields are the `data.*` options
+    module_class: ClassVar[type[TaskModule]]
+    augment_config: ClassVar[type | None] = None  # likewise, for `augment.*`
+    loader_options: ClassVar[Collection[str]] = ("workers",)  # of `data.*`, and not in `data_config`
+    eval_options: ClassVar[Collection[str] | None] = None  # those of `data.*` that `eval` may change; None for all
 
+    def __init__(self, config: TaskConfig) -> None:
+        self.config = config
+        model = dict(config.model)
+        self.backbone_class = self._choose_backbone(model.pop("backbone", self.backbone))
+        self.shape: Any = from_options(self.backbone_class.config_class, "model", model)
+        data = {key: value for key, value in config.data.items() if key not in self.loader_options}
+        self.data: Any = from_options(self.data_config, "data", data)
+        self.augmentation: Any = None
+        if self.augment_config is not None:
+            self.augmentation = from_options(self.augment_config, "augment", config.augment)
+        elif config.augment is not None:
+            raise UserError(f"The data of {self.name} is not augmented; leave augment out.")
+        self.optimiser = config.optim.resolved()
+        self.shape.variants(config.attention)
 
-def _without(options: Config, *keys: str) -> Config:
-    return {key: value for key, value in options.items() if key not in keys}
-
-
-def _classification_recipe(config: Config) -> ClassificationRecipe:
-    selection = _without(config["data"], "workers", "crop_fraction", "pipeline", "replace_broken")
-    return ClassificationRecipe(
-        shape=from_options(ViTConfig, "model", config["model"]),
-        data=from_options(ImageData, "data", selection),
-        replace_broken=config["data"].get("replace_broken", False),
-        pipeline=config["data"].get("pipeline", "timm"),
-        crop_fraction=config["data"]["crop_fraction"],
-        augmentation=from_options(Augmentation, "augment", config.get("augment")),
-        **_shared(config),
-    )
-
-
-def _language_recipe(config: Config) -> LanguageRecipe:
-    if "augment" in config:
-        raise UserError("Text is not augmented; leave augment out.")
-    return LanguageRecipe(
-        shape=from_options(DecoderConfig, "model", config["model"]),
-        data=from_options(Corpus, "data", _without(config["data"], "workers")),
-        **_shared(config),
-    )
-
-
-def _segmentation_recipe(config: Config) -> SegmentationRecipe:
-    return SegmentationRecipe(
-        shape=from_options(SegmenterConfig, "model", config["model"]),
-        data=from_options(SegmentationData, "data", _without(config["data"], "workers")),
-        augmentation=from_options(SegmentationAugmentation, "augment", config.get("augment")),
-        **_shared(config),
-    )
-
-
-def _data_options(kind: Any, task: str, trained: Config, changes: Config) -> Config:
-    """The run's own data, unless the user names other data or it has moved to `$DATA_ROOT`."""
-    known = [field.name for field in fields(kind)]
-    for key in changes.keys() - set(known):
-        raise UserError(f"The task {task} has no data.{key}; leave it out.")
-    options = {key: trained[key] for key in known if key in trained} | changes
-    root = options.get("root")
-    gone = root is None or not (HUB_PREFIX.match(str(root)) or Path(str(root)).exists())
-    if "root" not in changes and options.get("source") != "digits" and gone:
-        root = default_root(task) or root
-    return options | {"root": absolute(root)}
-
-
-def _image_subject(task: str, model: Any, trained: Config, changes: Config) -> Subject:
-    options, holdout = _data_options(ImageData, task, trained, changes), trained.get("holdout", 0)
-    if "val_split" in changes and "holdout" not in changes:
-        options["holdout"] = 0
-    data = ImageData(**options)
-    if data.holdout not in (0, holdout):
-        raise UserError(
-            f"The model was not trained with data.holdout={data.holdout}, so it has seen those images; "
-            "leave data.holdout out, or give 0 for the validation split."
-        )
-    if data.holdout:
-        train, _ = replace(data, classes=model.classes).for_training()
-        if train.fingerprint() != trained["fingerprint"]:
+    def _choose_backbone(self, name: object) -> type[Backbone]:
+        chosen = backbone_class(name)
+        if chosen.model_class is not backbone_class(self.backbone).model_class:
             raise UserError(
-                "The training images have changed, so the holdout would take some that the model has seen; "
-                "restore them, or give data.holdout=0 for the validation split."
+                f"The backbone {name} does not fit the task {self.name}; leave model out, or choose another."
             )
-    same_split = data.holdout == holdout and split_name(data.val_split) == split_name(trained.get("val_split"))
-    return Subject(model, data, same_split)
+        return chosen
+
+    def datamodule(self, trainer: TrainerConfig, parent: Parent | None) -> TaskDataModule:
+        """Reads or lists the data. `parent` is the model that `init_from` names."""
+        raise NotImplementedError
+
+    def model(self, network: Backbone, data: Any) -> Model:
+        """Wraps the backbone with what it needs of the DataModule, such as the classes' names."""
+        return network.model_class(network)
+
+    @classmethod
+    def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
+        """What the task's suites score.
+
+        Args:
+            trained: the `data.*` of the model's run; empty for a model that was not trained here.
+            changes: the `data.*` that the user gave to `eval`.
+        """
+        return DataSubject(model, cls.data_config(**cls.data_options(trained, changes)))
+
+    @classmethod
+    def data_options(cls, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The run's own data, unless the user names other data or it has moved to `$DATA_ROOT`."""
+        known = [field.name for field in fields(cls.data_config)]
+        for key in changes:
+            if key not in (cls.eval_options or known):
+                raise UserError(f"In eval, the task {cls.name} has no data.{key}; leave it out.")
+        options = {key: trained[key] for key in known if key in trained} | dict(changes)
+        if "root" not in known:
+            return options
+        root = options.get("root")
+        gone = root is None or not (HUB_PREFIX.match(str(root)) or Path(str(root)).exists())
+        if "root" not in changes and options.get("source") != "digits" and gone:
+            root = default_root(cls.name) or root
+        return options | {"root": absolute(root)}
+
+    def build(self, trainer: TrainerConfig, parent: Parent | None, callbacks: UserCallbacks) -> TaskModule:
+        """The LightningModule, with its first weights, its DataModule and the run's settings."""
+        attention = self.config.attention
+        if parent is not None:
+            attention = parent.keeping_queries(self.shape.plan(attention), attention)
+        with blaming(type(self)):
+            data = self.datamodule(trainer, parent)
+            settings = self._settings(data) | {"callbacks": callbacks.settings()}
+            seed_cpu(derive_seed("weights", trainer.seed))
+            model = self.model(self.backbone_class(self.shape, data.outputs, attention), data)
+            module = self.module_class(model, data, self.optimiser, self.config.ema, settings, parent)
+        module.plugin_helpers |= helpers_of(type(self)) | callbacks.helpers()
+        return module
+
+    def _settings(self, data: TaskDataModule) -> dict[str, Any]:
+        settings = {"task": self.name, **data.settings()}
+        if self.augmentation is not None:
+            settings["augment"] = asdict(self.augmentation)
+        if self.backbone_class.architecture != self.backbone:
+            settings["backbone"] = self.backbone_class.architecture
+        for key, definition in (("task_source", type(self)), ("backbone_source", self.backbone_class)):
+            if plugin := plugin_of(definition):
+                settings[key] = plugin["source"]
+        if plugin_of(self.data_config):  # Any of a user's options may change the samples.
+            options = {key: value for key, value in asdict(self.data).items() if key != "root"}
+            settings["data"] = options | settings.get("data", {})
+        return settings
 
 
-def _text_subject(task: str, model: Any, trained: Config, changes: Config) -> TextSubject:
-    return TextSubject(
-        model, Corpus(**_data_options(Corpus, task, trained, changes)), trained["val_split"], trained["fingerprint"]
-    )
+def register_task(name: str) -> Callable[[T], T]:
+    """A class decorator that makes `task=<name>` work."""
+    if not isinstance(name, str) or not name.isidentifier():
+        raise UserError('@register_task needs a name of letters, digits and _; write @register_task("my_task").')
+
+    def add(task: T) -> T:
+        if not (isinstance(task, type) and issubclass(task, Task)):
+            raise UserError(
+                f"'{name}' is not a task; derive it from Task or ImageClassification in robust_attention.tasks."
+            )
+        for part in ("backbone", "data_config", "module_class"):
+            if not hasattr(task, part):
+                raise UserError(f"The task '{name}' has no {part}; set it in the class.")
+        if not is_dataclass(task.data_config):
+            raise UserError(f"The data_config of '{name}' is no dataclass; put @dataclass above it.")
+        if task.datamodule is Task.datamodule:
+            raise UserError(f"The task '{name}' has no data; give it a method datamodule(self, trainer, parent).")
+        note_definition(name, task, _tasks.get(name), "The task ")
+        if (base := extended_task(task)) is not None and base.name != name:
+            inherit_suites(name, base.name)
+        task.name = name
+        _tasks[name] = task
+        return task
+
+    return add
 
 
-def _scene_subject(task: str, model: Any, trained: Config, changes: Config) -> SceneSubject:
-    data = SegmentationData(**_data_options(SegmentationData, task, trained, changes))
-    same_split = split_name(data.val_split) == split_name(trained.get("val_split"))
-    same_place = data.root == _data_options(SegmentationData, task, trained, {})["root"]
-    return SceneSubject(
-        model, data, same_split, trained.get("fingerprint"), same_place and data.validates_on_training_split
-    )
+def extended_task(task: type[Task]) -> type[Task] | None:
+    """The registered task that it derives from."""
+    return next((base for base in task.__mro__[1:] if issubclass(base, Task) and "name" in vars(base)), None)
 
 
-_IMAGES = Task(_classification_recipe, Classification, _image_subject, "vit")
-_TASKS = {
-    "digits": _IMAGES,
-    "imagenet": _IMAGES,
-    "wikitext103": Task(_language_recipe, LanguageModelling, _text_subject, "lm"),
-    "ade20k": Task(_segmentation_recipe, Segmentation, _scene_subject, "segmenter"),
-}
+def task_names() -> list[str]:
+    return sorted(_tasks)
+
+
+def task_class(name: object) -> type[Task]:
+    if not isinstance(name, str) or name not in _tasks:
+        raise UserError(f"There is no task {name!r}; choose from {', '.join(task_names())}, or add plugins=<its file>.")
+    return _tasks[name]

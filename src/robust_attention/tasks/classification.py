@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,109 +12,82 @@ from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
 from robust_attention.core.validation import require_choice, require_flag, require_number
+from robust_attention.data.hub import split_name
 from robust_attention.data.images.batch_operations import erase
 from robust_attention.data.images.dataset import BrokenImage, warn_of_exif_rotation
 from robust_attention.data.images.pipelines import PIPELINES, AugmentedBatch, LoadedBatch, Pipeline
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.images.transforms import Augmentation, CroppedImages, evaluation_crop
 from robust_attention.data.loading import FailedBatch
-from robust_attention.data.sampling import EpochOrder, seed_cpu
-from robust_attention.hashing import derive_seed
-from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
+from robust_attention.errors import UserError
+from robust_attention.models import Backbone, ImageClassifier, Preprocessing
 from robust_attention.models.blocks import Extras
-from robust_attention.models.parents import Parent, normalisation
-from robust_attention.models.vit import ViTConfig
+from robust_attention.models.parents import Parent
+from robust_attention.robustness.subject import Subject
+from robust_attention.tasks.base import Task, register_task
+from robust_attention.training.config import TaskConfig
+from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
-from robust_attention.training.optimiser import EmaOptions, RateOptions
 from robust_attention.training.trainer import TrainerConfig
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ClassificationRecipe:
-    """Making one checks every option, and reads no data."""
+class ImageDataModule(TaskDataModule):
+    takes_seeds = True
 
-    task: str
-    shape: ViTConfig
-    attention: Mapping[str, Any]
-    data: ImageData
-    crop_fraction: float
-    augmentation: Augmentation
-    optimiser: RateOptions
-    ema: EmaOptions
-    pipeline: str = "timm"
-    replace_broken: bool = False
-
-    def __post_init__(self) -> None:
-        require_choice("data.pipeline", self.pipeline, PIPELINES)
-        require_flag("data.replace_broken", self.replace_broken)
-        require_number("data.crop_fraction", self.crop_fraction, "(0, 1]")
-        self.shape.plan(self.attention).variants(self.shape.site)
-
-
-class Classification(TaskModule):
-    model: ImageClassifier
-    network: VisionTransformer
-    monitored = "val/top1"
-
-    def __init__(self, recipe: ClassificationRecipe, launch: TrainerConfig, parent: Parent | None = None) -> None:
-        train, validation = recipe.data.for_training()
-        order = EpochOrder(len(train), launch.batch.size, launch.seed, recipe.augmentation.repeats, launch.step_limit)
-        seed_cpu(derive_seed("weights", launch.seed))
-        network = VisionTransformer(recipe.shape, len(train.classes), recipe.attention)
-        view = Preprocessing(recipe.shape.image_size, recipe.crop_fraction, **normalisation(parent))
-        pipeline = Pipeline(
-            recipe.pipeline, train, recipe.augmentation, view.image_size, view.mean, recipe.replace_broken
+    def __init__(self, task: "ImageClassification", config: TrainerConfig, view: Preprocessing) -> None:
+        self.options, self.augmentation, self.view = task.data, task.augmentation, view
+        self.replace_broken = task.replace_broken
+        self.train_images, self.validation_images = train, validation = task.data.for_training()
+        self.pipeline = Pipeline(
+            task.pipeline, train, self.augmentation, view.image_size, view.mean, self.replace_broken
         )
         crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
         super().__init__(
-            ImageClassifier(network, train.class_ids, view),
-            pipeline,
-            order,
+            config,
+            self.pipeline,
             CroppedImages(validation, crop),
-            len(validation),
-            recipe.optimiser,
-            recipe.ema,
-            launch,
-            parent,
+            len(train.classes),
+            sizes=(len(train), len(validation)),
+            repeats=self.augmentation.repeats,
         )
-        self.recipe, self.pipeline, self.pipeline_name = recipe, pipeline, pipeline.name
-        self.collate, self._validation_images = pipeline.collate, validation
-        self._training_images = train
-        self._guess = train.naming.guess if train.naming else None
-        self.summary = (
-            f"{len(train):,} training and {len(validation):,} validation images of {len(train.classes):,} classes"
-            + (f", the former shrunk to {side} px" if (side := recipe.data.shorter_side) else "")
-            + f"; the {pipeline.name} pipeline"
-            + (", here on the CPU" if pipeline.name != "timm" and launch.devices.device.type == "cpu" else "")
-        )
-        self.settings |= {
-            "task": recipe.task,
-            "data": {
-                "fingerprint": train.fingerprint(),
-                "classes": len(train.classes),
-                "fraction": recipe.data.fraction,
-                "holdout": recipe.data.holdout,
-                "crop_fraction": recipe.crop_fraction,
-                "pipeline": None if pipeline.name == "timm" else pipeline.name,
-                "exif_rotation": recipe.data.exif_rotation or None,
-                "shorter_side": recipe.data.shorter_side,
-            },
-            "augment": asdict(recipe.augmentation),
+        self.collate, self.pipeline_name = self.pipeline.collate, self.pipeline.name
+        self.summary = f"{len(train):,} training and {len(validation):,} validation images of {self.outputs:,} classes"
+        if side := self.options.shorter_side:
+            self.summary += f", the former shrunk to {side} px"
+        self.summary += f"; the {self.pipeline.name} pipeline"
+        if self.pipeline.name != "timm" and config.devices.device.type == "cpu":
+            self.summary += ", here on the CPU"
+
+    def settings(self) -> dict[str, Any]:
+        data = {
+            "fingerprint": self.train_images.fingerprint(),
+            "classes": self.outputs,
+            "fraction": self.options.fraction,
+            "holdout": self.options.holdout,
+            "crop_fraction": self.view.crop_fraction,
+            "pipeline": None if self.pipeline.name == "timm" else self.pipeline.name,
+            "exif_rotation": self.options.exif_rotation or None,
+            "shorter_side": self.options.shorter_side,
         }
+        return {"data": data}
 
-        classes = len(train.classes)
-        self._validation_loss = MeanMetric(nan_strategy="disable")
-        self._accuracy = MetricCollection(
-            {f"val/top{k}": MulticlassAccuracy(classes, min(k, classes), "micro", validate_args=False) for k in (1, 5)},
-            compute_groups=False,
-        )
+    def check(self) -> None:
+        if self.train_images.naming and self.train_images.naming.guess:
+            log.info("%s", self.train_images.naming.guess)
+        if not self.replace_broken:
+            # Replacing one of these later would change the run's hash, and so lose its steps.
+            for index in self.train_images.probed:
+                self.train_images.decode(index)
+        self.validation_images.check_all()
 
-    @staticmethod
-    def objective(network: VisionTransformer, images: Tensor, targets: Tensor) -> tuple[Tensor, Extras]:
-        logits, extras = network.forward_with_extras(images)
-        return cross_entropy(logits.float(), targets), extras
+    def advice(self) -> str:
+        faster = {"timm": "hybrid", "hybrid": "gpu"} if self.config.devices.device.type == "cuda" else {}
+        ways = [f"try data.pipeline={faster[self.pipeline.name]}"] if self.pipeline.name in faster else []
+        if self.options.source == "files" and self.options.shorter_side is None:
+            ways.append("pack and shrink the images with `robust-attention prepare`")
+        return "; or ".join([super().advice(), *(f"{way}, which starts a new run" for way in ways)])
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         if not isinstance(batch, LoadedBatch):
@@ -127,30 +100,35 @@ class Classification(TaskModule):
         except BrokenImage as error:
             return FailedBatch(error)
 
-    def check_data(self) -> None:
-        if self._guess:
-            log.info("%s", self._guess)
-        if not self.recipe.replace_broken:
-            # Replacing one of these later would change the run's hash, and so lose its steps.
-            for index in self._training_images.probed:
-                self._training_images.decode(index)
-        self._validation_images.check_all()
+
+class ClassificationModule(TaskModule):
+    model: ImageClassifier
+    data: ImageDataModule
+    monitored = "val/top1"
+    lower_is_better = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        classes = self.data.outputs
+        self._validation_loss = MeanMetric(nan_strategy="disable")
+        self._accuracy = MetricCollection(
+            {f"val/top{k}": MulticlassAccuracy(classes, min(k, classes), "micro", validate_args=False) for k in (1, 5)},
+            compute_groups=False,
+        )
+
+    @staticmethod
+    def objective(network: Backbone, images: Tensor, targets: Tensor) -> tuple[Tensor, Extras]:
+        logits, extras = network.forward_with_extras(images)
+        return cross_entropy(logits.float(), targets), extras
 
     def loss(self, batch: AugmentedBatch | tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
         """Of a pipeline's batch, or of normalised images and their labels."""
-        images, labels = batch[:2]
+        (images, labels), augmentation = batch[:2], self.data.augmentation
         if isinstance(batch, AugmentedBatch):
             images = self.model.normalise(images / 255)
-            if self.recipe.augmentation.erasing:
+            if augmentation.erasing:
                 images = erase(images, batch.erased)
-        return self.objective(self.network, *self.recipe.augmentation.mix(images, labels, len(self.model.classes)))
-
-    def data_advice(self) -> str:
-        faster = {"timm": "hybrid", "hybrid": "gpu"} if self.device.type == "cuda" else {}
-        ways = [f"try data.pipeline={faster[self.pipeline.name]}"] if self.pipeline.name in faster else []
-        if self.recipe.data.source == "files" and self.recipe.data.shorter_side is None:
-            ways.append("pack and shrink the images with `robust-attention prepare`")
-        return "; or ".join([super().data_advice(), *(f"{way}, which starts a new run" for way in ways)])
+        return self.objective(self.network, *augmentation.mix(images, labels, len(self.model.classes)))
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         pixels, labels = batch
@@ -164,3 +142,58 @@ class Classification(TaskModule):
         self._accuracy.reset()
         self._validation_loss.reset()
         return metrics
+
+
+@register_task("imagenet")
+class ImageClassification(Task):
+    backbone = "vit"
+    data_config = ImageData
+    augment_config = Augmentation
+    module_class = ClassificationModule
+    loader_options = ("workers", "crop_fraction", "pipeline", "replace_broken")
+    eval_options = ("root", "val_split", "holdout", "exif_rotation")
+
+    def __init__(self, config: TaskConfig) -> None:
+        super().__init__(config)
+        self.pipeline = require_choice("data.pipeline", config.data.get("pipeline", "timm"), PIPELINES)
+        self.replace_broken = require_flag("data.replace_broken", config.data.get("replace_broken", False))
+        self.crop_fraction = require_number("data.crop_fraction", config.data.get("crop_fraction"), "(0, 1]")
+        if not hasattr(self.shape, "image_size"):
+            raise UserError(f"The config of the backbone {self.backbone_class.architecture} needs a field image_size.")
+
+    def datamodule(self, trainer: TrainerConfig, parent: Parent | None) -> ImageDataModule:
+        levels = parent.model.normalisation() if parent else {}
+        return ImageDataModule(self, trainer, Preprocessing(self.shape.image_size, self.crop_fraction, **levels))
+
+    def model(self, network: Backbone, data: ImageDataModule) -> ImageClassifier:
+        return ImageClassifier(network, data.train_images.class_ids, data.view)
+
+    @classmethod
+    def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> Subject:
+        options, holdout = cls.data_options(trained, changes), trained.get("holdout", 0)
+        if "val_split" in changes and "holdout" not in changes:
+            options["holdout"] = 0
+        data = cls.data_config(**options)
+        if data.holdout not in (0, holdout):
+            raise UserError(
+                f"The model was not trained with data.holdout={data.holdout}, so it has seen those images; "
+                "leave data.holdout out, or give 0 for the validation split."
+            )
+        if data.holdout:
+            train, _ = replace(data, classes=model.classes).for_training()
+            if train.fingerprint() != trained["fingerprint"]:
+                raise UserError(
+                    "The training images have changed, so the holdout would take some that the model has seen; "
+                    "restore them, or give data.holdout=0 for the validation split."
+                )
+        same_split = data.holdout == holdout and split_name(data.val_split) == split_name(trained.get("val_split"))
+        return Subject(model, data, same_split)
+
+
+@register_task("digits")
+class Digits(ImageClassification):
+    @classmethod
+    def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> Subject:
+        if not trained and "root" not in changes:
+            trained = {"source": "digits"}
+        return super().subject(model, trained, changes)

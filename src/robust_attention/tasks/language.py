@@ -1,7 +1,6 @@
 """Word-level language modelling."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,33 +10,18 @@ from torchmetrics import MeanMetric
 
 from robust_attention.core.text import Windows
 from robust_attention.data.corpus import Corpus
-from robust_attention.data.sampling import EpochOrder, seed_cpu
 from robust_attention.data.tokens import TokenStream, encode, encode_for_training
 from robust_attention.errors import UserError
-from robust_attention.hashing import derive_seed
-from robust_attention.models import LanguageModel
-from robust_attention.models.adaptive_softmax import mark_tails_dynamic, tail_rows
+from robust_attention.models import Backbone, LanguageModel
+from robust_attention.models.adaptive_softmax import cluster_edges, mark_tails_dynamic, tail_rows
 from robust_attention.models.blocks import Extras
 from robust_attention.models.decoder import Decoder, DecoderConfig
 from robust_attention.models.parents import Parent
+from robust_attention.robustness.subject import TextSubject
+from robust_attention.tasks.base import Task, register_task
+from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
-from robust_attention.training.optimiser import EmaOptions, RateOptions
 from robust_attention.training.trainer import TrainerConfig
-
-
-@dataclass(frozen=True, kw_only=True)
-class LanguageRecipe:
-    """Making one checks every option, and reads no data."""
-
-    task: str
-    shape: DecoderConfig
-    attention: Mapping[str, Any]
-    data: Corpus
-    optimiser: RateOptions
-    ema: EmaOptions
-
-    def __post_init__(self) -> None:
-        self.shape.plan(self.attention).variants(self.shape.site)
 
 
 class _Segments(Dataset[tuple[Tensor, Tensor]]):
@@ -60,14 +44,12 @@ def _with_tail_rows(edges: Sequence[int], padded: bool, samples: Any) -> list[Te
     return [tokens, targets, *tail_rows(edges, targets.flatten(), padded)]
 
 
-class LanguageModelling(TaskModule):
-    model: LanguageModel
-    monitored = "val/perplexity"
-    lower_is_better = True
+class TextDataModule(TaskDataModule):
+    takes_seeds = True
 
-    def __init__(self, recipe: LanguageRecipe, launch: TrainerConfig, parent: Parent | None = None) -> None:
-        texts, context, batch = (recipe.data.train(), recipe.data.validation()), recipe.shape.context, launch.batch.size
-        train, vocabulary = encode_for_training(texts[0])
+    def __init__(self, corpus: Corpus, shape: DecoderConfig, config: TrainerConfig) -> None:
+        texts, context, batch = (corpus.train(), corpus.validation()), shape.context, config.batch.size
+        self.tokens, self.vocabulary = train, vocabulary = encode_for_training(texts[0])
         validation = Windows(encode(texts[1], vocabulary).ids, context, context)
         segments = (len(train.ids) - 1) // context
         if segments < batch:
@@ -75,29 +57,25 @@ class LanguageModelling(TaskModule):
                 f"{texts[0].name} has {len(train.ids):,} tokens, and one batch of {batch} × {context} needs "
                 f"{batch * context + 1:,}; lower batch_size or model.context."
             )
-        order = EpochOrder(segments, batch, launch.seed, step_limit=launch.step_limit)
-        seed_cpu(derive_seed("weights", launch.seed))
-        model = LanguageModel(Decoder(recipe.shape, len(vocabulary), recipe.attention), vocabulary)
-        super().__init__(
-            model,
-            _Segments(train, context),
-            order,
-            validation,
-            len(validation),
-            recipe.optimiser,
-            recipe.ema,
-            launch,
-            parent,
-        )
+        sizes = segments, len(validation)
+        super().__init__(config, _Segments(train, context), validation, len(vocabulary), sizes=sizes)
+        edges = cluster_edges(len(vocabulary), shape.cutoffs)
+        self.collate = partial(_with_tail_rows, edges, config.compilation.enabled)
         self.summary = (
             f"{len(train.ids):,} training and {len(validation.tokens):,} validation tokens; "
-            f"a vocabulary of {len(vocabulary):,}, cut at {model.network.head.edges[1:-1]}"
+            f"a vocabulary of {len(vocabulary):,}, cut at {edges[1:-1]}"
         )
-        self.settings |= {
-            "task": recipe.task,
-            "data": {"fingerprint": train.fingerprint, "vocabulary": vocabulary.fingerprint},
-        }
-        self.collate = partial(_with_tail_rows, model.network.head.edges, launch.compilation.enabled)
+
+    def settings(self) -> dict[str, Any]:
+        return {"data": {"fingerprint": self.tokens.fingerprint, "vocabulary": self.vocabulary.fingerprint}}
+
+
+class LanguageModule(TaskModule):
+    model: LanguageModel
+    monitored = "val/perplexity"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._validation_loss = MeanMetric(nan_strategy="disable")
 
     @staticmethod
@@ -110,7 +88,7 @@ class LanguageModelling(TaskModule):
         ).mean(), extras
 
     def loss(self, batch: Sequence[Tensor]) -> tuple[Tensor, Extras]:
-        if self.launch.compilation.enabled:
+        if self.config.compilation.enabled:
             mark_tails_dynamic(batch[2:])
         return self.objective(self.model.network, *batch)
 
@@ -121,3 +99,22 @@ class LanguageModelling(TaskModule):
         loss = self._validation_loss.compute()
         self._validation_loss.reset()
         return {"val/loss": loss.item(), "val/perplexity": loss.double().exp().item()}
+
+
+@register_task("wikitext103")
+class LanguageModelling(Task):
+    backbone = "decoder"
+    data_config = Corpus
+    module_class = LanguageModule
+    eval_options = ("root", "val_split", "test_split")
+
+    def datamodule(self, trainer: TrainerConfig, parent: Parent | None) -> TextDataModule:
+        return TextDataModule(self.data, self.shape, trainer)
+
+    def model(self, network: Backbone, data: TextDataModule) -> LanguageModel:
+        return LanguageModel(network, data.vocabulary)
+
+    @classmethod
+    def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> TextSubject:
+        corpus = cls.data_config(**cls.data_options(trained, changes))
+        return TextSubject(model, corpus, trained.get("val_split"), trained.get("fingerprint"))

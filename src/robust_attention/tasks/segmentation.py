@@ -1,72 +1,53 @@
 """Semantic segmentation with Segmenter's recipe."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from robust_attention.data.sampling import EpochOrder, seed_cpu
+from robust_attention.data.hub import split_name
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.transforms import AugmentedCrops, SegmentationAugmentation, WholeImages
-from robust_attention.hashing import derive_seed
+from robust_attention.models import Backbone
 from robust_attention.models.blocks import Extras
-from robust_attention.models.parents import Parent, normalisation
-from robust_attention.models.segmenter import SegmentationModel, Segmenter, SegmenterConfig, WindowPreprocessing
+from robust_attention.models.parents import Parent
+from robust_attention.models.segmenter import SegmentationModel, Segmenter, WindowPreprocessing
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
+from robust_attention.robustness.subject import SceneSubject
+from robust_attention.tasks.base import Task, register_task
+from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
-from robust_attention.training.optimiser import EmaOptions, RateOptions
 from robust_attention.training.trainer import TrainerConfig
 
 
-@dataclass(frozen=True, kw_only=True)
-class SegmentationRecipe:
-    """Making one checks every option, and reads no data."""
-
-    task: str
-    shape: SegmenterConfig
-    attention: Mapping[str, Any]
-    data: SegmentationData
-    augmentation: SegmentationAugmentation
-    optimiser: RateOptions
-    ema: EmaOptions
-
-    def __post_init__(self) -> None:
-        self.shape.plan(self.attention).variants(self.shape.site)
-
-
-class Segmentation(TaskModule):
-    model: SegmentationModel
-    monitored = "val/miou"
+class SegmentationDataModule(TaskDataModule):
+    takes_seeds = True
     validation_batch = 1  # The images differ in size.
 
-    def __init__(self, recipe: SegmentationRecipe, launch: TrainerConfig, parent: Parent | None = None) -> None:
-        train, validation = recipe.data.train(), recipe.data.validation()
-        order = EpochOrder(len(train), launch.batch.size, launch.seed, step_limit=launch.step_limit)
-        seed_cpu(derive_seed("weights", launch.seed))
-        network = Segmenter(recipe.shape, len(train.classes), recipe.attention)
-        view = WindowPreprocessing(recipe.shape.image_size, **normalisation(parent))
+    def __init__(self, task: "Segmentation", config: TrainerConfig, view: WindowPreprocessing) -> None:
+        self.options, self.view = task.data, view
+        self.train_images, validation = task.data.train(), task.data.validation()
+        train = self.train_images
+        crops = AugmentedCrops(train, task.augmentation, view.image_size, view.longest_side, view.mean, view.std)
         super().__init__(
-            SegmentationModel(network, train.classes, view),
-            AugmentedCrops(train, recipe.augmentation, view.image_size, view.longest_side, view.mean, view.std),
-            order,
-            WholeImages(validation),
-            len(validation),
-            recipe.optimiser,
-            recipe.ema,
-            launch,
-            parent,
+            config, crops, WholeImages(validation), len(train.classes), sizes=(len(train), len(validation))
         )
         self.summary = f"{len(train):,} training and {len(validation):,} validation images with masks"
-        if parent is None:
-            self.start = "random weights; the published recipe starts from an ImageNet run, which init_from names"
-        self.settings |= {
-            "task": recipe.task,
-            "data": {"fingerprint": train.fingerprint(), "images": recipe.data.limit},
-            "augment": asdict(recipe.augmentation),
-        }
+
+    def settings(self) -> dict[str, Any]:
+        return {"data": {"fingerprint": self.train_images.fingerprint(), "images": self.options.limit}}
+
+
+class SegmentationModule(TaskModule):
+    model: SegmentationModel
+    monitored = "val/miou"
+    lower_is_better = False
+    start = "random weights; the published recipe starts from an ImageNet run, which init_from names"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._start_validation()
 
     @staticmethod
@@ -74,9 +55,6 @@ class Segmentation(TaskModule):
         """Over all pixels, as in mmsegmentation: ignored ones add 0, and it does not matter how a batch is divided."""
         logits, extras = network.forward_with_extras(images)
         return cross_entropy(logits.float(), targets, reduction="none").mean(), extras
-
-    def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Extras]:
-        return self.objective(self.model.network, *batch)
 
     def validation_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> None:
         pixels, targets, *_ = batch
@@ -94,3 +72,28 @@ class Segmentation(TaskModule):
     def _start_validation(self) -> None:
         classes = len(self.model.classes)
         self._confusion, self._loss_sum = torch.zeros(classes, classes + 1, dtype=torch.int64), 0.0
+
+
+@register_task("ade20k")
+class Segmentation(Task):
+    backbone = "segmenter"
+    data_config = SegmentationData
+    augment_config = SegmentationAugmentation
+    module_class = SegmentationModule
+    eval_options = ("root", "val_split", "images")
+
+    def datamodule(self, trainer: TrainerConfig, parent: Parent | None) -> SegmentationDataModule:
+        levels = parent.model.normalisation() if parent else {}
+        return SegmentationDataModule(self, trainer, WindowPreprocessing(self.shape.image_size, **levels))
+
+    def model(self, network: Backbone, data: SegmentationDataModule) -> SegmentationModel:
+        return SegmentationModel(network, data.train_images.classes, data.view)
+
+    @classmethod
+    def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> SceneSubject:
+        data = cls.data_config(**cls.data_options(trained, changes))
+        same_split = split_name(data.val_split) == split_name(trained.get("val_split"))
+        same_place = data.root == cls.data_options(trained, {})["root"]
+        return SceneSubject(
+            model, data, same_split, trained.get("fingerprint"), same_place and data.validates_on_training_split
+        )

@@ -1,5 +1,6 @@
 """Turns whatever ended a training into the one error that its user should see."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ from torch._dynamo.exc import TorchDynamoException
 from robust_attention.core.hardware import compiler_problem
 from robust_attention.distributed import signals
 from robust_attention.errors import ReportedElsewhere, UserError, explain, first_line
+
+_UNKNOWN_METRIC = re.compile(r"conditioned on metric `(.*?)` which is not|monitor='(.*?)'\)` could not find")
 
 
 def for_the_user(error: BaseException, device: torch.device) -> BaseException:
@@ -22,6 +25,9 @@ def for_the_user(error: BaseException, device: torch.device) -> BaseException:
             return UserError(f"{problem}. Or use plain PyTorch, with compile=false.")
         fix = "set compile=false" if device.type == "cuda" else "install a C++ compiler, or set compile=false"
         return UserError(f"The step does not compile ({first_line(error)}); {fix}.")
+    if isinstance(error, RuntimeError | MisconfigurationException) and (unknown := _UNKNOWN_METRIC.search(str(error))):
+        known = ", ".join(dict.fromkeys(re.findall(r"(?:train|val)/[\w/]+", str(error)[unknown.end() :])))
+        return UserError(f"A callback monitors '{unknown[1] or unknown[2]}', which is not logged; choose from {known}.")
     if isinstance(error, MisconfigurationException):
         return UserError(f"Lightning refuses the trainer.* options: {first_line(error)}.")
     # Where no handler of ours is set, Lightning turns Ctrl-C into an exit without a word.

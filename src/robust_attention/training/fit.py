@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 import yaml
-from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 
 from robust_attention.core.code_version import code_version
 from robust_attention.core.hardware import allowing_tf32, environment, hardware_name
@@ -26,8 +26,9 @@ from robust_attention.training.callbacks.checkpointing import AtomicCheckpointIO
 from robust_attention.training.callbacks.interruptions import Interruptions, OutOfTime, StoppedTogether
 from robust_attention.training.callbacks.monitor import Diverged, Monitor, Progress
 from robust_attention.training.callbacks.progress import ProgressLines
+from robust_attention.training.config import LoggerConfig
 from robust_attention.training.failures import among_ranks, for_the_user
-from robust_attention.training.loggers import LoggerOptions, RunLog
+from robust_attention.training.loggers import Loggers, open_loggers
 from robust_attention.training.module import TaskModule
 from robust_attention.training.recovery import (
     FinalWeightsLost,
@@ -38,6 +39,7 @@ from robust_attention.training.recovery import (
 )
 from robust_attention.training.resuming import branch_state, catch_up_on_validation, warn_if_not_bitwise
 from robust_attention.training.run_lock import run_lock
+from robust_attention.training.targets import UserCallbacks
 
 log = logging.getLogger(__name__)
 
@@ -45,27 +47,31 @@ log = logging.getLogger(__name__)
 def fit(
     module: TaskModule,
     folder: RunFolder,
-    logger: LoggerOptions,
+    logger: LoggerConfig,
     config: dict[str, Any],
-    when_finished: Callable[[RunLog], None] | None = None,
+    *,
+    callbacks: UserCallbacks | None = None,
+    when_finished: Callable[[Loggers], None] | None = None,
     resume_from: str | None = None,
 ) -> Progress:
-    """`config` is only stored. A finished run is not trained again.
+    """Trains a run to its end, or until it is stopped. A finished run is not trained again.
 
-    `when_finished` is called while the run still holds its folder and its logger. `resume_from` is a checkpoint that
-    takes the place of a missing or damaged `last.ckpt`.
+    Args:
+        config: is only stored.
+        when_finished: is called while the run still holds its folder and its loggers.
+        resume_from: a checkpoint that takes the place of a missing or damaged `last.ckpt`.
     """
-    run, launch = _Start(module, folder, config), module.launch
-    launch.devices.make_current()
+    run, devices = _Run(module, folder, config, callbacks or UserCallbacks({})), module.config.devices
+    devices.make_current()
     try:
         with ExitStack() as stack:
             run.require_same_on_all_ranks()
             run.ranks.together(lambda: run.leads and stack.enter_context(run_lock(folder, **run.identity)))
-            destination = stack.enter_context(logger.open(folder.path, launch.devices.rank))
-            with allowing_tf32(launch.devices.tf32):
-                run.train(destination, resume_from)
+            loggers = run.ranks.together(lambda: stack.enter_context(open_loggers(logger, folder.path, devices.rank)))
+            with allowing_tf32(devices.tf32):
+                run.train(loggers, resume_from)
             if when_finished is not None and run.saved.finished:
-                when_finished(destination)
+                when_finished(loggers)
     except StoppedTogether:
         # A launcher ends all ranks when one has left, so none leaves before the first has closed its files.
         run.ranks.all_gather(lambda: None)
@@ -73,14 +79,14 @@ def fit(
     return run.saved
 
 
-class _Start:
-    """One start of a run, which keeps `status.json` in step with what has been saved."""
+class _Run:
+    """Trains or resumes a run, and keeps `status.json` in step with what has been saved."""
 
-    def __init__(self, module: TaskModule, folder: RunFolder, config: dict[str, Any]) -> None:
-        self.module, self.folder, self.config, launch = module, folder, config, module.launch
-        self.ranks, self.leads = Ranks.current(launch.devices.device), launch.devices.rank == 0
+    def __init__(self, module: TaskModule, folder: RunFolder, config: dict[str, Any], callbacks: UserCallbacks) -> None:
+        self.module, self.folder, self.config, self.callbacks = module, folder, config, callbacks
+        self.ranks, self.leads = Ranks.current(module.config.devices.device), module.config.devices.rank == 0
         self.identity: dict[str, Any] = {
-            "seed": launch.seed,
+            "seed": module.config.seed,
             "settings": canonical(module.settings),
             "parent": module.parent_record,
         }
@@ -99,28 +105,28 @@ class _Start:
 
         self.ranks.together(compare)
 
-    def train(self, destination: RunLog, resume_from: str | None) -> None:
-        checkpoint = self._read_start(resume_from)
+    def train(self, loggers: Loggers, resume_from: str | None) -> None:
+        checkpoint = self._read_checkpoint(resume_from)
         if checkpoint is not None:
             self.saved = Progress(**checkpoint["progress"])
         if self.saved.finished:
             log.info("%s has finished training, and is not trained again.", self.folder.path)
             self._set_state("finished")
             return
-        launch = self.module.launch
-        self.ranks.broadcast(self.module.check_data)
-        compiled = launch.compilation.enabled
-        choose_kernels(self.module.model, self.ranks, launch.devices.dtype, training=True, compiled=compiled)
+        config = self.module.config
+        self.ranks.broadcast(self.module.data.check)
+        compiled = config.compilation.enabled
+        choose_kernels(self.module.model, self.ranks, config.devices.dtype, training=True, compiled=compiled)
         _announce(self.module, self.folder, self.saved.step)
         if self.folder.last_checkpoint.is_file():
             warn_if_not_bitwise(self.saved, self.monitor.progress)
-        self.ranks.together(lambda: self._open(destination))
+        self.ranks.together(lambda: self._open(loggers))
         try:
             if checkpoint is not None and self.saved.validation_due:
-                catch_up_on_validation(checkpoint, self.module, self.folder, destination)
+                catch_up_on_validation(checkpoint, self.module, self.folder, loggers)
                 self.saved = Progress(**checkpoint["progress"])
             if not self.saved.finished:
-                self._run_lightning(checkpoint, destination)
+                self._run_lightning(checkpoint, loggers)
         except BaseException as cause:
             error = self._record_end(cause)
             if error is cause:
@@ -130,7 +136,7 @@ class _Start:
             signals.defer(False)
         self._set_state("finished" if self.saved.finished else "stopped")
 
-    def _read_start(self, resume_from: str | None) -> dict[str, Any] | None:
+    def _read_checkpoint(self, resume_from: str | None) -> dict[str, Any] | None:
         module, folder = self.module, self.folder
 
         def find() -> Saved | FinalWeightsLost | None:
@@ -149,41 +155,56 @@ class _Start:
             self.ranks.broadcast(lambda: restore_last(saved, folder, module))
         return saved.content | {"chosen_by": None}
 
-    def _open(self, destination: RunLog) -> None:
+    def _open(self, loggers: Loggers) -> None:
         self._set_state("running")
         if self.leads:
             self.folder.first_error.unlink(missing_ok=True)
             write_text(self.folder.config, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
             if (code := code_version()).diff:
                 write_text(self.folder.path / "code" / f"{code.source}.diff", code.diff)
-        destination.resume_from(self.saved.step)
-        destination.log_hyperparams({"seed": self.identity["seed"], **self.identity["settings"]})
+        loggers.own.resume_from(self.saved.step)
+        for logger in loggers.all:
+            logger.log_hyperparams({"seed": self.identity["seed"], **self.identity["settings"]})
 
-    def _run_lightning(self, checkpoint: dict[str, Any] | None, destination: RunLog) -> None:
-        module, launch = self.module, self.module.launch
-        # Outside a run's folder, a checkpoint must still say how it was made.
-        trained_in = environment(launch.devices.device) | {"attention": _backends(module)}
-        run_entry = {**self.identity, "config": self.config, "environment": trained_in}
-        if module.network.plan.plugin():
-            run_entry["plugin_helpers"] = module.network.plan.plugin_helpers()
-        checkpoints = Checkpoints(self.folder, module, self.monitor, run_entry, self._on_saved)
-        callbacks: list[Callback] = [Interruptions(module, self.monitor, checkpoints), self.monitor, checkpoints]
-        arguments = launch.trainer_arguments()
-        arguments.setdefault("enable_progress_bar", sys.stdout.isatty())
-        callbacks.append(TQDMProgressBar() if arguments["enable_progress_bar"] else ProgressLines(module, self.monitor))
-        plugins = [AtomicCheckpointIO(checkpoint), *cluster_plugins()]
+    def _run_lightning(self, checkpoint: dict[str, Any] | None, loggers: Loggers) -> None:
+        module, users = self.module, list(self.callbacks.by_name.values())
+        # A resumed run makes up for an unfinished validation without these callbacks, so none may be left unfinished.
+        module.data.signals_end_validation = not self.callbacks.affecting_weights()
+        _warn_of_wrong_modes(self.callbacks, module)
+        checkpoints = Checkpoints(self.folder, module, self.monitor, self._on_saved)
+        callbacks = [Interruptions(module, self.monitor, checkpoints), self.monitor, *users, checkpoints]
+        arguments = module.config.trainer_arguments()
+        arguments["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in users)
+        has_bar = any(isinstance(callback, ProgressBar) for callback in users)
+        arguments.setdefault("enable_progress_bar", has_bar or sys.stdout.isatty())
+        if not has_bar:
+            wants_bar = arguments["enable_progress_bar"]
+            callbacks.append(TQDMProgressBar() if wants_bar else ProgressLines(module, self.monitor))
+        plugins = [AtomicCheckpointIO(self._run_entry(), checkpoint), *cluster_plugins()]
         trainer = Trainer(
-            **arguments, logger=destination, callbacks=callbacks, plugins=plugins, default_root_dir=self.folder.path
+            **arguments, logger=loggers.all, callbacks=callbacks, plugins=plugins, default_root_dir=self.folder.path
         )
         # Lightning wants a file that exists. The plug-in above gives it the checkpoint instead.
         with suppress(OutOfTime):
-            trainer.fit(module, ckpt_path=None if checkpoint is None else self.folder.status_file)
+            trainer.fit(
+                module, datamodule=module.data, ckpt_path=None if checkpoint is None else self.folder.status_file
+            )
+        if self.saved.planned_steps:
+            log.info("A callback ended the run at step %s of %s.", f"{self.saved.step:,}", f"{module.total_steps:,}")
+
+    def _run_entry(self) -> dict[str, Any]:
+        module = self.module
+        trained_in = environment(module.config.devices.device) | {"attention": _backends(module)}
+        entry = {**self.identity, "config": self.config, "environment": trained_in}
+        if module.plugin_helpers or module.network.plan.plugin():
+            entry["plugin_helpers"] = module.plugin_helpers
+        return entry
 
     def _record_end(self, cause: BaseException) -> BaseException:
         error = for_the_user(cause, self.ranks.device)
         failed = isinstance(error, Exception)
-        if failed and self.module.launch.devices.ranks > 1:
-            error = among_ranks(error, self.folder.first_error, self.module.launch.devices.rank)
+        if failed and self.module.config.devices.ranks > 1:
+            error = among_ranks(error, self.folder.first_error, self.module.config.devices.rank)
         with suppress(OSError):  # On a full disk, the first error is the one to see.
             if not failed:
                 self._set_state("stopped")
@@ -205,26 +226,37 @@ class _Start:
         write_versioned(self.folder.status_file, {"state": state, "error": error, **steps, **self.identity})
 
 
+def _warn_of_wrong_modes(callbacks: UserCallbacks, module: TaskModule) -> None:
+    """Lightning's callbacks default to `mode="min"`, whatever they monitor."""
+    right = "min" if module.lower_is_better else "max"
+    for name, callback in callbacks.by_name.items():
+        if getattr(callback, "monitor", None) == module.monitored and getattr(callback, "mode", right) != right:
+            log.warning(
+                "callbacks.%s prefers a worse %s; add +callbacks.%s.mode=%s.", name, module.monitored, name, right
+            )
+
+
 def _backends(module: TaskModule) -> list[str]:
-    return describe_attention(module.network, module.launch.devices.device, module.launch.devices.dtype)
+    return describe_attention(module.network, module.config.devices.device, module.config.devices.dtype)
 
 
 def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
-    launch, order, optimiser = module.launch, module.order, module.optimiser_options
-    devices = launch.devices
+    config, order, optimiser = module.config, module.data.order, module.optimiser_config
+    devices = config.devices
     parameters = sum(weight.numel() for weight in module.network.parameters())
     warmup = optimiser.count_warmup_steps(order.steps_per_epoch)
     lines = [
         f"Run folder: {folder.path}",
         f"Model: {parameters:,} parameters, {devices.precision} on {hardware_name(devices.device)}",
         *_backends(module),
-        f"Step: {launch.compilation}",
+        f"Step: {config.compilation}",
         *([f"Start: {module.start}"] if module.start and not folder.last_checkpoint.is_file() else []),
-        f"Data: {module.summary}",
-        f"Effective batch: {launch.batch}",
-        f"Learning rate: {optimiser.peak_rate(launch.batch.size):.3g} at its peak, after {warmup:,} warm-up steps"
+        f"Data: {module.data.summary}",
+        f"Effective batch: {config.batch}",
+        f"Optimiser: {optimiser.name}, with the {optimiser.schedule} schedule",
+        f"Learning rate: {optimiser.peak_rate(config.batch.size):.3g} at its peak, after {warmup:,} warm-up steps"
         + (", which this run is too short to reach" if warmup >= module.total_steps else ""),
         f"Steps: {module.total_steps:,}, at {order.steps_per_epoch:,} an epoch"
-        + (f"; going on from step {step:,}" if step else ""),
+        + (f"; resuming from step {step:,}" if step else ""),
     ]
     log.info("\n".join(lines))

@@ -1,9 +1,9 @@
 """Where a run's curves, scores and pictures go. Each step stands once, however often the run was restarted."""
 
 import csv
-import importlib.util
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ import numpy as np
 from lightning.pytorch.loggers import Logger
 from PIL import Image
 
-from robust_attention.core.validation import require_choice, require_flag
-from robust_attention.errors import UserError
 from robust_attention.files import naming_write_errors, write_text
 from robust_attention.robustness.results import Record
 from robust_attention.robustness.titles import score_title
+from robust_attention.training.config import LoggerConfig
+from robust_attention.training.targets import build_logger
 
 
 class RunLog(Logger):
@@ -56,7 +56,7 @@ class RunLog(Logger):
 
     def pictures(self, records: Sequence[Record]) -> dict[str, Path]:
         return {
-            f"{score_title(record['suite'], record['protocol'])}/{name}": self.folder / cell["picture"]
+            f"{score_title(record)}/{name}": self.folder / cell["picture"]
             for record in records
             for name, cell in record["cells"].items()
             if "picture" in cell and not cell.get("reference") and (self.folder / cell["picture"]).is_file()
@@ -149,7 +149,7 @@ class TensorBoardLog(CsvLog):
         step = records[0]["weights"].get("step", 0)
         for record in records:
             for name, value in record["metrics"].items():
-                self.experiment.add_scalar(f"{score_title(record['suite'], record['protocol'])}/{name}", value, step)
+                self.experiment.add_scalar(f"{score_title(record)}/{name}", value, step)
         for title, file in self.pictures(records).items():
             self.experiment.add_image(title, np.array(Image.open(file)), step, dataformats="HWC")
 
@@ -158,42 +158,56 @@ class TensorBoardLog(CsvLog):
             self._writer.close()
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoggerOptions:
-    """The `logger.*` options. All but `name` are W&B's."""
+@dataclass(frozen=True)
+class Loggers:
+    """The run's own logger, and on rank 0 those that the config names by `_target_`."""
 
-    name: str = "csv"
-    project: str | None = None
-    entity: str | None = None
-    group: str | None = None
-    offline: bool = False
+    own: RunLog
+    others: Sequence[Logger] = ()
 
-    def __post_init__(self) -> None:
-        require_choice("logger", self.name, ("csv", "tensorboard", "wandb"))
-        require_flag("logger.offline", self.offline)
-        if self.name != "csv" and importlib.util.find_spec(self.name) is None:
-            raise UserError(f"logger={self.name} is not installed; pip install 'robust-attention[{self.name}]'.")
+    @property
+    def all(self) -> list[Logger]:
+        """The user's come first, so that a callback finds theirs as `trainer.logger`."""
+        return [*self.others, self.own]
 
-    @contextmanager
-    def open(self, folder: Path, rank: int = 0) -> Iterator[RunLog]:
-        destination, failed = RunLog(folder) if rank else self._build(folder), False
-        try:
-            yield destination
-        except BaseException:
-            failed = True
-            raise
-        finally:
-            destination.close(failed)
+    def log_metrics(self, metrics: dict[str, float], step: int) -> None:
+        for logger in self.all:
+            logger.log_metrics(metrics, step)
 
-    def _build(self, folder: Path) -> RunLog:
-        if self.name == "wandb":
-            from robust_attention.training.wandb_log import WandbLog
+    def log_scores(self, records: Sequence[Record]) -> None:
+        self.own.log_scores(records)
+        scores = {f"{score_title(one)}/{name}": value for one in records for name, value in one["metrics"].items()}
+        for logger in self.others:
+            # MLflow refuses other characters in a name.
+            named = {re.sub(r"[^\w ./-]", "", title): value for title, value in scores.items()}
+            logger.log_metrics(named, records[0]["weights"].get("step", 0))
 
-            return WandbLog(
-                folder,
-                offline=self.offline,
-                project=self.project or os.environ.get("WANDB_PROJECT") or "robust-attention",
-                entity=self.entity or os.environ.get("WANDB_ENTITY") or None,
-                group=self.group or os.environ.get("WANDB_RUN_GROUP") or None,
-            )
-        return (CsvLog if self.name == "csv" else TensorBoardLog)(folder)
+
+@contextmanager
+def open_loggers(config: LoggerConfig, folder: Path, rank: int = 0) -> Iterator[Loggers]:
+    if rank:
+        yield Loggers(RunLog(folder))
+        return
+    others = [build_logger(key, options, folder) for key, options in config.others.items()]
+    loggers, failed = Loggers(_own_logger(config, folder), others), True
+    try:
+        yield loggers
+        failed = False
+    finally:
+        loggers.own.close(failed)
+        for logger in others:
+            logger.finalize("failed" if failed else "success")
+
+
+def _own_logger(config: LoggerConfig, folder: Path) -> RunLog:
+    if config.name == "wandb":
+        from robust_attention.training.wandb_log import WandbLog
+
+        return WandbLog(
+            folder,
+            offline=config.offline,
+            project=config.project or os.environ.get("WANDB_PROJECT") or "robust-attention",
+            entity=config.entity or os.environ.get("WANDB_ENTITY") or None,
+            group=config.group or os.environ.get("WANDB_RUN_GROUP") or None,
+        )
+    return CsvLog(folder) if config.name == "csv" else TensorBoardLog(folder)

@@ -1,8 +1,7 @@
 """What the Lightning module of every task does alike: seeding, the schedule, EMA and checkpoint content."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from itertools import takewhile
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any, ClassVar
 
 import torch
@@ -12,161 +11,126 @@ from lightning.pytorch.utilities import GradClipAlgorithmType
 from timm.utils import ModelEmaV3
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset
 
-from robust_attention.data.loading import TimedLoader, TrainingLoader, ValidationLoader, make_loader
-from robust_attention.data.sampling import EpochOrder, RankSampler, seed_cpu
-from robust_attention.distributed import signals
+from robust_attention.attention import Variant
+from robust_attention.data.sampling import seed_cpu
 from robust_attention.distributed.process_group import mean_in_rank_order
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
-from robust_attention.models.blocks import Extras, set_activation_checkpointing
+from robust_attention.models import Backbone, Model
+from robust_attention.models.blocks import Extras
 from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
-from robust_attention.models.kinds import Model, Network
 from robust_attention.models.parents import Parent
 from robust_attention.models.transfer import transfer_model
 from robust_attention.training.callbacks.diagnostics import Diagnostics
-from robust_attention.training.optimiser import EmaOptions, RateOptions
-from robust_attention.training.trainer import TrainerConfig, compiled
-
-
-@dataclass(frozen=True)
-class _UntilSignalled:
-    """Validation may take longer than a scheduler's warning."""
-
-    indices: range
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __iter__(self) -> Iterator[int]:
-        return takewhile(lambda _: not signals.received(), self.indices)
+from robust_attention.training.config import EmaConfig
+from robust_attention.training.datamodule import TaskDataModule
+from robust_attention.training.optimiser import OptimiserConfig
+from robust_attention.training.trainer import compiled
 
 
 class TaskModule(LightningModule):
-    """A task adds its data, its loss and its validation."""
+    """A task's subclass sets `monitored`, and defines `objective` and `validation_step`.
 
-    monitored: ClassVar[str]  # the validation metric that chooses `best.ckpt`
-    lower_is_better: ClassVar[bool] = False
-    validation_batch: ClassVar[int | None] = None  # None: as in training
-    objective: Callable[..., tuple[Tensor, Extras]]  # a static method: the loss of a network on some tensors
-    collate: Callable[[Any], Any] | None = None  # makes a training batch, in a worker
-    pipeline_name: str | None = None  # for a task that has several
-    summary: str  # a line on the data
+    Args:
+        settings: what the task and the callbacks add to the run's hash.
+        parent: the model that `init_from` names.
+    """
+
+    monitored: ClassVar[str] = "val/loss"  # the validation metric that chooses `best.ckpt`, and that a job returns
+    lower_is_better: ClassVar[bool] = True
+    # A static method, from the network and a batch's tensors to the loss and the network's extras. It is compiled.
+    objective: Callable[..., tuple[Tensor, Extras]]
     start: str | None = None  # a line on the first weights
 
     def __init__(
         self,
         model: Model,
-        train_samples: Dataset[Any],
-        order: EpochOrder,
-        validation_samples: Dataset[Any],
-        validation_count: int,
-        optimiser: RateOptions,
-        ema: EmaOptions,
-        launch: TrainerConfig,
+        data: TaskDataModule,
+        optimiser: OptimiserConfig,
+        ema: EmaConfig,
+        settings: Mapping[str, Any],
         parent: Parent | None = None,
     ) -> None:
         super().__init__()
-        if validation_count < launch.devices.ranks:
-            raise UserError(f"There are fewer validation samples ({validation_count}) than devices; use fewer.")
-        self.model, self.order, self.launch = model, order, launch
-        self.train_samples, self.validation_samples = train_samples, validation_samples
-        self.validation_count = validation_count
-        self.optimiser_options = optimiser
-        self.total_steps = launch.total_steps(order.steps_per_epoch)
+        self.model, self.data, self.config, self.optimiser_config = model, data, data.config, optimiser
+        self.total_steps = self.config.total_steps(data.steps_per_epoch)
         self.parent_record: dict[str, Any] | None = None
+        self.parent_state = parent.state if parent else None
         if parent is not None:
             transfer = transfer_model(parent.model, model)
             self.start = f"{parent.record['source']} ({parent.settings.get('attention', 'softmax')}); {transfer}"
             self.parent_record = parent.record | asdict(transfer)
-        self.diagnostics = Diagnostics() if launch.diagnostics else None
-        self._train_loader: TimedLoader | None = None
-        self._validation_loader: TimedLoader | None = None
-        self.replaced_samples: set[str] = set()  # the broken ones that this rank has met
-        self.parent_state = parent.state if parent else None
-        set_activation_checkpointing(model, launch.activation_checkpointing)
+        if self.config.diagnostics and not any(isinstance(module, Variant) for module in model.modules()):
+            raise UserError("diagnostics follows attention variants, and this model has none; leave it out.")
+        self.diagnostics = Diagnostics() if self.config.diagnostics else None
+        if self.config.activation_checkpointing:
+            self.network.set_activation_checkpointing()
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
-        # All that affects training, the seed aside. A task adds its own.
+        self.plugin_helpers = self.network.plugin_helpers()
+        self._validation_sums: dict[str, Tensor] = {}
+        # All that affects training, the seed aside.
         self.settings: dict[str, Any] = {
-            # Like devices, backends differ only in rounding, so a run may go on with another.
+            # Like devices, backends differ only in rounding, so a run may resume with another.
             "attention": self.network.plan.settings() | {"backend": None},
             "plugin_source": self.network.plan.plugin_source(),
             "model": asdict(self.network.shape),
-            "optim": asdict(optimiser),
+            "optim": optimiser.settings(),
             "ema": {"decay": ema.decay} if ema.enabled else None,
             "init_from": parent and parent.settings,
-            **launch.settings(order.steps_per_epoch),
+            **self.config.settings(data.steps_per_epoch),
+            **settings,
         }
 
     @property
-    def network(self) -> Network:
-        assert isinstance(self.model.network, Network)
+    def network(self) -> Backbone:
         return self.model.network
 
     def loss(self, batch: Any) -> tuple[Tensor, Extras]:
-        raise NotImplementedError
+        return self.objective(self.network, *batch)
 
-    def check_data(self) -> None:
-        """Checks what is too slow to check for a run that has nothing left to train. Called on rank 0 alone."""
+    def on_validation_start(self) -> None:
+        """Each rank's BatchNorm has its own statistics. Rank 0's are saved, so all ranks validate with those."""
+        if self.trainer.world_size > 1:
+            stored = self.network.state_dict().keys()
+            for name, buffer in self.network.named_buffers():
+                if name in stored:
+                    torch.distributed.broadcast(buffer, 0)
 
-    def data_advice(self) -> str:
-        """What to change when the run waits for data."""
-        workers = self.launch.workers
-        return f"it has {workers} loader worker(s) for each device, so give it more cores, or raise data.workers"
-
-    def take_waited_seconds(self) -> float:
-        """For data, since this was last asked."""
-        if self._train_loader is None:
-            return 0.0
-        waited, self._train_loader.waited = self._train_loader.waited, 0.0
-        return waited
+    def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Sums what `validation_step` returns: for each metric, a tensor with a value for each sample."""
+        if outputs is None:
+            return
+        if not isinstance(outputs, Mapping) or any(getattr(values, "ndim", 0) != 1 for values in outputs.values()):
+            raise UserError('validation_step must return a value for each sample, as in {"val/loss": losses}.')
+        for name, values in outputs.items():
+            sums = torch.stack([values.float().sum(), torch.ones_like(values, dtype=torch.float32).sum()])
+            self._validation_sums[name] = self._validation_sums.get(name, 0) + sums
 
     def validation_metrics(self) -> dict[str, float]:
         """The metrics of the batches that `validation_step` saw, over all ranks; then it starts afresh."""
-        raise NotImplementedError
+        sums, self._validation_sums = self._validation_sums, {}
+        totals = {name: self.trainer.strategy.reduce(sums[name], reduce_op="sum") for name in sorted(sums)}
+        return {name: (total[0] / total[1]).item() for name, total in totals.items()}
 
     def validation_figures(self) -> dict[str, float]:
-        return self.validation_metrics() | (self.diagnostics.found if self.diagnostics else {})
+        metrics = self.validation_metrics()
+        if missing := [name for name in ("val/loss", self.monitored) if name not in metrics]:
+            raise UserError(f"The validation of {type(self).__name__} gives no {missing[0]}; return it from its step.")
+        return metrics | (self.diagnostics.found if self.diagnostics else {})
 
     def configure_callbacks(self) -> list[Callback]:
         return [self.diagnostics] if self.diagnostics else []
 
-    def train_dataloader(self) -> DataLoader[Any]:
-        trainer, accumulation = self.trainer, self.launch.batch.accumulation
-        sampler = RankSampler(
-            self.order, lambda: trainer.global_step, trainer.global_rank, trainer.world_size, accumulation
-        )
-        self._train_loader = self._loader(TrainingLoader, self.train_samples, sampler, collate=self.collate)
-        return self._train_loader
-
-    def val_dataloader(self) -> DataLoader[Any]:
-        # Not DistributedSampler, which repeats samples to even out the ranks.
-        own = range(self.global_rank, self.validation_count, self.trainer.world_size)
-        order = _UntilSignalled(own)
-        self._validation_loader = self._loader(ValidationLoader, self.validation_samples, order, self.validation_batch)
-        return self._validation_loader
-
-    def validation_error(self) -> Exception | None:
-        """What ended this rank's last validation early, if its loader failed."""
-        assert isinstance(self._validation_loader, ValidationLoader)
-        return self._validation_loader.error
-
-    def _loader(
-        self, kind: type[TimedLoader], samples: Dataset[Any], order: Any, batch: int | None = None, collate: Any = None
-    ) -> TimedLoader:
-        batch, workers = batch or self.launch.batch.per_device, self.launch.workers
-        return make_loader(samples, order, batch, workers, self.device, reused=True, collate=collate, kind=kind)
-
     def build_optimiser(self) -> torch.optim.Optimizer:
-        network, launch = self.network, self.launch
-        return self.optimiser_options.build(
-            network, network.no_weight_decay(), launch.batch.size, fused=launch.fuses_optimiser
+        network, config = self.network, self.config
+        return self.optimiser_config.build(
+            network, network.no_weight_decay(), config.batch.size, fused=config.fuses_optimiser
         )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         optimiser = self.build_optimiser()
-        self._schedule = self.optimiser_options.schedule(optimiser, self.order.steps_per_epoch, self.total_steps)
+        self._schedule = self.optimiser_config.build_schedule(optimiser, self.data.steps_per_epoch, self.total_steps)
         return optimiser
 
     def configure_gradient_clipping(
@@ -177,7 +141,7 @@ class TaskModule(LightningModule):
         Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0, algorithm)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
-        if self.launch.compilation.mode != "graphs" or self.launch.batch.accumulation == 1:
+        if self.config.compilation.mode != "graphs" or self.config.batch.accumulation == 1:
             optimizer.zero_grad()
             return
         # A first gradient would be a CUDA graph's own output, which the next micro-batch overwrites.
@@ -187,17 +151,17 @@ class TaskModule(LightningModule):
         optimizer.zero_grad(set_to_none=False)
 
     def on_train_start(self) -> None:
-        if self.launch.compilation.enabled:
-            torch.compiler.reset()  # Or a sweep's ninth model would find the compiler's cache full, and run eagerly.
-            self.objective = compiled(type(self).objective, self.launch.compilation)
+        if self.config.compilation.enabled:
+            torch.compiler.reset()  # Otherwise a sweep fills the compiler's cache, and its ninth model runs eagerly.
+            self.objective = compiled(type(self).objective, self.config.compilation)
         wrapped = self.trainer.strategy.model
         # A sum of two is the same in any order.
         if self.device.type == "cpu" and self.trainer.world_size > 2 and isinstance(wrapped, DistributedDataParallel):
             wrapped.register_comm_hook(None, mean_in_rank_order)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        micro_batch = batch_idx % self.launch.batch.accumulation
-        seed = derive_seed("step", self.launch.seed, self.global_step, micro_batch, self.global_rank)
+        micro_batch = batch_idx % self.config.batch.accumulation
+        seed = derive_seed("step", self.config.seed, self.global_step, micro_batch, self.global_rank)
         seed_cpu(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
@@ -223,10 +187,11 @@ class TaskModule(LightningModule):
             checkpoint[WEIGHTS_KEYS["ema"]] = self.ema.module.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # Or the start that saved it would decide, where this one's `compile` should.
-        fused = self.build_optimiser().defaults["fused"]
-        for group in checkpoint["optimizer_states"][0]["param_groups"]:
-            group["fused"] = fused
+        # Override the saved `fused` flag, so that this run's `compile` setting applies.
+        defaults = self.build_optimiser().defaults
+        if "fused" in defaults:
+            for group in checkpoint["optimizer_states"][0]["param_groups"]:
+                group["fused"] = defaults["fused"]
         parts = {"model.network": "raw"} | ({} if self.ema is None else {"ema.module": "ema"})
         checkpoint["state_dict"] = {
             f"{prefix}.{name}": tensor

@@ -85,7 +85,7 @@ def restore_last(saved: Saved, folder: RunFolder, module: TaskModule) -> None:
 
 def require_same_helpers(run: dict[str, Any], module: TaskModule, folder: RunFolder) -> None:
     """A plug-in's helper files are not in the folder's hash, so an edit to one leads back to the same folder."""
-    before, now = run.get("plugin_helpers"), module.network.plan.plugin_helpers()
+    before, now = run.get("plugin_helpers"), module.plugin_helpers
     if before is not None and before != now:
         changed = sorted(name for name in before | now if before.get(name) != now.get(name))
         raise UserError(
@@ -99,7 +99,7 @@ def _read_own(file: Path, module: TaskModule) -> Saved:
     if "optimizer_states" not in content:
         raise UserError(f"{file} holds weights, but no optimiser; start from it with init_from and another run_dir.")
     run = content["run"]
-    ours = {"seed": module.launch.seed, **module.settings}
+    ours = {"seed": module.config.seed, **module.settings}
     if changes := differences({"seed": run["seed"], **run["settings"]}, ours):
         raise UserError(f"{file} is of another run: {some_of(changes)}. Use one of this run's own checkpoints.")
     return Saved(file, content)

@@ -1,4 +1,4 @@
-"""The state that a start goes on from: the run's own, or the whole state of its parent."""
+"""The state that a run resumes from: the run's own, or the whole state of its parent."""
 
 import logging
 from dataclasses import asdict
@@ -14,7 +14,8 @@ from robust_attention.models.checkpoints import WEIGHTS_KEYS
 from robust_attention.training.callbacks.checkpointing import is_best, snapshot_due, write_checkpoint
 from robust_attention.training.callbacks.interruptions import raise_on_all_ranks
 from robust_attention.training.callbacks.monitor import Progress
-from robust_attention.training.loggers import RunLog
+from robust_attention.training.lightning_compat import leave_signals_alone
+from robust_attention.training.loggers import Loggers
 from robust_attention.training.module import TaskModule
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,14 @@ def branch_state(module: TaskModule) -> dict[str, Any] | None:
         )
     # Its cost counts; its validations do not compete for this run's `best.ckpt`.
     progress.total_steps, progress.history, progress.validation_due = module.total_steps, [], False
+    progress.planned_steps = None
     fresh = module.build_optimiser()
     return {
         WEIGHTS_KEYS["ema"]: parent["state_dict"],
         **parent,
         "optimizer_states": [fresh.state_dict() | {"state": parent["optimizer_states"][0]["state"]}],
         "progress": asdict(progress),
+        "callbacks": {},
     }
 
 
@@ -57,8 +60,8 @@ def warn_if_not_bitwise(saved: Progress, now: Progress) -> None:
     for before, after in ((getattr(saved, name), getattr(now, name)) for name in ("division", "hardware", "step_kind")):
         if before and before != after:
             log.warning(
-                "The run goes on with %s, in place of %s. The global batch and the schedule stay, "
-                "but the bits will differ from an unbroken run's.",
+                "The run resumes with %s, in place of %s. The global batch and the schedule stay, "
+                "but the result will not be bitwise identical to an unbroken run's.",
                 after,
                 before,
             )
@@ -73,30 +76,30 @@ class _Metrics(Callback):
         self.found: dict[str, float] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        leave_signals_alone(trainer)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        error = self._module.validation_error()
+        error = self._module.data.validation_error()
         if Ranks.of_job().all_reduce_max(error is not None) == [True]:
             raise_on_all_ranks(error, 0)
         self.found = self._module.validation_figures()
 
 
-def catch_up_on_validation(
-    checkpoint: dict[str, Any], module: TaskModule, folder: RunFolder, destination: RunLog
-) -> None:
+def catch_up_on_validation(checkpoint: dict[str, Any], module: TaskModule, folder: RunFolder, loggers: Loggers) -> None:
     """Does the validation that a signal cut short, and what follows it. Lightning's loop cannot start there."""
     progress, metrics = Progress(**checkpoint["progress"]), _Metrics(module)
     log.info("Validating step %s, which the last start did not finish.", f"{progress.step:,}")
     module.network.load_state_dict(checkpoint["state_dict"])
-    arguments: dict[str, Any] = module.launch.trainer_arguments() | {
+    arguments: dict[str, Any] = module.config.trainer_arguments() | {
         "inference_mode": False,
         "enable_progress_bar": False,
     }
-    Trainer(**arguments, logger=False, callbacks=[metrics], plugins=cluster_plugins()).validate(module, verbose=False)
-    epoch = progress.step / module.order.steps_per_epoch
+    Trainer(**arguments, logger=False, callbacks=[metrics], plugins=cluster_plugins()).validate(
+        module, datamodule=module.data, verbose=False
+    )
+    epoch = progress.step / module.data.steps_per_epoch
     progress.add_validation(epoch, metrics.found)
-    destination.log_metrics(metrics.found | {"epoch": epoch}, progress.step)
+    loggers.log_metrics(metrics.found | {"epoch": epoch}, progress.step)
     checkpoint["progress"] = asdict(progress)
 
     def save() -> None:
@@ -105,4 +108,4 @@ def catch_up_on_validation(
         for file in filter(None, (snapshot_due(progress.step, module, folder), folder.last_checkpoint)):
             write_checkpoint(file, checkpoint)
 
-    Ranks.current(module.launch.devices.device).broadcast(save)
+    Ranks.current(module.config.devices.device).broadcast(save)

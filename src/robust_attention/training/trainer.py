@@ -12,9 +12,10 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Timer
 
 from robust_attention.core.caching import once
-from robust_attention.core.validation import require_flag, require_integer, require_known, require_number
+from robust_attention.core.validation import require_integer, require_known
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
+from robust_attention.training.config import NOT_OFFERED, checked_trainer_options
 from robust_attention.training.devices import Devices, find_devices
 from robust_attention.training.lightning_compat import SameStreamDDP
 
@@ -93,17 +94,6 @@ def compiled(function: Callable[..., Any], compilation: Compilation) -> Callable
     return step
 
 
-_NOT_OFFERED = {
-    "logger": "use logger=csv, tensorboard or wandb",
-    "default_root_dir": "use run_dir or runs_root",
-    "enable_checkpointing": "a run always saves checkpoints",
-    "overfit_batches": "train on less data instead",
-    "use_distributed_sampler": "the run deals samples to the devices itself",
-    "limit_test_batches": "use suites.<name>.samples",
-    "limit_predict_batches": "use suites.<name>.samples",
-    **dict.fromkeys(("min_epochs", "min_steps"), "a run always trains to trainer.max_epochs or max_steps"),
-    **dict.fromkeys(("callbacks", "plugins", "barebones", "model_registry"), "the run sets that up itself"),
-}
 _AFFECT_TRAINING = ("max_epochs", "max_steps", "gradient_clip_val", "gradient_clip_algorithm")
 
 
@@ -125,12 +115,12 @@ class TrainerConfig:
         compile: bool | str = "auto",
         diagnostics: bool = False,
     ) -> None:
-        self.seed = require_integer("seed", seed, minimum=0)
-        self.checkpoint_minutes = require_number("checkpoint_minutes", checkpoint_minutes, "[0, inf]")
-        self.keep_every = None if keep_every is None else require_integer("keep_every", keep_every)
-        self.activation_checkpointing = require_flag("activation_checkpointing", activation_checkpointing)
-        self.diagnostics = require_flag("diagnostics", diagnostics)
-        self._options = options = _checked(trainer)
+        self.seed, self.checkpoint_minutes, self.keep_every = seed, checkpoint_minutes, keep_every
+        self.activation_checkpointing, self.diagnostics = activation_checkpointing, diagnostics
+        require_known(
+            "trainer", trainer, [key for key in inspect.signature(Trainer).parameters if key not in NOT_OFFERED]
+        )
+        self._options = options = checked_trainer_options(trainer)
         accumulation = options.pop("accumulate_grad_batches", None)
         self.step_limit = options.pop("limit_train_batches", None)
         self.log_every_n_steps = options.setdefault("log_every_n_steps", 50)
@@ -186,37 +176,3 @@ class TrainerConfig:
             # Ranks validate on unequal numbers of batches, so a forward pass must not communicate.
             arguments["strategy"] = SameStreamDDP(broadcast_buffers=False)
         return arguments
-
-
-def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    for name in given.keys() & _NOT_OFFERED.keys():
-        raise UserError(f"trainer.{name} cannot be set; {_NOT_OFFERED[name]}.")
-    known = [name for name in inspect.signature(Trainer).parameters if name not in _NOT_OFFERED]
-    require_known("trainer", given, known)
-    # Lightning gives a meaning of its own to a null validation period.
-    options = {key: value for key, value in given.items() if value is not None or key == "check_val_every_n_epoch"}
-
-    # Lightning's own fast_dev_run would switch the checkpoints off, and with them the scoring.
-    if steps := options.pop("fast_dev_run", False):
-        steps = 1 if steps is True else require_integer("trainer.fast_dev_run", steps)
-        options |= {"max_steps": steps, "limit_val_batches": steps}
-    for name in ("max_epochs", "max_steps"):
-        if options.get(name) == -1:
-            del options[name]
-    for name in ("max_epochs", "max_steps", "log_every_n_steps", "check_val_every_n_epoch"):
-        if options.get(name) is not None:
-            require_integer(f"trainer.{name}", options[name])
-    if isinstance(options.get("val_check_interval"), int | float):
-        require_number("trainer.val_check_interval", options["val_check_interval"], "(0, inf)")
-    if not options.keys() & {"max_epochs", "max_steps"}:
-        raise UserError("The schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
-    if isinstance(limit := options.get("limit_train_batches", 1), float):
-        if require_number("trainer.limit_train_batches", limit, "(0, 1]") == 1:
-            del options["limit_train_batches"]
-    else:
-        require_integer("trainer.limit_train_batches", limit)
-    if "gradient_clip_val" in options:
-        require_number("trainer.gradient_clip_val", options["gradient_clip_val"], "[0, inf)")
-    if any(word in str(options.get("strategy")) for word in ("spawn", "fork", "notebook", "fsdp", "deepspeed")):
-        raise UserError(f"trainer.strategy={options['strategy']} is not supported; use auto or ddp.")
-    return options

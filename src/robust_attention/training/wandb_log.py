@@ -53,7 +53,7 @@ class WandbLog(CsvLog):
 
             shown: dict[str, Any] = {title: wandb.Image(str(file)) for title, file in self.pictures(records).items()}
             for record in records:
-                title = score_title(record["suite"], record["protocol"])
+                title = score_title(record)
                 run.summary.update({f"{title}/{name}": value for name, value in record["metrics"].items()})
                 shown[f"{title}/table"] = wandb.Table(columns=_COLUMNS, data=_table_rows(title, record))
             run.log(shown | {_STEP: records[0]["weights"].get("step", 0)})

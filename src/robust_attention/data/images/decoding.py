@@ -84,9 +84,7 @@ def _scale_transparent_colour(image: Any) -> None:
     """Pillow scales a PNG's pixels to 8 bits, and leaves its transparent colour at the file's depth."""
     stored_as = image.tile[0][3]
     if stored_as == "RGB;16B":
-        raise ValueError(
-            "it has a transparent colour of 16 bits, which Pillow cannot find; an alpha channel can be read"
-        )
+        raise ValueError("Pillow cannot find its transparent colour of 16 bits; an alpha channel would do")
     if stored_as in ("L;2", "L;4"):
         image.info["transparency"] *= 85 if stored_as == "L;2" else 17
 

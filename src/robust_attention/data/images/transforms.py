@@ -15,7 +15,6 @@ from torch.utils.data import Dataset
 
 from robust_attention.core.validation import require_integer, require_number, require_range
 from robust_attention.data.images.dataset import LabelledImages
-from robust_attention.data.sampling import seed_cpu
 from robust_attention.errors import UserError
 
 Crop = Callable[[Image.Image], Tensor]
@@ -104,15 +103,3 @@ class Augmentation:
             images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
         images, targets = mix(images, labels)
         return images[:count], targets[:count]
-
-
-class AugmentedImages(Dataset[tuple[Tensor, int]]):
-    """Indexed by `RankSampler`'s (index, seed), so that a sample is the same on any worker."""
-
-    def __init__(self, images: LabelledImages, transform: Callable[[Image.Image], Tensor]) -> None:
-        self._images, self._transform = images, transform
-
-    def __getitem__(self, draw: tuple[int, int]) -> tuple[Tensor, int]:
-        index, seed = draw
-        seed_cpu(seed)
-        return self._transform(self._images.decode(index)), int(self._images.labels[index])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from robust_attention.core.code_version import PACKAGE
+from robust_attention.core.code_version import PACKAGE, SLURM_SCRIPTS
 from robust_attention.errors import UserError
 
 _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")
@@ -27,9 +27,8 @@ def site_environment(wanted: bool) -> Iterator[None]:
     if file is None:
         yield
         return
-    # An editor on Windows leaves a carriage return in every value.
-    script = """set -ae; eval "$(sed '1s/^\\xEF\\xBB\\xBF//; s/\\r$//; s/\\r/\\n/g' "$1")" >&2; env -0"""
-    done = subprocess.run(["bash", "-c", script, str(file), file], capture_output=True)
+    script = 'set -e; source "$1" "$0"; env -0'
+    done = subprocess.run(["bash", "-c", script, file, SLURM_SCRIPTS / "read_site.sh"], capture_output=True)
     if done.returncode:
         cause = os.fsdecode(done.stderr).strip().rpartition("\n")[2] or f"exit status {done.returncode}"
         raise UserError(f"{file} fails ({cause}); mend it.")

@@ -133,7 +133,7 @@ def _submit_one(command: str, job: _Job, flags: dict[str, object], snapshot: Pat
         python = [
             "apptainer",
             "exec",
-            *["--nv"] * resources.on_gpus,
+            *(["--nv"] if resources.on_gpus else []),
             str(Path(options.image).expanduser().absolute()),
             "python",
         ]
@@ -152,7 +152,7 @@ def _submit_one(command: str, job: _Job, flags: dict[str, object], snapshot: Pat
         additional_parameters=flags,
         srun_args=srun_args,
         setup=list(_before_job(job.folder, snapshot, options.max_requeues)),
-        teardown=list(_after_job()),
+        teardown=list(_after_job(snapshot)),
     )
     try:
         with _outside_any_job():
@@ -182,12 +182,9 @@ def _before_job(folder: Path, snapshot: Path, max_requeues: int) -> Iterator[str
     yield "trap : TERM  # The shell waits while the ranks save."
 
 
-def _after_job() -> Iterator[str]:
+def _after_job(snapshot: Path) -> Iterator[str]:
     yield "status=$?"
-    yield f'if [ "$status" != 0 ] && [ -e "${REQUEUE_MARK}" ] &&'
-    yield f'  [ "${{SLURM_RESTART_COUNT:-0}}" -lt "${MAX_REQUEUES}" ]; then'
-    yield '  scontrol requeue "$SLURM_JOB_ID"'
-    yield "fi"
+    yield f'[ "$status" = 0 ] || bash {shlex.quote(str(snapshot / "robust_attention/slurm/requeue.sh"))} --if-warned'
     yield 'exit "$status"'
 
 

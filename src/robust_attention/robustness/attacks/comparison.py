@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from robust_attention.core.hardware import now
 from robust_attention.robustness.attacks.budgets import spell_budget
-from robust_attention.robustness.results import Record, protocol_hash
+from robust_attention.robustness.results import HIDDEN_GRADIENTS, Record, protocol_hash
 
 # Sets a model's attack records against each other, to find signs of hidden gradients.
 #
@@ -16,7 +16,6 @@ from robust_attention.robustness.results import Record, protocol_hash
 # both saw, and an image counts as surviving only if it was also classified correctly when clean.
 
 
-WARNING_PREFIX = "Gradients may be hidden: "
 _SIGNIFICANCE = 0.01
 _TOLERATED_FLAT_SHARE = 0.01
 
@@ -28,8 +27,8 @@ def peers_of(attack: Record, records: list[Record]) -> list[Record]:
 
 def with_warnings(peers: list[Record]) -> Iterator[Record]:
     for record in peers:
-        others = [text for text in record["warnings"] if not text.startswith(WARNING_PREFIX)]
-        yield record | {"warnings": others + [WARNING_PREFIX + sign for sign in _signs(record, peers)]}
+        others = [text for text in record["warnings"] if not text.startswith(HIDDEN_GRADIENTS)]
+        yield record | {"warnings": others + [HIDDEN_GRADIENTS + sign for sign in _signs(record, peers)]}
 
 
 def _setting(record: Record) -> tuple[Any, ...]:
@@ -52,7 +51,7 @@ def survivors(record: Record) -> dict[int, bool]:
 def _what_is_left(record: Record) -> Mapping[int, int]:
     """For each image, whether it survived, or how many of its pixels are right."""
     attacked = record["per_sample"]["attacked"]
-    if "correct" in attacked:
+    if record["main_metric"] == "top1":
         return survivors(record)
     return dict(zip(attacked["indices"] or count(), attacked["correct_pixels"], strict=False))
 
@@ -87,7 +86,7 @@ def _signs(record: Record, peers: list[Record]) -> Iterator[str]:
             evidence = (
                 f"it alone breaks {only_other:,} of {len(shared):,} images, and pgd alone {only_pgd:,}. "
                 "Report worst_case."
-                if "top1" in cell
+                if record["main_metric"] == "top1"
                 else f"it leaves fewer pixels right in {only_other:,} of {len(shared):,} images, "
                 f"and pgd in {only_pgd:,}. Report the lower score."
             )
@@ -97,7 +96,7 @@ def _signs(record: Record, peers: list[Record]) -> Iterator[str]:
 def worst_cases(peers: list[Record]) -> Iterator[Record]:
     """One for each set of images that two attacks or more have seen whole. A quick look spoils no larger one."""
     protocol = peers[0]["protocol"]
-    if protocol["threat"]["norm"] != "Linf" or protocol["space"] != "pixel" or "top1" not in peers[0]["metrics"]:
+    if protocol["threat"]["norm"] != "Linf" or protocol["space"] != "pixel" or peers[0]["main_metric"] != "top1":
         return
     by_size = [(record, survivors(record)) for record in sorted(peers, key=lambda one: one["samples"])]
     for record, images in {record["protocol"]["data"]: (record, found) for record, found in by_size}.values():

@@ -18,11 +18,13 @@ from robust_attention.robustness.suites.base import (
     suite_names,
     trials_of,
 )
+from robust_attention.robustness.suites.dataset_suite import DatasetSuite
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.suites.perplexity import TextSuite
 from robust_attention.robustness.suites.segmentation import SceneSuite
 
 __all__ = [
+    "DatasetSuite",
     "ImageSuite",
     "SceneSuite",
     "Suite",

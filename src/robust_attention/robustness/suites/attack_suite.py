@@ -99,14 +99,16 @@ class AttackSuite(ImageSuite):
         return replace(self.validation_trial(subject, protocol, cells, notes), source=source)
 
     def _load_source(self, subject: Subject) -> ImageClassifier | SegmentationModel:
-        source = load_model(str(self.source))
-        if not isinstance(source, ImageClassifier | SegmentationModel) or type(source) is not type(subject.model):
-            kind = "image classifier" if isinstance(subject.model, ImageClassifier) else "segmenter"
-            raise UserError(f"{self.source} is no {kind}; transfer from one that is.")
+        source: Any = load_model(str(self.source))
+        if source.default_task != subject.model.default_task:
+            raise UserError(f"{self.source} is no {self.model_title}; transfer from one that is.")
         if weights_hash(source.network) == weights_hash(subject.model.network):
             raise UserError(f"{self.key('source')} is the scored model itself, which is no transfer; give another.")
-        if isinstance(source, SegmentationModel):
-            return source  # It takes images of any size, and has ADE20K's classes.
+        self.check_source(source, subject)
+        return source
+
+    def check_source(self, source: Any, subject: Subject) -> None:
+        """Refuses a transfer attack's source that cannot be run on the scored model's images."""
         if lacking := sorted(set(subject.validation.images.classes) - set(source.classes)):
             raise UserError(f"{self.source} lacks the classes {some_of(lacking)}; transfer from a model that has them.")
         if source.preprocessing.image_size != subject.image_size:
@@ -114,7 +116,6 @@ class AttackSuite(ImageSuite):
                 f"{self.source} takes {source.preprocessing.image_size} px and the scored model "
                 f"{subject.image_size}; transfer from a model of the same size."
             )
-        return source
 
 
 @dataclass(frozen=True, kw_only=True)

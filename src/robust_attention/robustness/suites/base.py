@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
 
-from robust_attention.core.plugins import blaming, helpers_of, note_definition, origin_of, plugin_of
+from robust_attention.core.plugins import blaming, helpers_of, note_definition, plugin_of
 from robust_attention.core.validation import distinct, require_integer
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
@@ -15,7 +15,8 @@ from robust_attention.robustness.trials import Trial
 T = TypeVar("T")
 S = TypeVar("S", bound=type["Suite"])
 
-_suites: dict[str, dict[str, type["Suite"]]] = {}
+_suites: dict[str, dict[str, type["Suite"]]] = {}  # by name, and then by task
+_extended: dict[str, str] = {}  # the task that each task extends
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,9 @@ def register_suite(name: str) -> Callable[[S], S]:
 
     def add(suite: S) -> S:
         if not (isinstance(suite, type) and issubclass(suite, Suite) and hasattr(suite, "tasks")):
-            raise UserError(f"'{name}' is not a suite; derive it from ImageSuite, SceneSuite or TextSuite.")
+            raise UserError(
+                f"'{name}' is not a suite; derive it from ImageSuite, SceneSuite, TextSuite or DatasetSuite."
+            )
         own = {key for key, kind in inspect.get_annotations(suite).items() if "ClassVar" not in str(kind)}
         if own - {field.name for field in fields(suite)}:
             raise UserError(
@@ -59,10 +62,9 @@ def register_suite(name: str) -> Callable[[S], S]:
             )
         if suite.trials is Suite.trials:
             raise UserError(f"The suite '{name}' has nothing to score; give it a method trials(self, subject).")
-        for taken in (other for task, other in _suites.get(name, {}).items() if task in suite.tasks):
-            raise UserError(f"The suite '{name}' is already registered by {origin_of(taken)}; rename one.")
+        taken = [other for task, other in _suites.get(name, {}).items() if task in suite.tasks]
+        note_definition(name, suite, taken[0] if taken else None, "The suite ")
         suite.name = name
-        note_definition(suite)
         _suites.setdefault(name, {}).update(dict.fromkeys(suite.tasks, suite))
         return suite
 
@@ -95,8 +97,18 @@ def _require_distinct(suite: Suite, trials: list[Trial]) -> None:
         raise UserError(f"Two cells of one trial of {suite.name} have one name; give each its own.")
 
 
+def inherit_suites(task: str, extended: str) -> None:
+    """Lets a task be scored on the suites of the task that it extends."""
+    _extended[task] = extended
+
+
+def lineage(task: str) -> list[str]:
+    """The task, the one that it extends, and so on."""
+    return [task, *lineage(_extended[task])] if task in _extended else [task]
+
+
 def suite_names(task: str | None = None) -> list[str]:
-    return sorted(name for name, by_task in _suites.items() if task is None or task in by_task)
+    return sorted(name for name, by_task in _suites.items() if task is None or by_task.keys() & lineage(task))
 
 
 def require_suite(name: object) -> str:
@@ -107,8 +119,16 @@ def require_suite(name: object) -> str:
     return name
 
 
+def suite_classes(name: object) -> dict[str, type[Suite]]:
+    """A suite's class for each task that has one."""
+    return _suites[require_suite(name)]
+
+
 def suite_class(name: object, task: str) -> type[Suite]:
-    by_task = _suites[require_suite(name)]
-    if task not in by_task:
-        raise UserError(f"The suite {name} does not fit the task {task}; choose from {', '.join(suite_names(task))}.")
-    return by_task[task]
+    by_task = suite_classes(name)
+    for candidate in lineage(task):
+        if candidate in by_task:
+            return by_task[candidate]
+    known = ", ".join(suite_names(task))
+    advice = f"choose from {known}" if known else f'register one for it, with tasks = ("{task}",)'
+    raise UserError(f"The suite {name} does not fit the task {task}; {advice}.")

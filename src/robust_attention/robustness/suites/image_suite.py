@@ -12,6 +12,7 @@ from robust_attention.robustness.trials import Trial
 
 class ImageSuite(Suite):
     tasks: ClassVar[Collection[str]] = ("digits", "imagenet")
+    model_title: ClassVar[str] = "image classifier"
 
     def subset(self, available: int) -> Subset | None:
         return Subset(self.samples, self.seed) if self.samples is not None and self.samples < available else None

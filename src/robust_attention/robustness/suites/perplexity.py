@@ -59,6 +59,8 @@ _MOST_TARGETS_AT_ONCE = 8192
 
 @dataclass(frozen=True, kw_only=True)
 class TextOutcome(Outcome):
+    main_metric = "perplexity"
+
     tokens: int
     loss: float  # summed, in nats
 

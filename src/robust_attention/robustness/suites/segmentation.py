@@ -101,21 +101,28 @@ class SegmentationClean(SceneSuite, Clean):
     pass
 
 
+class _Attack(SceneSuite):
+    model_title = "segmenter"
+
+    def check_source(self, source: Any, subject: Any) -> None:
+        """Any segmenter will do, since it takes images of any size and has ADE20K's classes."""
+
+
 @register_suite("fgsm")
 @dataclass(frozen=True, kw_only=True)
-class SegmentationFGSM(SceneSuite, adversarial.FGSM):
+class SegmentationFGSM(_Attack, adversarial.FGSM):
     pass
 
 
 @register_suite("noise")
 @dataclass(frozen=True, kw_only=True)
-class SegmentationNoise(SceneSuite, adversarial.Noise):
+class SegmentationNoise(_Attack, adversarial.Noise):
     pass
 
 
 @register_suite("pgd")
 @dataclass(frozen=True, kw_only=True)
-class SegmentationPGD(SceneSuite, adversarial.PGD):
+class SegmentationPGD(_Attack, adversarial.PGD):
     pass
 
 

@@ -4,6 +4,8 @@ Lightning's own callback leaves `last.ckpt` stale while the metric does not impr
 atomic across file systems.
 """
 
+import io
+import pickle
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,25 +16,46 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from robust_attention.core.runs import RunFolder
+from robust_attention.errors import UserError
 from robust_attention.models.checkpoints import read_checkpoint, write_checkpoint_file
 from robust_attention.training.callbacks.monitor import Diverged, Monitor, Progress
+from robust_attention.training.lightning_compat import set_loop_state
 from robust_attention.training.module import TaskModule
 
 
 def write_checkpoint(file: Path, checkpoint: dict[str, Any]) -> None:
-    # The step says all that Lightning's counters do, and `loop_state` rebuilds them from it.
+    # The step says all that Lightning's counters do, and `set_loop_state` rebuilds them from it.
     content = {key: value for key, value in checkpoint.items() if key != "loops"}
-    write_checkpoint_file(file, content | {"callbacks": {}})
+    for name, state in content.setdefault("callbacks", {}).items():
+        require_plain_state(name, state)
+    write_checkpoint_file(file, content)
+
+
+def require_plain_state(callback: str, state: Any) -> None:
+    """Checkpoints are loaded without running code, so one with any other object could never be read again."""
+    try:
+        torch.save(state, buffer := io.BytesIO())
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"The state_dict of the callback {callback} holds an object that cannot be loaded safely; "
+            "return only tensors, numbers, strings, lists and dicts."
+        ) from error
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """`start`, if given, is loaded in place of any file."""
+    """Writes every checkpoint of a run, those of a user's `ModelCheckpoint` too.
 
-    def __init__(self, start: dict[str, Any] | None = None) -> None:
-        self._start = start
+    Args:
+        run: says how the weights were made, which a checkpoint must do outside its folder too.
+        start: is loaded in place of any file.
+    """
+
+    def __init__(self, run: dict[str, Any], start: dict[str, Any] | None = None) -> None:
+        self._run, self._start = run, start
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        write_checkpoint(Path(path), checkpoint)
+        write_checkpoint(Path(path), {"chosen_by": None} | checkpoint | {"run": self._run})
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         start, self._start = self._start, None
@@ -46,34 +69,42 @@ def is_best(progress: Progress, module: TaskModule) -> bool:
 
 
 def snapshot_due(step: int, module: TaskModule, folder: RunFolder) -> Path | None:
-    epochs, rest = divmod(step, module.order.steps_per_epoch)
-    every = module.launch.keep_every
+    epochs, rest = divmod(step, module.data.steps_per_epoch)
+    every = module.config.keep_every
     return folder.epoch_checkpoint(epochs) if every and not rest and epochs % every == 0 else None
 
 
 class Checkpoints(Callback):
-    """Saves at each epoch's end, and whenever asked. Must come after the monitor."""
+    """Saves at each epoch's end, and whenever asked. Must come after the monitor and the user's callbacks."""
 
     def __init__(
         self,
         folder: RunFolder,
         module: TaskModule,
         monitor: Monitor,
-        run_entry: dict[str, Any],
         on_saved: Callable[[], None],
     ) -> None:
         self._folder, self._module, self._monitor = folder, module, monitor
-        self._run_entry, self._on_saved = run_entry, on_saved
+        self._on_saved = on_saved
         self._saved_at, self.saved_step = time.monotonic(), 0
         self._chosen_by: str | None = None
 
     def overdue(self) -> bool:
-        return time.monotonic() - self._saved_at >= 60 * self._module.launch.checkpoint_minutes
+        return time.monotonic() - self._saved_at >= 60 * self._module.config.checkpoint_minutes
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at, self.saved_step = time.monotonic(), trainer.global_step
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            require_plain_state(callback.state_key, callback.state_dict())
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.should_stop or trainer.global_step == self._module.total_steps:
+            # Whatever the validation period, the final weights are validated.
+            trainer.check_val_every_n_epoch, trainer.should_stop = 1, True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.should_stop:
+            self._monitor.progress.end_at(trainer.global_step)
         # `last.ckpt` comes last, so that whatever a kill interrupts is done again.
         if snapshot := snapshot_due(trainer.global_step, self._module, self._folder):
             self._save(trainer, snapshot)
@@ -94,35 +125,10 @@ class Checkpoints(Callback):
             raise Diverged("weights", trainer.global_step)
         self._chosen_by = chosen_by
         trainer.save_checkpoint(file, weights_only=False)
+        self._chosen_by = None
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint |= {"run": self._run_entry, "chosen_by": self._chosen_by}
+        checkpoint["chosen_by"] = self._chosen_by
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        module = self._module
-        state = loop_state(checkpoint["global_step"], module.order.steps_per_epoch, trainer.accumulate_grad_batches)
-        checkpoint["loops"] = {"fit_loop": state}
-
-
-def loop_state(step: int, steps_per_epoch: int, accumulation: int) -> dict[str, Any]:
-    """Lightning's counters between two steps. They fit any number of devices, as saved ones would not."""
-    epoch, in_epoch = divmod(step, steps_per_epoch)
-
-    def counters(total: int, current: int, stages: str = "ready started processed completed") -> dict[str, Any]:
-        return {
-            "total": dict.fromkeys(stages.split(), total),
-            "current": dict.fromkeys(stages.split(), current),
-        }
-
-    # An epoch that is ready but not started: Lightning then keeps the batch count, and calls the epoch's hooks.
-    epochs = {part: counts | {"ready": epoch + 1} for part, counts in counters(epoch, epoch).items()}
-    batches = counters(step * accumulation, in_epoch * accumulation) | {"is_last_batch": False}
-    optimiser = {
-        "step": counters(step, in_epoch, "ready completed"),
-        "zero_grad": counters(step, in_epoch, "ready started completed"),
-    }
-    return {
-        "epoch_progress": epochs,
-        "epoch_loop.batch_progress": batches,
-        "epoch_loop.automatic_optimization.optim_progress": {"optimizer": optimiser},
-    }
+        set_loop_state(checkpoint, self._module.data.steps_per_epoch, trainer.accumulate_grad_batches)

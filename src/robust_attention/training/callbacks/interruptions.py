@@ -15,6 +15,7 @@ from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import ReportedElsewhere
 from robust_attention.training.callbacks.checkpointing import Checkpoints
 from robust_attention.training.callbacks.monitor import Monitor
+from robust_attention.training.lightning_compat import leave_signals_alone
 from robust_attention.training.module import TaskModule
 
 log = logging.getLogger(__name__)
@@ -43,14 +44,11 @@ class Interruptions(Callback):
         self._module, self._monitor, self._checkpoints = module, monitor, checkpoints
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Lightning's handler talks to the other ranks from wherever it interrupts this one, which hangs them.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        # It would also broadcast its own flag before each batch, which makes the host wait for the GPU.
-        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        leave_signals_alone(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         signals.defer(True)
-        self._deadline = time.monotonic() + self._module.launch.max_seconds
+        self._deadline = time.monotonic() + self._module.config.max_seconds
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Here, and not at a batch's end, any validation of the last step is over."""
@@ -64,7 +62,7 @@ class Interruptions(Callback):
         if not starts_step:
             self._monitor.drop_unfinished_step()
         # Saving logs a row, so a timed save waits for a step that has one anyway.
-        timed = overdue and trainer.global_step % self._module.launch.log_every_n_steps == 0
+        timed = overdue and trainer.global_step % self._module.config.log_every_n_steps == 0
         if (failed or signal or timed or late) and trainer.global_step != self._checkpoints.saved_step:
             self._checkpoints.save_last(trainer)
         if signal:
@@ -75,9 +73,11 @@ class Interruptions(Callback):
             raise OutOfTime
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A signal or a loader's error cuts validation short, so the next start does it first."""
-        error = self._module.validation_error()
-        failed, signal = Ranks.current(pl_module.device).all_reduce_max(error is not None, signals.received())
+        """A signal or a loader's error cuts validation short, so a resumed run does it first."""
+        error = self._module.data.validation_error()
+        failed, signal = Ranks.current(pl_module.device).all_reduce_max(
+            error is not None, signals.received() if self._module.data.signals_end_validation else 0
+        )
         if (failed or signal) and not trainer.sanity_checking:
             self._monitor.progress.validation_due = True
             self._checkpoints.save_last(trainer)

@@ -15,12 +15,13 @@ from robust_attention.core.hardware import hardware_name
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import UserError
 from robust_attention.training.callbacks.cost import PeakMemory, Throughput
+from robust_attention.training.lightning_compat import publish_metrics, show_in_progress_bar
 from robust_attention.training.module import TaskModule
 
 log = logging.getLogger(__name__)
 
 
-_OF_THIS_START = ("hardware", "division", "step_kind", "pipeline")
+_NOT_RESUMED = ("hardware", "division", "step_kind", "pipeline")
 
 
 class Diverged(UserError):
@@ -33,7 +34,7 @@ class Diverged(UserError):
 
 @dataclass
 class Progress:
-    """Totals over all of a run's starts. `history` has a row for each validation."""
+    """Totals over a run and its restarts. `history` has a row for each validation."""
 
     step: int = 0
     total_steps: int = 0
@@ -47,16 +48,22 @@ class Progress:
     sums: dict[str, float] = field(default_factory=dict)
     batches: int = 0
     validation_due: bool = False  # a signal cut this step's validation short
-    division: str = ""  # how the last start shared out the batch
-    step_kind: str = ""  # whether the last start was compiled
+    division: str = ""  # how the batch was last shared among the devices
+    step_kind: str = ""  # whether the step was last compiled
     pipeline: str | None = None
     waiting_seconds: float = 0.0  # for data
     code: list[str] = field(default_factory=list)  # the hash of the source, each time that it changed
     replaced_images: list[str] = field(default_factory=list)  # broken ones, under `data.replace_broken`
+    planned_steps: int | None = None  # if a callback ended the run before them; `total_steps` is then where it ended
 
     @property
     def finished(self) -> bool:
         return self.step >= self.total_steps and not self.validation_due
+
+    def end_at(self, step: int) -> None:
+        """Makes a run that a callback has stopped a finished one."""
+        if step < self.total_steps:
+            self.planned_steps, self.total_steps = self.total_steps, step
 
     def add_validation(self, epoch: float, metrics: dict[str, float]) -> None:
         if not math.isfinite(metrics["val/loss"]):
@@ -71,26 +78,28 @@ class Monitor(Callback):
 
     def __init__(self, module: TaskModule) -> None:
         self._module = module
-        devices = module.launch.devices
+        devices = module.config.devices
         self.progress = Progress(
             total_steps=module.total_steps,
             hardware=f"{devices.ranks} × {hardware_name(devices.device)}",
-            division=f"a batch of {module.launch.batch}",
-            step_kind=f"{'a compiled' if module.launch.compilation.enabled else 'an eager'} step",
-            pipeline=module.pipeline_name,
+            division=f"a batch of {module.config.batch}",
+            step_kind=f"{'a compiled' if module.config.compilation.enabled else 'an eager'} step",
+            pipeline=module.data.pipeline_name,
             code=[code_version().source],
         )
         self._pending: dict[str, Tensor] = {}
         self._pending_batches = 0
         self._memory = PeakMemory(module, module.device, 0)
-        self._throughput = Throughput(module.data_advice)
+        self._throughput = Throughput(module.data.advice)
         self._clock = self._validation_start = time.monotonic()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        compiled = self._module.launch.compilation.enabled
+        compiled = self._module.config.compilation.enabled
         self._memory = PeakMemory(pl_module, pl_module.device, trainer.global_step, compiled)
         self._throughput.restart()
         self._clock = time.monotonic()
+        if self.progress.history:  # After a resume, callbacks still see the last validation.
+            publish_metrics(trainer, {key: value for key, value in self.progress.history[-1].items() if "/" in key})
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._memory.start_batch(trainer.global_step)
@@ -111,15 +120,12 @@ class Monitor(Callback):
         for name, value in outputs["scalars"].items():
             self._pending[name] = self._pending.get(name, 0) + value.float().mean()
         self._pending_batches += 1
-        if trainer.global_step == self._module.total_steps:
-            # Whatever the validation period, the final weights are validated.
-            trainer.check_val_every_n_epoch, trainer.should_stop = 1, True
         if self.at_logging_step(trainer, batch_idx):
             self.flush(trainer)
 
     def at_logging_step(self, trainer: Trainer, batch_idx: int) -> bool:
         stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        return stepped and trainer.global_step % self._module.launch.log_every_n_steps == 0
+        return stepped and trainer.global_step % self._module.config.log_every_n_steps == 0
 
     def flush(self, trainer: Trainer) -> None:
         """Every rank must call this at the same step. They then agree on whether the run diverged."""
@@ -137,14 +143,14 @@ class Monitor(Callback):
         self._count_cost(trainer)
         means = {name: value / batches for name, value in sums.items()}
         self._log(trainer, means | {"lr": trainer.optimizers[0].param_groups[0]["lr"]} | self._speed(batches))
-        trainer.progress_bar_metrics["loss"] = means["train/loss"]
+        show_in_progress_bar(trainer, "loss", means["train/loss"])
 
     def _speed(self, batches: int) -> dict[str, float]:
         """The rank that waited longest has held the others up."""
         module = self._module
-        (microseconds,) = Ranks.current(module.device).all_reduce_max(round(1e6 * module.take_waited_seconds()))
+        (microseconds,) = Ranks.current(module.device).all_reduce_max(round(1e6 * module.data.take_waited_seconds()))
         self.progress.waiting_seconds += microseconds / 1e6
-        samples = batches * module.launch.batch.size // module.launch.batch.accumulation
+        samples = batches * module.config.batch.size // module.config.batch.accumulation
         return self._throughput.read(samples, microseconds / 1e6)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -160,32 +166,33 @@ class Monitor(Callback):
         self._throughput.restart()
         progress.add_validation(self._epoch(trainer), metrics)
         self._log(trainer, metrics)
-        trainer.progress_bar_metrics[self._module.monitored] = metrics[self._module.monitored]
+        show_in_progress_bar(trainer, self._module.monitored, metrics[self._module.monitored])
 
     def _count_cost(self, trainer: Trainer) -> None:
         progress, now = self.progress, time.monotonic()
         progress.seconds, self._clock = progress.seconds + now - self._clock, now
-        progress.samples += (trainer.global_step - progress.step) * self._module.launch.batch.size
+        progress.samples += (trainer.global_step - progress.step) * self._module.config.batch.size
         progress.step = trainer.global_step
         progress.peak_memory_mib = max(self._memory.mib, progress.peak_memory_mib)
 
     def _epoch(self, trainer: Trainer) -> float:
-        return trainer.global_step / self._module.order.steps_per_epoch
+        return trainer.global_step / self._module.data.steps_per_epoch
 
     def _log(self, trainer: Trainer, scalars: dict[str, float]) -> None:
+        publish_metrics(trainer, scalars)
         for logger in trainer.loggers:
             logger.log_metrics(scalars | {"epoch": self._epoch(trainer)}, step=trainer.global_step)
             logger.save()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         known = set(self.progress.replaced_images)
-        for name in sorted(set().union(*Ranks.of_job().all_gather(lambda: self._module.replaced_samples)) - known):
+        for name in sorted(set().union(*Ranks.of_job().all_gather(lambda: self._module.data.replaced_samples)) - known):
             log.warning("%s is broken, so another image of its class has taken its place.", name)
             self.progress.replaced_images.append(name)
         self.progress.replaced_images.sort()
-        checkpoint["progress"] = asdict(self.progress)
+        checkpoint["progress"] = asdict(self.progress) | {"step": trainer.global_step}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved, now = Progress(**checkpoint["progress"]), self.progress
-        code = saved.code + now.code * (saved.code[-1:] != now.code)
-        self.progress = replace(saved, code=code, **{name: getattr(now, name) for name in _OF_THIS_START})
+        code = saved.code if saved.code[-1:] == now.code else saved.code + now.code
+        self.progress = replace(saved, code=code, **{name: getattr(now, name) for name in _NOT_RESUMED})

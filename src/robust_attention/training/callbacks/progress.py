@@ -29,7 +29,7 @@ class ProgressLines(Callback):
         now, step = time.monotonic(), trainer.global_step
         if step == self._first_step + 1 and self._timed_from[1] != step:
             self._timed_from = now, step  # The first step includes compiling, which says nothing about the others.
-        ends_epoch = step % self._module.order.steps_per_epoch == 0
+        ends_epoch = step % self._module.data.steps_per_epoch == 0
         if now - self._last_line >= printing.SECONDS_BETWEEN_LINES and not ends_epoch:
             self._print(trainer)
 
@@ -39,7 +39,7 @@ class ProgressLines(Callback):
     def _print(self, trainer: Trainer) -> None:
         module, step, history = self._module, trainer.global_step, self._monitor.progress.history
         self._last_line, (since, since_step) = time.monotonic(), self._timed_from
-        epoch, epochs = (math.ceil(steps / module.order.steps_per_epoch) for steps in (step, module.total_steps))
+        epoch, epochs = (math.ceil(steps / module.data.steps_per_epoch) for steps in (step, module.total_steps))
         parts = [f"Epoch {epoch:,} of {epochs:,}", f"step {step:,} of {module.total_steps:,}"]
         if "loss" in trainer.progress_bar_metrics:
             parts.append(f"loss {trainer.progress_bar_metrics['loss']:.4g}")

@@ -1,0 +1,196 @@
+"""Any timm classifier as a backbone: `model=timm model.name=<name>`."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from robust_attention.attention import AttentionPlan, Site, Variant
+from robust_attention.core.validation import require_integer, require_number
+from robust_attention.errors import UserError, first_line, some_of
+from robust_attention.models.base import Backbone, BackboneConfig, register_backbone
+from robust_attention.models.blocks import Extras
+from robust_attention.models.classifier import ImageClassifier
+from robust_attention.models.foreign_weights import read_state_dict
+from robust_attention.models.pretrained import (
+    download_timm_network,
+    imagenet_head,
+    names_timm_model,
+    timm_classes,
+    timm_preprocessing,
+)
+from robust_attention.models.swap import require_swappable, site_in, swap_attention
+
+# Arguments of `timm.create_model` that we set, or that would make loading a checkpoint read other files.
+_RESERVED = re.compile(r"pretrained.*|checkpoint_path|cache_dir|num_classes|in_chans|features_only|device|dtype")
+_OWN_KEYS = {"img_size": "image_size", "drop_path_rate": "drop_path"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimmConfig(BackboneConfig):
+    """The `model.*` options. Unset ones are timm's own for that model."""
+
+    name: str
+    image_size: int | None = None
+    drop_path: float | None = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)  # for `timm.create_model`
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name) or not timm.is_model(self.name):
+            close = difflib.get_close_matches(str(self.name).rpartition("/")[2], timm.list_models())
+            advice = f"try {', '.join(close)}" if close else "see timm.list_models()"
+            raise UserError(f"model.name is {self.name!r}, which timm does not have; {advice}.")
+        if not isinstance(self.kwargs, Mapping):
+            raise UserError("model.kwargs is a group of options; set them as model.kwargs.<argument>=...")
+        for key in self.kwargs:
+            if key in _OWN_KEYS or _RESERVED.fullmatch(key):
+                fix = f"use model.{_OWN_KEYS[key]}" if key in _OWN_KEYS else "leave it out"
+                raise UserError(f"model.kwargs.{key} cannot be set; {fix}.")
+        if self.image_size is None:
+            object.__setattr__(self, "image_size", self._published.input_size[-1])
+        require_integer("model.image_size", self.image_size)
+        if self.drop_path is not None:
+            require_number("model.drop_path", self.drop_path, "[0, 1)")
+
+    @property
+    def _published(self) -> Any:
+        try:
+            return timm.get_pretrained_cfg(self.name) or timm.models.PretrainedCfg()
+        except RuntimeError as error:
+            raise UserError(
+                f"timm does not know {self.name} ({first_line(error)}); see timm.list_pretrained()."
+            ) from error
+
+    def create(self, classes: int) -> Any:
+        """timm's model, with random weights."""
+        options = {**self.kwargs, "drop_path_rate": self.drop_path}  # timm drops an argument that is None.
+        if self._published.fixed_input_size:
+            options["img_size"] = self.image_size
+        try:
+            return timm.create_model(self.name, num_classes=classes, **options)
+        except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+            raise UserError(
+                f"timm cannot build {self.name} ({first_line(error)}); check the model.* options."
+            ) from error
+
+    @cached_property
+    def _sites(self) -> list[Site] | UserError:
+        """Those of its layers, or why `swap_attention` does not take it."""
+        with torch.random.fork_rng(devices=[]):
+            host = self.create(1)
+        try:
+            require_swappable(host)
+        except UserError as error:
+            return error
+        return [site_in(host, layer) for layer in range(len(host.blocks))]
+
+    @property
+    def takes_variants(self) -> bool:
+        return not isinstance(self._sites, UserError)
+
+    def plan(self, attention: Mapping[str, Any]) -> AttentionPlan:
+        if not isinstance(self._sites, UserError):
+            return AttentionPlan(len(self._sites), **attention)
+        plan = AttentionPlan(1, **attention) if attention["name"] == "softmax" else None
+        if plan is None or plan.changed_settings():
+            raise UserError(
+                f"The attention of {self.name} cannot be changed ({str(self._sites).partition(';')[0]}); "
+                "train it as it is, with attention=softmax and no attention.* options, or choose a plain ViT."
+            )
+        return plan
+
+    def variants(self, attention: Mapping[str, Any]) -> list[Variant]:
+        plan, sites = self.plan(attention), self._sites
+        return [] if isinstance(sites, UserError) else plan.variants(sites.__getitem__)
+
+    def load_pretrained(self, source: str) -> ImageClassifier:
+        """Keeps timm's own network, so that parts which our ViT lacks carry over too."""
+        if names_timm_model(source):
+            host = download_timm_network(source)
+            classes = timm_classes(host)
+        else:
+            host, classes = self._read_file(Path(source))
+        network = TimmClassifier(self, len(classes), {"name": "softmax"}, host)
+        return ImageClassifier(network, classes, timm_preprocessing(host, source)).eval()
+
+    def _read_file(self, file: Path) -> tuple[nn.Module, list[str]]:
+        state = read_state_dict(file)
+        for config in (self, replace(self, image_size=None)):  # The weights may be for the published image size.
+            with torch.random.fork_rng(devices=[]):
+                host = config.create(1000)
+            head, wanted = _head_names(host), host.state_dict()
+            misfits = [name for name in wanted | state if name not in wanted or not _fits(state, name, wanted[name])]
+            if set(misfits) <= set(head):
+                host.load_state_dict({name: state[name] for name in state if name not in misfits}, strict=False)
+                return host, [] if misfits else imagenet_head(1000)
+        raise UserError(f"{file} does not hold the weights of {self.name} ({some_of(misfits)}); check model.name.")
+
+
+def _fits(state: Mapping[str, Tensor], name: str, tensor: Tensor) -> bool:
+    return name in state and state[name].shape == tensor.shape
+
+
+def _head_names(host: Any) -> list[str]:
+    heads = host.get_classifier()  # A distilled model has two.
+    own = {id(weight) for head in (heads if isinstance(heads, tuple) else [heads]) for weight in head.parameters()}
+    return [name for name, weight in host.named_parameters() if id(weight) in own]
+
+
+@register_backbone("timm")
+class TimmClassifier(Backbone):
+    """Holds timm's model as `timm`, with the variant swapped in if it is a plain ViT.
+
+    Args:
+        host: a timm model to hold as it is, in place of a new one.
+    """
+
+    config_class = TimmConfig
+    model_class = ImageClassifier
+    weights_prefix = "timm."
+
+    def __init__(
+        self, shape: TimmConfig, num_classes: int, attention: Mapping[str, Any], host: nn.Module | None = None
+    ) -> None:
+        super().__init__(shape, num_classes, attention)
+        self.timm: Any = shape.create(num_classes) if host is None else host
+        if host is None and shape.takes_variants:
+            swap_attention(self.timm, **self.plan.settings())
+
+    def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
+        return self.timm(images), Extras({}, None)
+
+    @property
+    def label(self) -> str:
+        return self.shape.name
+
+    def no_weight_decay(self) -> set[str]:
+        names = self.timm.no_weight_decay() if hasattr(self.timm, "no_weight_decay") else ()
+        return {f"timm.{name}" for name in names}
+
+    def set_activation_checkpointing(self) -> None:
+        try:
+            self.timm.set_grad_checkpointing(True)
+        except (AttributeError, AssertionError) as error:
+            raise UserError(f"timm's {self.shape.name} has no activation_checkpointing; leave it out.") from error
+
+    def head_names(self) -> list[str]:
+        return [f"timm.{name}" for name in _head_names(self.timm)]
+
+    @property
+    def prefix_positions(self) -> int:
+        return 0 if getattr(self.timm, "no_embed_class", False) else getattr(self.timm, "num_prefix_tokens", 0)
+
+    def require_loaded(self, added: list[str]) -> None:
+        expected = re.compile(r".*(\[q\]|\.(variant|q_norm)\..*)")
+        if missing := [name for name in added if name not in self.head_names() and not expected.fullmatch(name)]:
+            raise UserError(
+                f"The weights of init_from do not fit {self.shape.name}, which also needs {some_of(missing)}; "
+                "give the model.name that they belong to."
+            )
