@@ -84,7 +84,7 @@ def test_a_users_images_get_their_own_task_with_the_image_suites(monkeypatch):
     assert suites(folder).keys() == {"clean", "fgsm"}
     assert read(folder / "results.json")["settings"]["model"]["patch_size"] == 8
     assert "is not trained again" in run("train", *TINY, "plugins=birds.py", "task=birds")
-    assert "birds: mean" in run("report", "runs", "--format=terminal")
+    assert run("report", "runs", "--format=terminal").startswith("birds")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 # Any timm classifier. It trains as it is, unless attention=<variant> is given, which needs a plain ViT.
 defaults:
   - _self_
-  - override /attention: softmax
+  - override /attention@_global_.attention: softmax
 
 backbone: timm # the class that model=<name> has chosen
 name: ??? # any of timm.list_models(), such as resnet50 or deit3_small_patch16_224

@@ -64,7 +64,12 @@ def compose(
         return None
 
     is_sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(argv))
-    arguments = [for_hydra(argument, is_sweep) for argument in _for_command(name, argv)]
+    folder, rest = _split_config_dir(argv)
+    arguments = [for_hydra(argument, is_sweep) for argument in _for_command(name, rest)]
+    # Hydra's parser refuses a flag between two overrides.
+    arguments.sort(key=lambda argument: argument not in ("-m", "--multirun"))
+    if folder is not None:
+        arguments.insert(0, f"--config-dir={folder}")
     with _explaining_errors(name), reading_config_files(), _as_command_line(arguments):
         _with_plugin_configs(name, argv, lambda: hydra.main(str(CONF), name, version_base="1.3")(collect)())
         if escaped:

@@ -1,6 +1,7 @@
 """From the configs that Hydra composed to jobs, run here or on SLURM."""
 
 import logging
+import multiprocessing
 import os
 import shlex
 import sys
@@ -76,6 +77,8 @@ def _run_now(command: str, job: Composed, setup: Any) -> float | None:
             _check_search(command, job.config, setup.sweeper.direction)
         config = _with_group(job).config
         side_by_side = "joblib" in setup.launcher._target_
+        if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's, which starts no loader worker
+            multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
         try:
             with on_a_free_gpu(config, Path(setup.sweep.dir)) if side_by_side else nullcontext(config) as own:
                 return run_job(command, own).metric

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -122,15 +122,16 @@ class TimmConfig(BackboneConfig):
 
     def _read_file(self, file: Path) -> tuple[nn.Module, list[str]]:
         state = read_state_dict(file)
-        for config in (self, replace(self, image_size=None)):  # The weights may be for the published image size.
-            with torch.random.fork_rng(devices=[]):
-                host = config.create(1000)
-            head, wanted = _head_names(host), host.state_dict()
-            misfits = [name for name in wanted | state if name not in wanted or not _fits(state, name, wanted[name])]
-            if set(misfits) <= set(head):
-                host.load_state_dict({name: state[name] for name in state if name not in misfits}, strict=False)
-                return host, [] if misfits else imagenet_head(1000)
-        raise UserError(f"{file} does not hold the weights of {self.name} ({some_of(misfits)}); check model.name.")
+        with torch.random.fork_rng(devices=[]):
+            host = self.create(1000)
+        if "pos_embed" in state and hasattr(host, "pos_embed"):  # It is resized later, if need be.
+            host.pos_embed = nn.Parameter(state["pos_embed"])
+        wanted = host.state_dict()
+        misfits = [name for name in wanted | state if name not in wanted or not _fits(state, name, wanted[name])]
+        if foreign := [name for name in misfits if name not in _head_names(host)]:
+            raise UserError(f"{file} does not hold the weights of {self.name} ({some_of(foreign)}); check model.name.")
+        host.load_state_dict({name: state[name] for name in state if name not in misfits}, strict=False)
+        return host, [] if misfits else imagenet_head(1000)
 
 
 def _fits(state: Mapping[str, Tensor], name: str, tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 from lightning import Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 from robust_attention.core.code_version import code_version
 from robust_attention.core.hardware import allowing_tf32, environment, hardware_name
@@ -174,7 +174,7 @@ class _Run:
         checkpoints = Checkpoints(self.folder, module, self.monitor, self._on_saved)
         callbacks = [Interruptions(module, self.monitor, checkpoints), self.monitor, *users, checkpoints]
         arguments = module.config.trainer_arguments()
-        arguments["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in users)
+        arguments["enable_checkpointing"] = True  # Lightning adds no checkpoint callback beside ours.
         has_bar = any(isinstance(callback, ProgressBar) for callback in users)
         arguments.setdefault("enable_progress_bar", has_bar or sys.stdout.isatty())
         if not has_bar:

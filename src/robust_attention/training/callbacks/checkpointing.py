@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from robust_attention.core.runs import RunFolder
@@ -74,8 +75,8 @@ def snapshot_due(step: int, module: TaskModule, folder: RunFolder) -> Path | Non
     return folder.epoch_checkpoint(epochs) if every and not rest and epochs % every == 0 else None
 
 
-class Checkpoints(Callback):
-    """Saves at each epoch's end, and whenever asked. Must come after the monitor and the user's callbacks."""
+class Checkpoints(Checkpoint):
+    """Saves at each epoch's end, and whenever asked. As a `Checkpoint`, it runs after EarlyStopping."""
 
     def __init__(
         self,
