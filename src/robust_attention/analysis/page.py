@@ -114,8 +114,9 @@ def _shrinkage(view: Data) -> Iterator[tuple[str, str]]:
         left, right = figure.subplots(1, 2)
         left.imshow(view[name]["pixels"])
         shown = right.imshow(view[name]["removed"], vmin=0, vmax=most or 1, cmap="viridis")
-        for row, column in np.argwhere(view["replaced"]) if name == "corrupted" else ():
-            right.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, edgecolor="red"))
+        if name == "corrupted":
+            for row, column in np.argwhere(view["replaced"]):
+                right.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, edgecolor="red"))
         figure.colorbar(shown, label="mean |S|", shrink=0.85)
         left.set_axis_off()
         right.set_axis_off()

@@ -109,7 +109,9 @@ def recording(network: nn.Module) -> Iterator[list[Layer]]:
         for variant in variants:
             stack.enter_context(variant.register_forward_hook(recorder.after_variant))
         for name, module in network.named_modules():
-            for place, block in module.named_children() if isinstance(module, nn.ModuleList | nn.Sequential) else ():
+            if not isinstance(module, nn.ModuleList | nn.Sequential):
+                continue
+            for place, block in module.named_children():
                 stack.enter_context(block.register_forward_pre_hook(recorder.before_block))
                 stack.enter_context(block.register_forward_hook(partial(recorder.after_block, f"{name}.{place}")))
         stack.enter_context(recorder)

@@ -35,7 +35,7 @@ class Case(NamedTuple):
     causal: bool = False
 
     def __str__(self) -> str:
-        return "×".join(map(str, self[:4])) + ", causal" * self.causal
+        return "×".join(map(str, self[:4])) + (", causal" if self.causal else "")
 
 
 def task_case(task: str, setting: Setting) -> Case:

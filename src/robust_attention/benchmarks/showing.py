@@ -16,7 +16,8 @@ _OURS = ("backend=", "train.py", "eval", "rpc", "shipped")
 
 def comparison_table(comparison: Data) -> str:
     samples = comparison["samples"]
-    lines = [["", "median (ms)", "20–80%", *["samples/s"] * bool(samples), "peak (MiB)", "error"]]
+    rate_title = ["samples/s"] if samples else []
+    lines = [["", "median (ms)", "20–80%", *rate_title, "peak (MiB)", "error"]]
     for row in (row for row in comparison["rows"] if row["seconds"]):
         median, low, high = (f"{1000 * row[key]:.4g}" for key in ("median", "p20", "p80"))
         rate = [f"{samples / row['median']:,.1f}"] if samples else []
@@ -29,7 +30,8 @@ def comparison_table(comparison: Data) -> str:
     for row in (row for row in comparison["rows"] if row["not_run"]):
         absent[row["not_run"]].append(row["name"])
     notes = (f"Not measured ({reason}): {'; '.join(names)}." for reason, names in absent.items())
-    return "\n".join([comparison["title"], *[aligned(lines)] * (len(lines) > 1), *notes])
+    table = [aligned(lines)] if len(lines) > 1 else []
+    return "\n".join([comparison["title"], *table, *notes])
 
 
 def ratio_table(ratios: list[Data]) -> str:

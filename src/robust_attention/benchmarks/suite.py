@@ -100,7 +100,9 @@ def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str,
                 results["resources"] = list(tuning.resources(setting))
                 log.info("\n%s", showing.resource_table(results["resources"]))
                 write_versioned(out, results)
-            for comparison in _TIMED[part](setting) if part in _TIMED else ():
+            if part not in _TIMED:
+                continue
+            for comparison in _TIMED[part](setting):
                 results["comparisons"].append(comparison.as_data())
                 results["ratios"] = list(targets.ratios(results))
                 log.info("\n%s", showing.comparison_table(results["comparisons"][-1]))

@@ -51,8 +51,9 @@ def main(argv: Sequence[str]) -> None:
     found = analyze(analyzed, data, **{key: given[key] for key in ("samples", "layers", "seed")})
     analysis: dict[str, Any] = {"checkpoint": given["checkpoint"], "settings": settings, **found}
     page = as_html(analysis)
-    for name in ("clean", "corrupted") if analysis["shrinkage"] else ():
-        del analysis["shrinkage"][name]["pixels"]  # The page has the picture.
+    if analysis["shrinkage"]:
+        for name in ("clean", "corrupted"):
+            del analysis["shrinkage"][name]["pixels"]  # The page has the picture.
     write_versioned(file, analysis)
     write_text(file.with_suffix(".html"), page)
 

@@ -43,8 +43,8 @@ def main(argv: Sequence[str]) -> None:
     parts = list(dict.fromkeys(given["parts"]))
     paths = {key: Path(str(given[key])).expanduser() for key in ("images", "out", "show") if given[key] is not None}
     if "show" in paths:
-        for key in (key for key in timing if given[key] != timing[key]):
-            raise UserError(f"show times nothing; leave {key} out.")
+        if unused := [key for key in timing if given[key] != timing[key]]:
+            raise UserError(f"show times nothing; leave {unused[0]} out.")
         _show(paths["show"], paths.get("out", paths["show"]).with_suffix(".png"), parts)
         return
     out = paths.get("out") or Path("runs/bench", f"{time.strftime('%Y%m%d-%H%M%S')}.json")
@@ -72,8 +72,9 @@ def _show(file: Path, plot: Path, keys: list[str]) -> None:
     if not {"comparisons", "ratios"} <= results.keys():
         raise UserError(f"{file} was not written by bench; give one that was.")
     known = [comparison["key"] for comparison in results["comparisons"]]
-    for key in (key for key in keys if not any(one.startswith(key) for one in known)):
-        raise UserError(f"{file} has no '{key}'; its comparisons are {', '.join(known)}.")
+    for key in keys:
+        if not any(one.startswith(key) for one in known):
+            raise UserError(f"{file} has no '{key}'; its comparisons are {', '.join(known)}.")
     for comparison in (one for one in results["comparisons"] if not keys or one["key"].startswith(tuple(keys))):
         print(f"\n{comparison_table(comparison)}")
     if results["resources"] and not keys:

@@ -51,7 +51,8 @@ def main(argv: Sequence[str]) -> None:
     with atomic_write(folder / "pca.png") as stream:
         stream.write(picture(result))
 
-    theory, margin = result["closed_form"], f" ± {result['risk_margin']:.4f}" * bool(result["risk_margin"])
+    theory = result["closed_form"]
+    margin = f" ± {result['risk_margin']:.4f}" if result["risk_margin"] else ""
     rows = [
         ["", "alignment", "norm", "risk"],
         ["learned", f"{result['alignment']:.5f}", f"{result['norm']:.5f}", f"{result['risk']:.4f}{margin}"],

@@ -95,7 +95,8 @@ class Ranks:
             distributed.all_gather_object(gathered, (result, problem), group)
         for rank, (_, problem) in enumerate(gathered):
             if problem:
-                raise (ReportedElsewhere if self.index else UserError)(f"On rank {rank}: " * bool(rank) + problem)
+                message = f"On rank {rank}: {problem}" if rank else problem
+                raise UserError(message) if self.index == 0 else ReportedElsewhere(message)
         return [result for result, _ in gathered]
 
     def together(self, work: Callable[[], T]) -> T:

@@ -55,8 +55,9 @@ def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: boo
         try:
             stack.enter_context(joined(env, {}))
         except UserError as error:
-            for finding in system.check_system() if "system" in parts else ():
-                record(finding)
+            if "system" in parts:
+                for finding in system.check_system():
+                    record(finding)
             record(Finding("Gloo and NCCL", FAILED, explain(error)))
             record(_REST_SKIPPED)
             return findings

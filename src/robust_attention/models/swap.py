@@ -145,7 +145,7 @@ def swap_attention(
     after = {name: tensor.shape for name, tensor in host.state_dict().items()}
     return Transfer(
         kept=[name for name in after if name in before],
-        dropped=[name + "[q]" * (name in after) for name in before if before[name] != after.get(name)],
+        dropped=[f"{name}[q]" if name in after else name for name in before if before[name] != after.get(name)],
         added=[name for name in after if name not in before],
     )
 

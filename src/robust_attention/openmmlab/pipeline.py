@@ -71,8 +71,9 @@ def augment(
         RandomResize((longest_side, size), (scale[0], scale[1]), "mmseg.Resize", keep_ratio=True),
         RandomCrop(size, largest_class_share),
         RandomFlip(float(flip)),
-        *[PhotoMetricDistortion()] * photometric,
     ]
+    if photometric:
+        steps.append(PhotoMetricDistortion())
     sample: dict[str, Any] = {"img": _swap_channels(image), "gt_seg_map": labels, "seg_fields": ["gt_seg_map"]}
     for step in steps:
         sample = step(sample)

@@ -130,19 +130,27 @@ def column_title(score: Score, metric: str) -> str:
 def mean_text(row: Row, entry: Entry | None) -> Text:
     if entry is None:
         return Text(ABSENT)
-    fewer = entry.seeds == 1 or entry.seeds < len(row.one_run_per_seed())
-    seeds = f" ({entry.seeds} seed{'s' * (entry.seeds > 1)})" * fewer
-    return Text(_spell(entry.mean, "") + seeds + " *" * entry.winner + _doubts(entry), entry.winner)
+    text = _spell(entry.mean, "")
+    if entry.seeds == 1:
+        text += " (1 seed)"
+    elif entry.seeds < len(row.one_run_per_seed()):
+        text += f" ({entry.seeds} seeds)"
+    if entry.winner:
+        text += " *"
+    return Text(text + _doubts(entry), entry.winner)
 
 
 def _doubts(entry: Entry) -> str:
-    return " †" * entry.chosen_on_scored_split + " !" * entry.warned
+    return (" †" if entry.chosen_on_scored_split else "") + (" !" if entry.warned else "")
 
 
 def difference_text(entry: Entry | None) -> Text:
     if entry is None or entry.difference is None:
         return Text(ABSENT)
-    return Text(_spell(entry.difference, "+") + " (no interval)" * (entry.difference.margin is None) + _doubts(entry))
+    text = _spell(entry.difference, "+")
+    if entry.difference.margin is None:
+        text += " (no interval)"
+    return Text(text + _doubts(entry))
 
 
 def _spell(estimate: Estimate, sign: str) -> str:
@@ -229,5 +237,5 @@ def _warnings(comparison: Comparison) -> Iterator[str]:
 def protocol_note(title: str, record: Record) -> str:
     details = {key: value for key, value in record["protocol"].items() if key not in ("threat", "parts", "eps")}
     words = ", ".join(f"{key}={spell(value)}" for key, value in flatten(details).items())
-    missing = [f"Partial: {'; '.join(record['missing'])}."] * record["partial"]
+    missing = [f"Partial: {'; '.join(record['missing'])}."] if record["partial"] else []
     return " ".join([f"{title}: {record['samples']:,} samples; {words}.", *missing, *record["notes"]])

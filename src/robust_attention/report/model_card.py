@@ -58,7 +58,7 @@ def _results(records: Sequence[Record]) -> list[str]:
     titles = column_titles(records)
     rows: list[list[Any]] = [
         [
-            title + ", partial" * record["partial"],
+            f"{title}, partial" if record["partial"] else title,
             metric_of(record, name).title,
             f"{value:.2f}",
             f"{record['samples']:,}",
@@ -69,8 +69,7 @@ def _results(records: Sequence[Record]) -> list[str]:
     notes = ["These are of one seed, so they have no interval. Built-in scores other than perplexity are in percent."]
     for title, record in zip(titles, records, strict=True):
         notes += [protocol_note(title, record), *(f"Warning, {title}: {text}" for text in record["warnings"])]
-        notes += [f"{title}: the weights were chosen on this split, which flatters them."] * record["weights"][
-            "chosen_on_scored_split"
-        ]
+        if record["weights"]["chosen_on_scored_split"]:
+            notes.append(f"{title}: the weights were chosen on this split, which flatters them.")
     table = Table("Measured results", ["score", "metric", "value", "samples"], [list(map(Text, row)) for row in rows])
     return [markdown_table(table), markdown_list(notes)]

@@ -61,7 +61,7 @@ def require_own_folder(folder: RunFolder, seed: int, settings: dict[str, Any], p
         branch = f"; to go on from it with these settings, add {shlex.quote(f'init_from={folder.path}')}"
         finished = status and status["state"] == "finished"
         branch += ", and init_state=all only to lengthen its schedule" if finished else " init_state=all"
-        folder.require_same_run(owner, {"seed": seed, "settings": settings}, shown=20, advice=branch * bool(saved))
+        folder.require_same_run(owner, {"seed": seed, "settings": settings}, shown=20, advice=branch if saved else "")
         if parent and (first := owner.get("parent") or parent)["weights"] != parent["weights"]:
             raise UserError(
                 f"The run in {folder.path} started from other weights, those of {first['source']}; "

@@ -31,8 +31,10 @@ def _moves(probe: Probe, where: Tensor, mask: Tensor | None) -> bool:
 
 
 def future(probe: Probe) -> None:
+    if not probe.site.causal:
+        return
     tokens = probe.site.tokens
-    for start in (1, tokens // 3, tokens // 2, tokens - 1) if probe.site.causal else ():
+    for start in (1, tokens // 3, tokens // 2, tokens - 1):
         later = (torch.arange(tokens) >= start).expand(BATCH, -1)
         if _moves(probe, later, None) or _moves(probe, later, probe.padding()):
             raise Fault(
@@ -55,8 +57,9 @@ def batch(probe: Probe) -> list[str]:
             again = call(variant, probe.inputs()).output
     if probe.differ(again, fresh):
         raise Fault("An output changes with the batch before it. In evaluation, keep nothing from call to call")
-    draws = probe.differ(probe.output(probe.inputs(), seed=1), fresh)
-    return ["It draws random numbers in evaluation, so its scores will vary, and may hide gradients."] * draws
+    if probe.differ(probe.output(probe.inputs(), seed=1), fresh):
+        return ["It draws random numbers in evaluation, so its scores will vary, and may hide gradients."]
+    return []
 
 
 def padding(probe: Probe) -> list[str]:

@@ -48,7 +48,7 @@ def gradients_are_right(probe: Probe) -> list[str]:
         elif name in variant.detached_inputs:
             remarks.append(f"The gradient of {name} is cut, as it declares; gradient attacks miss that path.")
         else:
-            advice = f". If it is detached on purpose, add '{name}' to detached_inputs" * (name in inputs)
+            advice = f". If it is detached on purpose, add '{name}' to detached_inputs" if name in inputs else ""
             raise Fault(f"The gradient of {name} is {'missing' if gradient is None else 'wrong'}{advice}")
 
     tied = as_leaves(probe.inputs())

@@ -49,7 +49,9 @@ def runs(probe: Probe) -> list[str]:
     ignores = (
         probe.training and not probe.dropout and torch.equal(probe.output(inputs, dropout=0.5), probe.output(inputs))
     )
-    return ["It ignores context.dropout, so model.attention_dropout does nothing in its layers."] * ignores
+    if ignores:
+        return ["It ignores context.dropout, so model.attention_dropout does nothing in its layers."]
+    return []
 
 
 class _OverflowWatch(TorchDispatchMode):

@@ -53,8 +53,10 @@ class Probe:
     dropout: float = 0.0
 
     def __str__(self) -> str:
-        mode = ("training" if self.training else "evaluation") + " with dropout" * bool(self.dropout)
-        layer = f"{'causal ' * self.site.causal}layer {self.site.layer}"
+        mode = "training" if self.training else "evaluation"
+        if self.dropout:
+            mode += " with dropout"
+        layer = f"causal layer {self.site.layer}" if self.site.causal else f"layer {self.site.layer}"
         return f"{layer}, in {mode}, on {self.site.tokens} tokens of size {self.scale:g}"
 
     def at(self, **site: Any) -> Self:

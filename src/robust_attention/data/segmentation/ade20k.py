@@ -105,7 +105,7 @@ def _read_folders(root: Path, names: Sequence[str], key: str) -> SegmentationDat
         raise UserError(f"{image_folder / os.fsdecode(images[coloured[0]])} belongs to {_FULL_RELEASE}.")
     masks = _by_stem(mask_folder) if mask_folder.is_dir() else {}
     if alone := [stem for stem in images if stem not in masks]:
-        others = f", and nor have {len(alone) - 1:,} more" * (len(alone) > 1)
+        others = f", and nor have {len(alone) - 1:,} more" if len(alone) > 1 else ""
         raise UserError(
             f"{image_folder / os.fsdecode(images[alone[0]])} has no mask{others}; "
             f"add {mask_folder / os.fsdecode(alone[0])}.png, or remove the image."

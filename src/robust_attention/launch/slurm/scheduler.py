@@ -44,11 +44,13 @@ def queue() -> dict[str, Queued]:
 
 
 def has_gpus(partition: str | None) -> bool:
-    return "gpu" in _ask("sinfo", "--noheader", "--format=%G", *[f"--partition={partition}"] * bool(partition))
+    chosen = [f"--partition={partition}"] if partition else []
+    return "gpu" in _ask("sinfo", "--noheader", "--format=%G", *chosen)
 
 
 def _as_argv(flags: Mapping[str, Any]) -> list[str]:
-    return [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in flags.items()]
+    options = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+    return [option if value is True else f"{option}={value}" for option, value in options.items()]
 
 
 def require_possible(flags: Mapping[str, Any]) -> None:

@@ -95,7 +95,9 @@ class AttackSuite(ImageSuite):
             self.validation_cell(subject, "attacked", options={"attack": self.name, **protocol}, attack=attack),
             self.validation_cell(subject, "clean", reference=True),
         ]
-        notes = [_NORMALISED_NOTE] * normalised + [f"Transferred from {self.source}."] * (source is not None)
+        notes = [_NORMALISED_NOTE] if normalised else []
+        if source is not None:
+            notes.append(f"Transferred from {self.source}.")
         return replace(self.validation_trial(subject, protocol, cells, notes), source=source)
 
     def _load_source(self, subject: Subject) -> ImageClassifier | SegmentationModel:

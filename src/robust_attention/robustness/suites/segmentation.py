@@ -90,7 +90,8 @@ class SceneSuite(ImageSuite):
             missing=missing,
             notes=[*notes, ABSENT_CLASSES],
             warnings=["The model was trained on some or all of the scored images, which flatters it."]
-            * subject.has_seen_them,
+            if subject.has_seen_them
+            else [],
             on_chosen_split=subject.same_split,
             classes=subject.model.classes,
         )
