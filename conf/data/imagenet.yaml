@@ -8,5 +8,5 @@ holdout: 0.0 # this share of train is validated on, in place of the validation s
 exif_rotation: false # true turns photographs as their EXIF tag says; the benchmarks leave it off
 replace_broken: false # true trains on another image of its class in place of a broken one, and lists those
 crop_fraction: 0.875 # for scoring: resize to image_size / crop_fraction, and crop the centre
-pipeline: timm # or hybrid: RandAugment on the device; or gpu: decoding and cropping too
+pipeline: null # fast, timm, hybrid or gpu; null: fast, and for a run that resumes, the one that it began with
 workers: auto # loader processes for each device

@@ -3,3 +3,6 @@
 defaults:
   - override /task: imagenet
   - override /attention: elliptical
+
+data:
+  pipeline: timm

@@ -4,5 +4,7 @@ defaults:
   - override /task: imagenet
   - override /attention: rpc
 
+data:
+  pipeline: timm
 model:
   init: torch

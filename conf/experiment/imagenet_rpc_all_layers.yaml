@@ -4,6 +4,8 @@ defaults:
   - override /task: imagenet
   - override /attention: rpc
 
+data:
+  pipeline: timm
 model:
   init: torch
 attention:

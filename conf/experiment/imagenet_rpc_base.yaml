@@ -5,6 +5,8 @@ defaults:
   - override /attention: rpc
   - override /model: deit_base
 
+data:
+  pipeline: timm
 model:
   init: torch
 attention:

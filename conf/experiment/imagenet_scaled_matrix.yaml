@@ -4,6 +4,8 @@ defaults:
   - override /task: imagenet
   - override /attention: scaled
 
+data:
+  pipeline: timm
 model:
   init: torch
 attention:

@@ -1,6 +1,6 @@
 # Does RPC help, at a size that two cores can reach? Give data.root; see docs/study.md.
 shared:
-  - experiment=imagenet_mini
+  - experiment=imagenet_mini data.pipeline=timm
   # The slowest variant, Fourier attention, trains in about five minutes on one core.
   - model.width=48 model.depth=2 trainer.max_epochs=5
   - seed=0,1,2

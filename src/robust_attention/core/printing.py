@@ -23,7 +23,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 SECONDS_BETWEEN_LINES = 300
 
 
-def time_left(seconds: float, done: int, remaining: int) -> timedelta:
+def time_left(seconds: float, done: float, remaining: float) -> timedelta:
     return timedelta(seconds=round(seconds * remaining / done))
 
 

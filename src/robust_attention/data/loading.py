@@ -116,8 +116,8 @@ class ValidationLoader(TrainingLoader):
 
 def make_loader(
     dataset: Dataset[Any],
-    order: Iterable[Any],
-    batch_size: int,
+    order: Iterable[Any] | None,
+    batch_size: int | None,
     workers: int,
     device: torch.device,
     *,

@@ -109,7 +109,8 @@ class RankSampler(Sampler[tuple[int, int]]):
     """One rank's (index, seed) pairs, from the current step to the epoch's end.
 
     Each global batch is dealt out to `ranks × accumulation` micro-batches, which separates the repeats of a
-    sample. A seed comes from the place in the epoch, not the index, so that those repeats differ.
+    sample. With `keep_repeats`, it is cut into consecutive parts instead, so that one worker decodes an image for
+    all of its repeats. A seed comes from the place in the epoch, not the index, so that those repeats differ.
     """
 
     def __init__(
@@ -119,8 +120,9 @@ class RankSampler(Sampler[tuple[int, int]]):
         rank: int = 0,
         ranks: int = 1,
         accumulation: int = 1,
+        keep_repeats: bool = False,
     ) -> None:
-        self._order, self._current_step = order, current_step
+        self._order, self._current_step, self._keep_repeats = order, current_step, keep_repeats
         self._rank, self._ranks, self._parts = rank, ranks, ranks * accumulation
 
     def __len__(self) -> int:
@@ -132,8 +134,18 @@ class RankSampler(Sampler[tuple[int, int]]):
         batches = order.batches(epoch)
         for step in range(first_step, len(batches)):
             for part in range(self._rank, self._parts, self._ranks):
-                for place in range(part, order.batch_size, self._parts):
+                for place in self._places(part):
                     yield int(batches[step, place]), derive_seed("sample", order.seed, epoch, step, place)
+
+    def _places(self, part: int) -> Sequence[int]:
+        """A micro-batch's places in the global batch."""
+        repeats, size = self._order.repeats, self._order.batch_size // self._parts
+        # In a smaller micro-batch, mixup could not avoid pairing two repeats.
+        if not self._keep_repeats or repeats == 1 or size < 2 * repeats:
+            return range(part, self._order.batch_size, self._parts)
+        # Mixup pairs the first row with the last. With the second half reversed, all pairs lie half a batch apart.
+        places, middle = range(part * size, (part + 1) * size), (size + 1) // 2
+        return [*places[:middle], *reversed(places[middle:])]
 
 
 class SeededSamples(Dataset[Any]):

@@ -181,13 +181,14 @@ class Failures:
 
     def __init__(self, shared: bool = False) -> None:
         """`shared` says that all ranks meet any bad input together."""
-        self._failed = self._tried = 0
+        self._failed = 0
+        self._tried: set[str] = set()
         self._shared = shared
         self._last_cause = ""
 
     @contextmanager
     def attempt(self, job: str) -> Iterator[None]:
-        self._tried += 1
+        self._tried.add(job)
         try:
             yield
         except Exception as error:
@@ -206,5 +207,5 @@ class Failures:
     def raise_any(self) -> None:
         if self._failed:
             raise UserError(
-                f"{self._failed} of {self._tried} jobs failed, as said above; mend them and run this again."
+                f"{self._failed} of {len(self._tried)} jobs failed, as said above; mend them and run this again."
             )

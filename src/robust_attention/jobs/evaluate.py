@@ -1,10 +1,13 @@
 """One evaluation job: find the checkpoints, check every suite's data, then score."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from robust_attention.core.plugins import load_plugins
 from robust_attention.core.runs import RunFolder, expand, find_runs
@@ -18,6 +21,7 @@ from robust_attention.jobs.suites import build_suites
 from robust_attention.models import Model
 from robust_attention.models.exports import WEIGHTS_NAME
 from robust_attention.models.pretrained import names_timm_model
+from robust_attention.robustness.cell_queue import CellQueue
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluator import Evaluator
 from robust_attention.robustness.results import ResultStore
@@ -30,6 +34,8 @@ from robust_attention.training.loggers import open_loggers
 from robust_attention.training.targets import check_logger
 
 log = logging.getLogger(__name__)
+
+_ROOM_ON_A_CPU = 2 * 2**30  # bytes of weights
 
 
 class EvalJob(NamedTuple):
@@ -103,25 +109,57 @@ def find_checkpoints(config: EvalConfig) -> list[str]:
 
 
 def _evaluate_sweep(checkpoints: list[str], config: EvalConfig, devices: Devices) -> dict[str, list[str]]:
-    """Every run is checked before the first is scored, and then loaded again, to hold one model at a time."""
-    problems = {}
+    """Every run is checked before the first is scored. They are then loaded again, as many at a time as fit."""
+    problems, sizes = {}, {}
     for checkpoint in checkpoints:
         try:
-            prepare(checkpoint, config, in_sweep=True)
+            sizes[checkpoint] = _bytes_of(prepare(checkpoint, config, in_sweep=True))
         except (UserError, OSError) as error:
             problems[checkpoint] = error
-    if len(problems) == len(checkpoints):
+    if not sizes:
         raise problems[checkpoints[0]]
     failures = Failures(shared=True)
-    records: dict[str, list[str]] = {}
-    for checkpoint in sorted(checkpoints, key=lambda one: one not in problems):
+    for checkpoint, problem in problems.items():
         with failures.attempt(checkpoint):
-            if checkpoint in problems:
-                raise problems[checkpoint]
-            for folder, names in _score(prepare(checkpoint, config, in_sweep=True), config, devices).items():
-                records.setdefault(folder, []).extend(names)
+            raise problem
+    context, records = _context(config, devices), defaultdict(list)
+    for group in _groups_that_fit(sizes, context.ranks.broadcast(lambda: _room_for_models(devices.device))):
+        for folder, names in _score_together(group, config, context, failures):
+            records[folder] += names
     failures.raise_any()
-    return records
+    return dict(records)
+
+
+def _bytes_of(job: EvalJob) -> int:
+    models = {job.loaded.model, *(trial.source for trial in job.trials if trial.source is not None)}
+    return sum(tensor.nbytes for model in models for tensor in model.state_dict().values())
+
+
+def _room_for_models(device: torch.device) -> int:
+    """The rest of a GPU is left to the activations."""
+    return torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _ROOM_ON_A_CPU
+
+
+def _groups_that_fit(sizes: dict[str, int], room: int) -> list[list[str]]:
+    groups: list[list[str]] = []
+    for checkpoint, size in sizes.items():
+        if not groups or size + sum(sizes[one] for one in groups[-1]) > room:
+            groups.append([])
+        groups[-1].append(checkpoint)
+    return groups
+
+
+def _score_together(
+    checkpoints: list[str], config: EvalConfig, context: EvalContext, failures: Failures
+) -> Iterator[tuple[str, list[str]]]:
+    queue, planned = CellQueue(context), {}
+    for checkpoint in checkpoints:
+        with failures.attempt(checkpoint):
+            job = prepare(checkpoint, config, in_sweep=True)
+            planned[checkpoint] = job, _plan(job, context, queue)
+    for checkpoint, (job, evaluator) in planned.items():
+        with failures.attempt(checkpoint):
+            yield from _finish(job, evaluator, config, context).items()
 
 
 def _find_checkpoints(pattern: str) -> list[str]:
@@ -175,13 +213,26 @@ def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig) -> EvalJob:
 
 
 def _score(job: EvalJob, config: EvalConfig, devices: Devices) -> dict[str, list[str]]:
-    """Returns the files of its records, under their run's folder."""
+    context = _context(config, devices)
+    return _finish(job, _plan(job, context, CellQueue(context)), config, context)
+
+
+def _context(config: EvalConfig, devices: Devices) -> EvalContext:
     devices.make_current()
     workers = count_workers(config.workers, devices.device, devices.per_node)
-    context = EvalContext(Ranks.current(devices.device), config.batch_size, workers, devices.dtype, devices.tf32)
-    evaluator = Evaluator(job.loaded, job.store, context)
+    return EvalContext(Ranks.current(devices.device), config.batch_size, workers, devices.dtype, devices.tf32)
+
+
+def _plan(job: EvalJob, context: EvalContext, queue: CellQueue) -> Evaluator:
+    evaluator = Evaluator(job.loaded, job.store, context, queue)
+    evaluator.plan(job.trials)
+    return evaluator
+
+
+def _finish(job: EvalJob, evaluator: Evaluator, config: EvalConfig, context: EvalContext) -> dict[str, list[str]]:
+    """Returns the files of its records, under their run's folder."""
     log.info("\n".join([_describe_weights(job.loaded), *evaluator.backends]))
-    records = evaluator.run(job.trials)
+    records = evaluator.finish()
     with open_loggers(config.logger, job.store.folder.path, context.ranks.index) as loggers:
         loggers.log_scores(records)
     log.info("\n%s\n", score_table(records))

@@ -102,6 +102,8 @@ def is_complete(job: TrainJob) -> bool:
         hashes.append(stored_hashes(folder.last_checkpoint)["raw"])
     if not hashes:
         return False
+    if training := (unless_damaged(folder.results) or {}).get("training"):
+        job.module.data.resume_on(training.get("pipeline"))  # It refuses another pipeline's scores.
     loaded = LoadedCheckpoint(job.module.model, None, {"hash": hashes[-1]}, {}, {}, job.backend)
     return StoredCells(loaded, store, job.scoring.dtype, job.scoring.tf32).cover(job.trials)
 

@@ -14,6 +14,7 @@ from robust_attention.hashing import digest
 from robust_attention.models import Model
 from robust_attention.models.blocks import describe_attention
 from robust_attention.robustness.attacks.comparison import peers_of, with_warnings, worst_cases
+from robust_attention.robustness.cell_queue import CellQueue, QueuedCell, sharing_keys
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.cost import model_cost
 from robust_attention.robustness.kernel_choice import choose_kernels
@@ -27,10 +28,17 @@ log = logging.getLogger(__name__)
 
 
 class Evaluator:
-    """Each cell is saved as it ends, so starting again repeats none. Every rank takes part."""
+    """Scores one model. Cells are saved as they end, so starting again repeats none. Every rank takes part.
 
-    def __init__(self, loaded: LoadedCheckpoint, store: ResultStore, context: EvalContext) -> None:
+    Args:
+        queue: one that is shared with other models' evaluators, so that their cells can share a pass.
+    """
+
+    def __init__(
+        self, loaded: LoadedCheckpoint, store: ResultStore, context: EvalContext, queue: CellQueue | None = None
+    ) -> None:
         self._loaded, self._store, self._context, self._ranks = loaded, store, context, context.ranks
+        self._queue = queue or CellQueue(context)
         device = context.ranks.device
         self._ranks.broadcast(lambda: store.require_owner(loaded.run))
         self._model = loaded.model.to(device).eval().requires_grad_(False)
@@ -40,59 +48,73 @@ class Evaluator:
         self.cells_scored = self.cells_reused = 0
         self._edited_variant = loaded.weights.get("edited_plugin")
         self._stored = StoredCells(loaded, store, context.dtype, context.tf32)
-        self._seen: set[str] = set()
+        self._planned: list[tuple[Trial, list[str]]] = []  # each with its cells' keys
+        self._queued: dict[str, QueuedCell] = {}
+        self._finished: dict[str, dict[str, Any]] = {}  # a cell's `outcome`, and the `environment` that scored it
+
+    @property
+    def backends(self) -> list[str]:
+        return describe_attention(self._model, self._ranks.device, self._context.dtype)
 
     def run(self, trials: Sequence[Trial]) -> list[Record]:
-        """The trials' records, then the earlier ones that they cast doubt on, and their worst cases."""
-        records = []
+        self.plan(trials)
+        return self.finish()
+
+    def plan(self, trials: Sequence[Trial]) -> None:
+        """Finds the stored cells, and queues the others."""
         for source in dict.fromkeys(trial.source for trial in trials if trial.source is not None):
             self._choose_kernels(source)
-        for trial in trials:
-            records.append(self._record(trial, {cell.name: self._finished(trial, cell) for cell in trial.cells}))
-            self._ranks.broadcast(partial(self._save, records[-1]))
+        self._planned = [(trial, [self._plan(trial, cell) for cell in trial.cells]) for trial in trials]
+        for queued in self._queued.values():
+            self._queue.add(queued)
+
+    def finish(self) -> list[Record]:
+        """The planned trials' records, then the earlier ones that they cast doubt on, and their worst cases."""
+        records = []
+        try:
+            for trial, keys in self._planned:
+                for key in keys:
+                    if key not in self._finished:
+                        self._queue.score(self._queued[key])
+                finished = {cell.name: self._finished[key] for cell, key in zip(trial.cells, keys, strict=True)}
+                records.append(self._record(trial, finished))
+                self._ranks.broadcast(partial(self._save, records[-1]))
+        finally:
+            self._queue.remove_model(self._model)
+            self._queued.clear()
         return self._ranks.broadcast(lambda: self._compare_attacks(records))
 
     def _choose_kernels(self, model: Model) -> None:
         with allowing_tf32(self._context.tf32):
             choose_kernels(model, self._ranks, self._context.dtype, training=False)
-        # A transfer attack's source may rule out a kernel that the scored model would have used.
-        self.backends = describe_attention(self._model, self._ranks.device, self._context.dtype)
 
-    def _finished(self, trial: Trial, cell: Cell) -> dict[str, Any]:
-        """A cell's `outcome`, and the `environment` in which it was scored."""
-
+    def _plan(self, trial: Trial, cell: Cell) -> str:
+        """Returns the cell's key."""
         key, saved = self._ranks.broadcast(lambda: (self._stored.key(trial, cell), self._stored.find(trial, cell)))
-        if not self._loaded.reuses_scores and key not in self._seen:
-            saved = None
-        self.cells_reused += saved is not None and key not in self._seen
-        self._seen.add(key)
-        if saved is not None:
-            return saved
+        if key in self._finished or key in self._queued:
+            return key
+        if saved is not None and self._loaded.reuses_scores:
+            self._finished[key] = saved
+            self.cells_reused += 1
+            return key
         main = cell.outcome_type.main_metric
         title = score_title({"suite": trial.suite, "protocol": trial.protocol, "main_metric": main})
         if len(trial.cells) > 1:
             title += f": {cell.name}"
-        outcome = self._score(cell, title)
+        save = partial(self._save_cell, trial, cell, key)
+        sharing = self._ranks.broadcast(lambda: sharing_keys(trial, cell, self._model))
+        self._queued[key] = QueuedCell(cell, self._model, trial.suite, title, save, *sharing)
+        return key
+
+    def _save_cell(self, trial: Trial, cell: Cell, key: str, outcome: Outcome) -> None:
         scored_in = self._environment | {"attention": self.backends, "time": now()}
         fresh: dict[str, Any] = {"outcome": outcome.stored(), "environment": scored_in}
         if (picture := outcome.picture) is not None:
             name = f"{trial.suite}/{cell.name.replace('/', '-')}" if not cell.reference else f"clean/{cell.name}"
             fresh["picture"] = self._ranks.broadcast(lambda: self._store.write_picture(f"{name}-{key[:8]}", picture))
         self._ranks.broadcast(lambda: self._store.write_cell(key, fresh))
+        self._finished[key] = fresh
         self.cells_scored += 1
-        log.info("Scored %s on %s %s.", title, f"{outcome.samples:,}", cell.unit)
-        return fresh
-
-    def _score(self, cell: Cell, title: str) -> Outcome:
-        try:
-            with allowing_tf32(self._context.tf32):
-                return cell.score(self._model, self._context, title)
-        except torch.OutOfMemoryError as error:
-            size = self._context.batch_size
-            fix = f"run eval with batch_size={size // 2}" if size > 1 else "run eval with trainer.precision=bf16-mixed"
-            raise UserError(
-                f"The device ran out of memory in {title}; {fix}. The weights and the finished cells are kept."
-            ) from error
 
     def _record(self, trial: Trial, finished: dict[str, dict[str, Any]]) -> Record:
         outcomes = {cell.name: cell.outcome_type(**finished[cell.name]["outcome"]) for cell in trial.cells}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from robust_attention.data.images.transforms import Crop, distorted
 from robust_attention.data.sampling import fixed_order
 from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.models import ImageClassifier
+from robust_attention.robustness.passes import Attack, PixelCell
 from robust_attention.robustness.subject import model_crop
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome
 
@@ -51,23 +53,6 @@ def data_checksum(
     return cached_json("old_cells", [images.stamp(), indices], "check the files", compute)["data"]
 
 
-# From uint8 [3, H, W] and the image's index to uint8 [3, H, W]. Runs in the loader's workers.
-Distortion = Callable[[Tensor, int], Tensor]
-# From a model, images in [0, 1], labels and the images' indices to attacked images and, if gradients were
-# taken, which images had none.
-Attack = Callable[[nn.Module, Tensor, Tensor, list[int]], tuple[Tensor, Tensor | None]]
-
-
-class Subset(NamedTuple):
-    """The same images for every model. A smaller subset of one seed lies within a larger one."""
-
-    samples: int
-    seed: int
-
-    def indices(self, count: int) -> np.ndarray:
-        return np.sort(fixed_order(count, "subset", self.seed)[: self.samples])
-
-
 class MaskedClassifier(nn.Module):
     """Float32 logits of some of a model's classes, so that the others are gone before any argmax or loss."""
 
@@ -91,15 +76,12 @@ class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
 
     images: LabelledImages
     crop: Crop
-    distort: Distortion | None
 
     def __getitem__(self, index: int) -> tuple[Tensor, int, int, int, bool]:
         images = self.images
         content = images.read(index)
         image = images.decode(index, content)
         pixels = self.crop(image)
-        if self.distort is not None:
-            pixels = distorted(self.distort, pixels, index)
         mark = images.checksum(index, content, image)
         return pixels, int(images.labels[index]), index, mark, images.is_left_sideways(image)
 
@@ -136,22 +118,22 @@ class ImageOutcome(Outcome):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageCell(Cell):
+class ImageCell(PixelCell):
     """`options` must tell its crop, distortion and attack from any other."""
 
     outcome_type = ImageOutcome
     unit = "images"
 
     images: Callable[[], LabelledImages]  # its classes are the logits that count
-    subset: Subset | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
     crop: Crop | None = None  # in place of the model's own
-    distort: Distortion | None = None
-    attack: Attack | None = None
     keep_confidence: bool = False
 
+    @cached_property
+    def _stamp(self) -> str:
+        return self.images().stamp()
+
     def identity(self, model: ImageClassifier) -> Any:
-        return self._identity(model, self.images().stamp())
+        return self._identity(model, self._stamp)
 
     def old_identity(self, model: ImageClassifier, populations: Collection[str]) -> Any:
         images = self.images()
@@ -167,23 +149,33 @@ class ImageCell(Cell):
             content = images.read(index)
             return images.checksum(index, content, images.decode(index, content, reduction=8))
 
-        return outcome["data"] == data_checksum(images, self._indices(images).tolist(), checksum)
+        return outcome["data"] == data_checksum(images, self.indices(), checksum)
 
-    def _indices(self, images: LabelledImages) -> np.ndarray:
-        return np.arange(len(images)) if self.subset is None else self.subset.indices(len(images))
+    def indices(self) -> list[int]:
+        count = len(self.images())
+        return list(range(count)) if self.subset is None else self.subset.indices(count).tolist()
 
-    def score(self, model: ImageClassifier, context: EvalContext, title: str) -> ImageOutcome:
-        images = self.images()
-        indices = self._indices(images)
-        shares = context.ranks.all_gather(lambda: self._run(model, context, images, indices.tolist(), title))
-        parts = [part for part in shares if part]
+    def samples(self, model: ImageClassifier) -> _Samples:
+        return _Samples(self.images(), self.crop or model_crop(model))
+
+    def samples_identity(self, model: ImageClassifier) -> Any:
+        view = model.preprocessing
+        crop = [view.image_size, view.crop_fraction, view.interpolation, view.crop_mode]
+        return [self._stamp, self.subset, crop, None if self.crop is None else self.options]
+
+    def tally(self, model: ImageClassifier, context: EvalContext) -> "_Tally":
+        masked = MaskedClassifier(model, self.images().classes, context.dtype)
+        return _Tally(masked, self.attack, len(self.indices()))
+
+    def outcome(self, shares: list[dict[str, np.ndarray]], title: str) -> ImageOutcome:
+        images, parts = self.images(), [part for part in shares if part]
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         order = np.argsort(columns["index"])
         if columns["sideways"].any():
             warn_of_exif_rotation()
         return ImageOutcome(
             correct="".join(np.where(columns["correct"][order], "1", "0")),
-            indices=None if len(indices) == len(images) else indices.tolist(),
+            indices=None if len(order) == len(images) else columns["index"][order].tolist(),
             population=images.fingerprint(),
             data=f"{columns['mark'].astype(np.uint64).sum():016x}",
             top5_correct=int(columns["top5"].sum()),
@@ -192,30 +184,35 @@ class ImageCell(Cell):
             confidence=columns["confidence"][order].tolist() if self.keep_confidence else None,
         )
 
-    def _run(
-        self, model: ImageClassifier, context: EvalContext, images: LabelledImages, indices: list[int], title: str
-    ) -> dict[str, np.ndarray]:
-        device = context.ranks.device
-        masked = MaskedClassifier(model, images.classes, context.dtype)
-        samples = _Samples(images, self.crop or model_crop(model), self.distort)
-        # Filled in on the device, so that no batch waits for it; and made at once, because small arrays kept between
-        # large batches fragment the heap until it holds them all.
-        columns: dict[str, Tensor] = {}
-        done = 0
-        for pixels, labels, index, mark, sideways in context.own_batches(samples, indices, title):
-            inputs, labels = pixels.to(device, non_blocking=True).float() / 255, labels.to(device, non_blocking=True)
-            found = {"index": index, "mark": mark, "sideways": sideways}
-            if self.attack is not None:
-                inputs, flat = self.attack(masked, inputs, labels, index.tolist())
-                found |= {} if flat is None else {"flat": flat}
-            with torch.no_grad():
-                found |= _judge(masked(inputs), labels)
-            for name, values in found.items():
-                if name not in columns:
-                    columns[name] = values.new_empty(len(indices))
-                columns[name][done : done + len(labels)] = values
-            done += len(labels)
-        return {name: values[:done].cpu().numpy() for name, values in columns.items()}
+
+class _Tally:
+    """A few numbers for each image.
+
+    They are filled in on the device, so that no batch waits for it. Their tensors are made at once, because small
+    ones kept between large batches fragment the heap until it holds them all.
+    """
+
+    def __init__(self, model: MaskedClassifier, attack: Attack | None, most: int) -> None:
+        self._model, self._attack, self._most = model, attack, most
+        self._columns: dict[str, Tensor] = {}
+        self._done = 0
+
+    def add(self, inputs: Tensor, targets: Tensor, *details: Tensor) -> None:
+        found = dict(zip(("index", "mark", "sideways"), details, strict=True))
+        if self._attack is not None:
+            inputs, flat = self._attack(self._model, inputs, targets, found["index"].tolist())
+            if flat is not None:
+                found["flat"] = flat
+        with torch.no_grad():
+            found |= _judge(self._model(inputs), targets)
+        for name, values in found.items():
+            if name not in self._columns:
+                self._columns[name] = values.new_empty(self._most)
+            self._columns[name][self._done : self._done + len(targets)] = values
+        self._done += len(targets)
+
+    def result(self) -> dict[str, np.ndarray]:
+        return {name: values[: self._done].cpu().numpy() for name, values in self._columns.items()}
 
 
 def _judge(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:

@@ -13,7 +13,8 @@ from robust_attention.data.segmentation.dataset import SegmentationDataset, mmse
 from robust_attention.data.segmentation.transforms import WholeImages
 from robust_attention.models import SegmentationModel
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
-from robust_attention.robustness.image_cells import Attack, Distortion, Subset, data_checksum, old_stamp
+from robust_attention.robustness.image_cells import data_checksum, old_stamp
+from robust_attention.robustness.passes import Attack, PixelCell
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome
 
 _WIDTH, _TALLEST = 224, 320
@@ -118,18 +119,13 @@ class _Scored(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentationCell(Cell):
-    """`options` must tell its distortion and attack from any other."""
-
+class SegmentationCell(PixelCell):
     outcome_type = SegmentationOutcome
     unit = "images"
+    batch_size = 1  # The images differ in size.
 
     scenes: SegmentationDataset
     inference: Mapping[str, Any]  # the model's `stride`, `scales` and `flip`
-    subset: Subset | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-    distort: Distortion | None = None
-    attack: Attack | None = None
 
     def identity(self, model: SegmentationModel) -> Any:
         return self._identity(model, self.scenes.stamp())
@@ -142,15 +138,25 @@ class SegmentationCell(Cell):
 
     def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
         scenes = self.scenes
-        return outcome["data"] == data_checksum(scenes, self._indices(), lambda at: scenes.checksum(scenes.read(at)))
+        return outcome["data"] == data_checksum(scenes, self.indices(), lambda at: scenes.checksum(scenes.read(at)))
 
-    def _indices(self) -> list[int]:
+    def indices(self) -> list[int]:
         count = len(self.scenes)
         return list(range(count)) if self.subset is None else self.subset.indices(count).tolist()
 
-    def score(self, model: SegmentationModel, context: EvalContext, title: str) -> SegmentationOutcome:
-        count, indices = len(self.scenes), self._indices()
-        shares = context.ranks.all_gather(lambda: self._run(model, context, indices, title))
+    def samples(self, model: SegmentationModel) -> WholeImages:
+        return WholeImages(self.scenes)
+
+    def samples_identity(self, model: SegmentationModel) -> Any:
+        return [self.scenes.stamp(), self.subset]
+
+    def tally(self, model: SegmentationModel, context: EvalContext) -> "_Tally":
+        indices = self.indices()
+        pictured = indices[:: max(1, len(indices) // _PICTURED_IMAGES)][:_PICTURED_IMAGES]
+        return _Tally(WindowedModel(model, self.inference, context.dtype), self.attack, pictured)
+
+    def outcome(self, shares: list[tuple[Tensor, list[_Scored]]], title: str) -> SegmentationOutcome:
+        count, indices = len(self.scenes), self.indices()
         scored = sorted((one for _, share in shares for one in share), key=lambda one: one.place)
         return SegmentationOutcome(
             counts=asdict(ClassCounts.of(torch.stack([matrix for matrix, _ in shares]).sum(0))),
@@ -163,29 +169,28 @@ class SegmentationCell(Cell):
             picture=stack_rows([one.picture for one in scored if one.picture], title),
         )
 
-    def _run(
-        self, model: SegmentationModel, context: EvalContext, indices: Sequence[int], title: str
-    ) -> tuple[Tensor, list[_Scored]]:
-        device, classes = context.ranks.device, len(model.classes)
-        windowed = WindowedModel(model, self.inference, context.dtype)
-        pictured = indices[:: max(1, len(indices) // _PICTURED_IMAGES)][:_PICTURED_IMAGES]
-        total, scored = torch.zeros(classes, classes + 1, dtype=torch.int64), []
-        # One at a time, for their sizes differ.
-        batches = replace(context, batch_size=1).own_batches(WholeImages(self.scenes, self.distort), indices, title)
-        for pixels, targets, index, mark in batches:
-            inputs, targets, flat = pixels.to(device).float() / 255, targets.to(device), None
-            if self.attack is not None:
-                inputs, flat = self.attack(windowed, inputs, targets, index.tolist())
-            with torch.no_grad():
-                predicted = predict(windowed(inputs))
-            matrix = confusion_matrix(predicted, targets, classes).cpu()
-            total += matrix
-            picture = None
-            if int(index) in pictured:
-                picture = draw_row(inputs[0], predicted[0], targets[0], model.classes, mmseg().PALETTE)
-            # An image without a label has no gradient, and hides none.
-            no_gradient = None if flat is None else bool(flat) and bool(matrix.any())
-            scored.append(
-                _Scored(int(index), int(mark), int(matrix.trace()), not matrix[:, -1].any(), no_gradient, picture)
-            )
-        return total, scored
+
+class _Tally:
+    def __init__(self, model: WindowedModel, attack: Attack | None, pictured: list[int]) -> None:
+        self._model, self._attack, self._pictured = model, attack, pictured
+        self._classes = model.model.classes
+        self._total = torch.zeros(len(self._classes), len(self._classes) + 1, dtype=torch.int64)
+        self._scored: list[_Scored] = []
+
+    def add(self, inputs: Tensor, targets: Tensor, *details: Tensor) -> None:
+        (index, mark), flat = map(int, details), None
+        if self._attack is not None:
+            inputs, flat = self._attack(self._model, inputs, targets, [index])
+        with torch.no_grad():
+            predicted = predict(self._model(inputs))
+        matrix = confusion_matrix(predicted, targets, len(self._classes)).cpu()
+        self._total += matrix
+        picture = None
+        if index in self._pictured:
+            picture = draw_row(inputs[0], predicted[0], targets[0], self._classes, mmseg().PALETTE)
+        # An image without a label has no gradient, and hides none.
+        no_gradient = None if flat is None else bool(flat) and bool(matrix.any())
+        self._scored.append(_Scored(index, mark, int(matrix.trace()), not matrix[:, -1].any(), no_gradient, picture))
+
+    def result(self) -> tuple[Tensor, list[_Scored]]:
+        return self._total, self._scored

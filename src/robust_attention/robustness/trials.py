@@ -1,6 +1,6 @@
 """What a suite asks to have scored. A trial becomes one record; a cell is one pass over some data."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any, ClassVar
@@ -22,12 +22,22 @@ class EvalContext:
     workers: int = 0
     dtype: torch.dtype = torch.float32
     tf32: bool = False
+    on_progress: Callable[[float], None] | None = None  # is told what share of a pass is done
 
     def own_batches(self, samples: Dataset[Any], indices: Sequence[Any], title: str) -> Iterable[Any]:
         """This rank's share of those samples. None is repeated to even out the ranks."""
         own = indices[self.ranks.index :: self.ranks.count]
         loader = make_loader(samples, own, self.batch_size, self.workers, self.ranks.device)
-        return loader if self.ranks.index else with_progress(loader, title, len(loader))
+        return self.with_progress(loader, title, len(loader))
+
+    def with_progress(self, batches: Iterable[Any], title: str, total: int) -> Iterator[Any]:
+        if self.ranks.index:
+            yield from batches
+            return
+        for done, batch in enumerate(with_progress(batches, title, total), 1):
+            yield batch
+            if self.on_progress is not None:
+                self.on_progress(done / total)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Image classification with DeiT's recipe."""
 
 import logging
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -38,10 +39,11 @@ class ImageDataModule(TaskDataModule):
 
     def __init__(self, task: "ImageClassification", config: TrainerConfig, view: Preprocessing) -> None:
         self.options, self.augmentation, self.view = task.data, task.augmentation, view
-        self.replace_broken = task.replace_broken
+        self.replace_broken, self._named_pipeline = task.replace_broken, task.pipeline
+        self._decoding_seconds = 0.0
         self.train_images, self.validation_images = train, validation = task.data.for_training()
         self.pipeline = Pipeline(
-            task.pipeline, train, self.augmentation, view.image_size, view.mean, self.replace_broken
+            task.pipeline or "fast", train, self.augmentation, view.image_size, view.mean, self.replace_broken
         )
         crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
         super().__init__(
@@ -52,13 +54,28 @@ class ImageDataModule(TaskDataModule):
             sizes=(len(train), len(validation)),
             repeats=self.augmentation.repeats,
         )
-        self.collate, self.pipeline_name = self.pipeline.collate, self.pipeline.name
-        self.summary = f"{len(train):,} training and {len(validation):,} validation images of {self.outputs:,} classes"
+        self.collate = self.pipeline.collate
+        self._use_pipeline(self.pipeline.name)
+
+    def _use_pipeline(self, name: str) -> None:
+        self.pipeline.name = self.pipeline_name = name
+        self.keeps_repeats = name == "fast"
+        counts = f"{self.train_count:,} training and {self.validation_count:,} validation images"
+        self.summary = f"{counts} of {self.outputs:,} classes"
         if side := self.options.shorter_side:
             self.summary += f", the former shrunk to {side} px"
-        self.summary += f"; the {self.pipeline.name} pipeline"
-        if self.pipeline.name != "timm" and config.devices.device.type == "cpu":
+        self.summary += f"; the {name} pipeline"
+        if name in ("hybrid", "gpu") and self.config.devices.device.type == "cpu":
             self.summary += ", here on the CPU"
+
+    def resume_on(self, pipeline: str | None) -> None:
+        recorded = pipeline or "timm"
+        if self._named_pipeline not in (None, recorded):
+            raise UserError(
+                f"This run began with data.pipeline={recorded}, and stays on it. Give that, or another runs_root "
+                f"for a new run with data.pipeline={self._named_pipeline}."
+            )
+        self._use_pipeline(recorded)
 
     def settings(self) -> dict[str, Any]:
         data = {
@@ -67,13 +84,14 @@ class ImageDataModule(TaskDataModule):
             "fraction": self.options.fraction,
             "holdout": self.options.holdout,
             "crop_fraction": self.view.crop_fraction,
-            "pipeline": None if self.pipeline.name == "timm" else self.pipeline.name,
+            "pipeline": None if self.pipeline.name in ("fast", "timm") else self.pipeline.name,
             "exif_rotation": self.options.exif_rotation or None,
             "shorter_side": self.options.shorter_side,
         }
         return {"data": data}
 
     def check(self) -> None:
+        self.pipeline.require_libraries()
         if self.train_images.naming and self.train_images.naming.guess:
             log.info("%s", self.train_images.naming.guess)
         if not self.replace_broken:
@@ -83,8 +101,11 @@ class ImageDataModule(TaskDataModule):
         self.validation_images.check_all()
 
     def advice(self) -> str:
-        faster = {"timm": "hybrid", "hybrid": "gpu"} if self.config.devices.device.type == "cuda" else {}
-        ways = [f"try data.pipeline={faster[self.pipeline.name]}"] if self.pipeline.name in faster else []
+        ways = []
+        if self.pipeline.name in ("timm", "gpu"):
+            ways.append("try data.pipeline=fast with another runs_root")
+        elif self.pipeline.name == "fast" and self.config.devices.device.type == "cuda":
+            ways.append("try data.pipeline=hybrid")
         if self.options.source == "files" and self.options.shorter_side is None:
             ways.append("pack and shrink the images with `robust-attention prepare`")
         return "; or ".join([super().advice(), *(f"{way}, which starts a new run" for way in ways)])
@@ -95,10 +116,19 @@ class ImageDataModule(TaskDataModule):
         self.replaced_samples.update(batch.replaced)
         if batch.sideways:
             warn_of_exif_rotation()
+        start = time.monotonic()
         try:
             return self.pipeline.finish(batch, device)
         except BrokenImage as error:
             return FailedBatch(error)
+        finally:
+            if batch.encoded:
+                self._decoding_seconds += time.monotonic() - start
+
+    def take_waited_seconds(self) -> float:
+        """With the time for which the `gpu` pipeline has held up the training thread."""
+        decoding, self._decoding_seconds = self._decoding_seconds, 0.0
+        return super().take_waited_seconds() + decoding
 
 
 class ClassificationModule(TaskModule):
@@ -155,7 +185,9 @@ class ImageClassification(Task):
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)
-        self.pipeline = require_choice("data.pipeline", config.data.get("pipeline", "timm"), PIPELINES)
+        self.pipeline = config.data.get("pipeline")
+        if self.pipeline is not None:
+            require_choice("data.pipeline", self.pipeline, PIPELINES)
         self.replace_broken = require_flag("data.replace_broken", config.data.get("replace_broken", False))
         self.crop_fraction = require_number("data.crop_fraction", config.data.get("crop_fraction"), "(0, 1]")
         if not hasattr(self.shape, "image_size"):

@@ -43,6 +43,7 @@ class TaskDataModule(LightningDataModule):
     validation_batch: ClassVar[int | None] = None  # None: as in training
     collate: Callable[[Any], Any] | None = None  # makes a training batch, in a worker
     pipeline_name: str | None = None  # for a task that has several
+    keeps_repeats = False  # whether a sample's repeats go to one micro-batch
 
     def __init__(
         self,
@@ -79,6 +80,9 @@ class TaskDataModule(LightningDataModule):
     def check(self) -> None:
         """Checks what is too slow to check for a run that has nothing left to train. Called on rank 0 alone."""
 
+    def resume_on(self, pipeline: str | None) -> None:
+        """Takes the pipeline that a saved run has recorded."""
+
     def advice(self) -> str:
         """What to change when the run waits for data."""
         workers = self.config.workers
@@ -88,7 +92,12 @@ class TaskDataModule(LightningDataModule):
         trainer, accumulation = self.trainer, self.config.batch.accumulation
         assert trainer is not None
         sampler = RankSampler(
-            self.order, lambda: trainer.global_step, trainer.global_rank, trainer.world_size, accumulation
+            self.order,
+            lambda: trainer.global_step,
+            trainer.global_rank,
+            trainer.world_size,
+            accumulation,
+            self.keeps_repeats,
         )
         self._train_loader = self._loader(TrainingLoader, self.train_samples, sampler, collate=self.collate)
         return self._train_loader

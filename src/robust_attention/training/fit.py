@@ -109,6 +109,9 @@ class _Run:
         checkpoint = self._read_checkpoint(resume_from)
         if checkpoint is not None:
             self.saved = Progress(**checkpoint["progress"])
+            if self.folder.last_checkpoint.is_file():  # Otherwise this is the state of the run that it branches from.
+                self.ranks.together(lambda: self.module.data.resume_on(self.saved.pipeline))
+        self._record_pipeline()
         if self.saved.finished:
             log.info("%s has finished training, and is not trained again.", self.folder.path)
             self._set_state("finished")
@@ -135,6 +138,11 @@ class _Run:
         finally:
             signals.defer(False)
         self._set_state("finished" if self.saved.finished else "stopped")
+
+    def _record_pipeline(self) -> None:
+        name = self.monitor.progress.pipeline = self.module.data.pipeline_name
+        if "pipeline" in self.config.get("data", {}):
+            self.config = self.config | {"data": self.config["data"] | {"pipeline": name}}
 
     def _read_checkpoint(self, resume_from: str | None) -> dict[str, Any] | None:
         module, folder = self.module, self.folder

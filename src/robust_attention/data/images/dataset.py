@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self
@@ -13,7 +13,14 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from robust_attention.core.caching import cached_json
-from robust_attention.data.images.decoding import decode_image, exif_orientation, open_image, was_adjusted
+from robust_attention.data.images.decoding import (
+    decode_image,
+    decode_plain_jpeg,
+    exif_orientation,
+    is_plain_jpeg,
+    open_image,
+    was_adjusted,
+)
 from robust_attention.distributed.env import usable_cores
 from robust_attention.errors import UserError, first_line
 from robust_attention.hashing import digest
@@ -99,6 +106,13 @@ class LabelledImages:
         content = self.read(index) if content is None else content
         with self._naming_faults(index):
             return decode_image(content, reduction, bool(self.exif_rotation))
+
+    def decode_to_array(self, index: int, content: bytes, header: Image.Image, reduction: int = 1) -> np.ndarray:
+        """`decode` as uint8 [H, W, 3], and sooner. Whether a flawed file is broken is still for Pillow to say."""
+        if is_plain_jpeg(header):
+            with suppress(ValueError):
+                return decode_plain_jpeg(content, header, reduction)
+        return np.array(self.decode(index, content, reduction))
 
     def is_left_sideways(self, image: Image.Image) -> bool:
         """Whether a viewer would turn one of these images, while the user has left `data.exif_rotation` off."""

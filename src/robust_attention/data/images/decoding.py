@@ -5,6 +5,7 @@ import struct
 from typing import Any
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -60,6 +61,17 @@ def decode_image(content: bytes, reduction: int = 1, rotate: bool = False) -> Im
         image, adjusted = image.transpose(_UPRIGHTING[orientation]), True
     image.info[_ADJUSTED] = adjusted
     return image
+
+
+def is_plain_jpeg(header: Image.Image) -> bool:
+    """ImageNet also has CMYK files, and a PNG named as a JPEG."""
+    return header.format == "JPEG" and header.mode in ("RGB", "L")
+
+
+def decode_plain_jpeg(content: bytes, header: Image.Image, reduction: int = 1) -> np.ndarray:
+    """The pixels of `decode_image` as uint8 [H, W, 3], straight from libjpeg-turbo. Any flaw raises ValueError."""
+    height, width = (-(-side // reduction) for side in (header.height, header.width))
+    return simplejpeg.decode_jpeg(content, min_height=height, min_width=width, min_factor=reduction)
 
 
 def was_adjusted(image: Image.Image) -> bool:

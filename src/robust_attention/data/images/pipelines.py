@@ -1,6 +1,7 @@
 """From training files to a batch of augmented bytes on the device. The pipelines differ in who does what.
 
-timm      workers decode, crop and apply RandAugment, with Pillow
+fast      workers decode, crop and apply RandAugment, with libjpeg-turbo, PyTorch and OpenCV
+timm      the same with Pillow, bit for bit as timm does
 hybrid    workers decode and crop; the device applies RandAugment
 gpu       workers only read; the device decodes and crops too
 """
@@ -9,19 +10,22 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import interpolate
 from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import InterpolationMode, crop, pil_to_tensor, resize
 
 from robust_attention.core.validation import require_choice
 from robust_attention.data.images.batch_operations import BatchedOps
 from robust_attention.data.images.dataset import BrokenImage, LabelledImages
+from robust_attention.data.images.decoding import is_plain_jpeg
 from robust_attention.data.images.draws import AugmentSampler, Box, Operation, fill_colour
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.sampling import seed_cpu
@@ -29,7 +33,7 @@ from robust_attention.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
-PIPELINES = ("timm", "hybrid", "gpu")
+PIPELINES = ("fast", "timm", "hybrid", "gpu")
 
 _JPEG_END = b"\xff\xd9"
 _JPEG_REDUCTIONS = (8, 4, 2, 1)
@@ -43,8 +47,8 @@ class _Encoded(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    image: Tensor | _Encoded
-    operations: list[Operation]
+    image: Tensor | _Encoded  # a tensor is uint8 [S, S, 3]
+    operations: list[Operation]  # those that are left to the device
     erased: Box
     label: int
     sideways: bool = False  # a viewer would turn it
@@ -61,7 +65,7 @@ class AugmentedBatch(NamedTuple):
 class LoadedBatch:
     """What a worker hands over, in a few tensors, for each one costs a file of shared memory."""
 
-    pixels: Tensor  # of the rows that are not `encoded`
+    pixels: Tensor  # uint8 [n, S, S, 3], of the rows that are not `encoded`
     labels: Tensor
     erased: Tensor
     batched_ops: BatchedOps
@@ -75,6 +79,31 @@ class LoadedBatch:
         groups, rows, arguments = self.batched_ops
         pinned = {name: getattr(self, name).pin_memory() for name in ("pixels", "labels", "erased")}
         return replace(self, **pinned, batched_ops=BatchedOps(groups, rows.pin_memory(), arguments.pin_memory()))
+
+
+class _File:
+    """One image's file. Its repeats share one read and one decode."""
+
+    def __init__(self, images: LabelledImages, index: int) -> None:
+        self._images, self.index = images, index
+        self._arrays: dict[int, np.ndarray] = {}
+
+    @cached_property
+    def content(self) -> bytes:
+        return self._images.read(self.index)
+
+    @cached_property
+    def header(self) -> Image.Image:
+        return self._images.header(self.index, self.content)
+
+    @cached_property
+    def image(self) -> Image.Image:
+        return self._images.decode(self.index, self.content)
+
+    def array(self, reduction: int = 1) -> np.ndarray:
+        if reduction not in self._arrays:
+            self._arrays[reduction] = self._images.decode_to_array(self.index, self.content, self.header, reduction)
+        return self._arrays[reduction]
 
 
 class Pipeline(Dataset[_Sample]):
@@ -91,52 +120,77 @@ class Pipeline(Dataset[_Sample]):
     ) -> None:
         self._replace_broken = replace_broken
         self.name, self._images, self._size = require_choice("data.pipeline", name, PIPELINES), images, size
-        self._dice, self._with_pillow = AugmentSampler(augmentation, size), augmentation.transform_to_bytes(size, mean)
-        self._fill = torch.tensor(fill_colour(mean), dtype=torch.uint8).view(3, 1, 1)
+        self._draws, self._with_pillow = AugmentSampler(augmentation, size), augmentation.transform_to_bytes(size, mean)
+        self._fill = fill_colour(mean)
+        self._needs_opencv = augmentation.rand_augment is not None or augmentation.color_jitter > 0
+
+    def require_libraries(self) -> None:
+        if self.name != "fast" or not self._needs_opencv:
+            return
+        try:
+            import cv2  # noqa: F401
+        except ImportError as error:
+            raise UserError(
+                f"data.pipeline=fast needs OpenCV, which does not load ({first_line(error)}). Run `pip install "
+                "--force-reinstall --no-deps opencv-python-headless`, or start a new run with data.pipeline=timm."
+            ) from error
 
     def __getitems__(self, draws: Sequence[tuple[int, int]]) -> list[_Sample]:
-        # The repeats of an image that reach this batch are neighbours, and share one read and one decode.
-        read = lru_cache(1)(self._images.read)
+        samples = {}
+        by_image = sorted(range(len(draws)), key=lambda row: draws[row][0])
+        for index, rows in groupby(by_image, key=lambda row: draws[row][0]):
+            file = _File(self._images, index)
+            for row in rows:
+                samples[row] = self._sample_or_substitute(file, draws[row][1])
+        return [samples[row] for row in range(len(draws))]
 
-        @lru_cache(1)
-        def decode(index: int, reduction: int = 1) -> Image.Image:
-            return self._images.decode(index, read(index), reduction)
+    def _sample_or_substitute(self, file: _File, seed: int) -> _Sample:
+        try:
+            return self._sample(file, seed)
+        except BrokenImage as error:
+            if not self._replace_broken:
+                raise self._with_advice(error) from error
+            other = _File(self._images, self._substitute(file.index))
+            return self._sample(other, seed)._replace(replaced=self._images.name(file.index))
 
-        def sample(index: int, seed: int) -> _Sample:
-            seed_cpu(seed)
-            image: Tensor | _Encoded
-            if self.name == "timm":
-                header = decode(index)
-                image, operations = self._with_pillow(header), []
+    def _sample(self, file: _File, seed: int) -> _Sample:
+        seed_cpu(seed)
+        image: Tensor | _Encoded
+        if self.name == "timm":
+            header = file.image
+            image, operations = self._with_pillow(header).permute(1, 2, 0), []
+        else:
+            header = file.header
+            box, operations = self._draws.crop(header), self._draws.operations()
+            if self.name == "fast":
+                image, operations = self._augmented(self._cropped(file, box, 1), operations), []
+            elif self.name == "gpu" and self._device_can_decode(file, box):
+                if self._replace_broken:  # On the device, it would be too late to replace it.
+                    file.array(_JPEG_REDUCTIONS[0])
+                image = _Encoded(file.index, file.content, box)
             else:
-                header = self._images.header(index, read(index))
-                box, operations = self._dice.crop(header), self._dice.operations()
-                if (
-                    self.name == "gpu"
-                    and max(box[2:]) <= _MOST_SHRINKING * self._size
-                    and _is_plain_jpeg(header, read(index))
-                ):
-                    if self._replace_broken:  # On the device, it would be too late to replace it.
-                        decode(index, _JPEG_REDUCTIONS[0])
-                    image = _Encoded(index, read(index), box)
-                else:
-                    reduction = self._reduction(box) if header.format == "JPEG" else 1
-                    top, left, height, width = (round(side / reduction) for side in box)
-                    whole = decode(index, reduction)
-                    corners = left, top, min(left + width, whole.width), min(top + height, whole.height)
-                    image = self._resized(pil_to_tensor(whole.crop(corners)))
-            label, sideways = int(self._images.labels[index]), self._images.is_left_sideways(header)
-            return _Sample(image, operations, self._dice.erased(), label, sideways)
+                image = self._cropped(file, box, self._reduction(box) if header.format == "JPEG" else 1)
+        label, sideways = int(self._images.labels[file.index]), self._images.is_left_sideways(header)
+        return _Sample(image, operations, self._draws.erased(), label, sideways)
 
-        samples = []
-        for index, seed in draws:
-            try:
-                samples.append(sample(index, seed))
-            except BrokenImage as error:
-                if not self._replace_broken:
-                    raise self._with_advice(error) from error
-                samples.append(sample(self._substitute(index), seed)._replace(replaced=self._images.name(index)))
-        return samples
+    def _cropped(self, file: _File, box: Box, reduction: int) -> Tensor:
+        top, left, height, width = (round(side / reduction) for side in box)
+        part = torch.from_numpy(np.ascontiguousarray(file.array(reduction)[top : top + height, left : left + width]))
+        # PyTorch's vectorised resize is for uint8 with the channels last.
+        resized = interpolate(part[None].permute(0, 3, 1, 2), [self._size] * 2, mode="bicubic", antialias=True)
+        return resized[0].permute(1, 2, 0).contiguous()
+
+    def _augmented(self, pixels: Tensor, operations: list[Operation]) -> Tensor:
+        if not self._needs_opencv:  # A flip is then the only operation.
+            return pixels.flip(1) if operations else pixels
+        from robust_attention.data.images.opencv_operations import apply_operations
+
+        return torch.from_numpy(apply_operations(pixels.numpy(), operations, self._fill))
+
+    def _device_can_decode(self, file: _File, box: Box) -> bool:
+        """A GPU may not notice a file that is cut short, so those are left to the workers too."""
+        is_whole = is_plain_jpeg(file.header) and file.content.endswith(_JPEG_END)
+        return is_whole and max(box[2:]) <= _MOST_SHRINKING * self._size
 
     def _substitute(self, index: int) -> int:
         """The next whole image of the same class. It depends on the data alone, so a run still resumes exactly."""
@@ -159,7 +213,7 @@ class Pipeline(Dataset[_Sample]):
         encoded = {row: sample.image for row, sample in enumerate(samples) if isinstance(sample.image, _Encoded)}
         contents = {image.index: image.content for image in encoded.values()}
         return LoadedBatch(
-            torch.utils.data.default_collate(ready) if ready else torch.empty(0, dtype=torch.uint8),
+            torch.utils.data.default_collate(ready) if ready else torch.empty(0, 0, 0, 3, dtype=torch.uint8),
             torch.tensor([sample.label for sample in samples]),
             torch.tensor([sample.erased for sample in samples]),
             BatchedOps.of([sample.operations for sample in samples]),
@@ -173,11 +227,12 @@ class Pipeline(Dataset[_Sample]):
     def finish(self, batch: LoadedBatch, device: torch.device) -> AugmentedBatch:
         """The device's part. It draws nothing."""
         pixels, labels, erased = (x.to(device, non_blocking=True) for x in (batch.pixels, batch.labels, batch.erased))
+        pixels = pixels.permute(0, 3, 1, 2)
         if batch.encoded:
             decoded, ready = self._decode(batch, device), iter(pixels)
             crops = {row: self._resized(crop(decoded[index], *box)) for row, (index, box) in batch.encoded.items()}
             pixels = torch.stack([crops[row] if row in crops else next(ready) for row in range(len(labels))])
-        fill = self._fill.to(device, non_blocking=True)
+        fill = torch.tensor(self._fill, dtype=torch.uint8).view(3, 1, 1).to(device, non_blocking=True)
         return AugmentedBatch(batch.batched_ops.run(pixels.contiguous(), fill), labels, erased)
 
     def _reduction(self, box: Box) -> int:
@@ -204,8 +259,3 @@ class Pipeline(Dataset[_Sample]):
             decoded = [pil_to_tensor(self._images.decode(index)) for index in batch.lengths]
             log.warning("Pillow decodes the batches that torchvision refuses (%s).", first_line(error))
         return {index: image.to(device) for index, image in zip(batch.lengths, decoded, strict=True)}
-
-
-def _is_plain_jpeg(header: Image.Image, content: bytes) -> bool:
-    """The rest is left to Pillow: ImageNet has CMYK and PNG files, and a GPU may not notice a file cut short."""
-    return header.format == "JPEG" and header.mode in ("RGB", "L") and content.endswith(_JPEG_END)

@@ -99,7 +99,7 @@ class Augmentation:
             return images, mixup_target(labels, classes, smoothing=self.label_smoothing)
         mix = Mixup(self.mixup, self.cutmix, label_smoothing=self.label_smoothing, num_classes=classes)
         count = len(labels)
-        if count % 2:  # timm pairs the samples off.
-            images, labels = torch.cat([images, images[:1]]), torch.cat([labels, labels[:1]])
+        if count % 2:  # timm pairs the first sample with the last, and so on inwards.
+            images, labels = torch.cat([images, images[-1:]]), torch.cat([labels, labels[-1:]])
         images, targets = mix(images, labels)
         return images[:count], targets[:count]

@@ -57,12 +57,9 @@ class WholeImages(Dataset[tuple[Tensor, Tensor, int, int]]):
     """uint8 [3, H, W] at the image's own size, its targets, its index, and a hash of its files."""
 
     scenes: SegmentationDataset
-    distort: Callable[[Tensor, int], Tensor] | None = None
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, int, int]:
         content = self.scenes.read(index)
         image, labels = self.scenes.decode(index, content)
         pixels = torch.from_numpy(image).permute(2, 0, 1)
-        if self.distort is not None:
-            pixels = distorted(self.distort, pixels, index)
         return pixels, torch.from_numpy(as_targets(labels)), index, self.scenes.checksum(content)

@@ -13,7 +13,7 @@ from robust_attention.core.plugins import blaming
 from robust_attention.data.sampling import SeededSamples, hash_samples
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
-from robust_attention.robustness.image_cells import Subset
+from robust_attention.robustness.passes import Subset
 from robust_attention.robustness.suites.base import Suite
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome, Trial
 

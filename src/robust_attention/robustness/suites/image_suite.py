@@ -4,7 +4,8 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from robust_attention.data.hub import split_name
-from robust_attention.robustness.image_cells import ImageCell, Subset
+from robust_attention.robustness.image_cells import ImageCell
+from robust_attention.robustness.passes import Subset
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import Suite, register_suite
 from robust_attention.robustness.trials import Trial
