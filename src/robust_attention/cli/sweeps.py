@@ -61,7 +61,7 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
             for title, job in with_titles(jobs):
                 with failures.attempt(title):
                     run_job(command, job.config)
-            failures.raise_any()
+            failures.raise_any(len(jobs))
 
 
 def _run_now(command: str, job: Composed, setup: Any) -> float | None:

@@ -182,13 +182,11 @@ class Failures:
     def __init__(self, shared: bool = False) -> None:
         """`shared` says that all ranks meet any bad input together."""
         self._failed = 0
-        self._tried: set[str] = set()
         self._shared = shared
         self._last_cause = ""
 
     @contextmanager
     def attempt(self, job: str) -> Iterator[None]:
-        self._tried.add(job)
         try:
             yield
         except Exception as error:
@@ -204,8 +202,6 @@ class Failures:
             log.warning("%s: %s", job, "the same." if cause == self._last_cause else cause)
             self._last_cause = cause
 
-    def raise_any(self) -> None:
+    def raise_any(self, jobs: int) -> None:
         if self._failed:
-            raise UserError(
-                f"{self._failed} of {len(self._tried)} jobs failed, as said above; mend them and run this again."
-            )
+            raise UserError(f"{self._failed} of {jobs} jobs failed, as said above; mend them and run this again.")

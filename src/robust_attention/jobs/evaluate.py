@@ -126,7 +126,7 @@ def _evaluate_sweep(checkpoints: list[str], config: EvalConfig, devices: Devices
     for group in _groups_that_fit(sizes, context.ranks.broadcast(lambda: _room_for_models(devices.device))):
         for folder, names in _score_together(group, config, context, failures):
             records[folder] += names
-    failures.raise_any()
+    failures.raise_any(len(checkpoints))
     return dict(records)
 
 

@@ -60,6 +60,10 @@ class CellQueue:
         self._scored: Counter[str] = Counter()
         self._estimated: set[str] = set()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting
+
     def add(self, queued: QueuedCell) -> None:
         self._waiting.append(queued)
 

@@ -42,7 +42,7 @@ class Evaluator:
         device = context.ranks.device
         self._ranks.broadcast(lambda: store.require_owner(loaded.run))
         self._model = loaded.model.to(device).eval().requires_grad_(False)
-        self._choose_kernels(self._model)
+        self._choose_kernels(self._model, alone=self._queue.is_empty)
         self._head = loaded.run | {"cost": model_cost(self._model, device)}
         self._environment = environment(device)
         self.cells_scored = self.cells_reused = 0
@@ -63,7 +63,7 @@ class Evaluator:
     def plan(self, trials: Sequence[Trial]) -> None:
         """Finds the stored cells, and queues the others."""
         for source in dict.fromkeys(trial.source for trial in trials if trial.source is not None):
-            self._choose_kernels(source)
+            self._choose_kernels(source, alone=False)
         self._planned = [(trial, [self._plan(trial, cell) for cell in trial.cells]) for trial in trials]
         for queued in self._queued.values():
             self._queue.add(queued)
@@ -84,9 +84,9 @@ class Evaluator:
             self._queued.clear()
         return self._ranks.broadcast(lambda: self._compare_attacks(records))
 
-    def _choose_kernels(self, model: Model) -> None:
+    def _choose_kernels(self, model: Model, *, alone: bool) -> None:
         with allowing_tf32(self._context.tf32):
-            choose_kernels(model, self._ranks, self._context.dtype, training=False)
+            choose_kernels(model, self._ranks, self._context.dtype, training=False, alone=alone)
 
     def _plan(self, trial: Trial, cell: Cell) -> str:
         """Returns the cell's key."""

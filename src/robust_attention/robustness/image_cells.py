@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,13 +13,12 @@ from torch.utils.data import Dataset
 
 from robust_attention.core.caching import cached_json
 from robust_attention.data.images.dataset import LabelledImages, reading_threads, warn_of_exif_rotation
-from robust_attention.data.images.transforms import Crop, distorted
-from robust_attention.data.sampling import fixed_order
+from robust_attention.data.images.transforms import Crop
 from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.passes import Attack, PixelCell
 from robust_attention.robustness.subject import model_crop
-from robust_attention.robustness.trials import Cell, EvalContext, Outcome
+from robust_attention.robustness.trials import EvalContext, Outcome
 
 log = logging.getLogger(__name__)
 

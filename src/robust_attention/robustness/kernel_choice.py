@@ -18,7 +18,9 @@ from robust_attention.ops.kernel_cache import check_kernel, read_timings
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(model: Model, ranks: Ranks, dtype: torch.dtype, *, training: bool, compiled: bool = False) -> None:
+def choose_kernels(
+    model: Model, ranks: Ranks, dtype: torch.dtype, *, training: bool, compiled: bool = False, alone: bool = True
+) -> None:
     """Checks each kernel that the model would call, and has `auto` avoid those that fail, or that lost in `doctor`.
 
     Every rank must call this, and all take the reference if one does. The model and the random state stay as they are.
@@ -27,16 +29,18 @@ def choose_kernels(model: Model, ranks: Ranks, dtype: torch.dtype, *, training: 
         dtype: that of autocast, or float32.
         training: whether the model also runs in training mode, which has dropout.
         compiled: whether the reference would run under `torch.compile`.
+        alone: false if an earlier model is still in use, so that what it avoids stays avoided.
     """
     calls = ranks.together(partial(_kernel_calls, model, ranks.device, dtype, training))
-    choose_for_calls(calls, ranks, compiled=compiled)
+    choose_for_calls(calls, ranks, compiled=compiled, alone=alone)
 
 
-def choose_for_calls(calls: dict[KernelCall, str], ranks: Ranks, *, compiled: bool) -> None:
+def choose_for_calls(calls: dict[KernelCall, str], ranks: Ranks, *, compiled: bool, alone: bool = True) -> None:
     """`choose_kernels` for calls that have been recorded, each with the backend that it asks for."""
     timings = {call.case: read_timings(call.case, ranks.device) for call in calls}
     for case, timed in timings.items():
-        backends.avoided.pop(case, None)
+        if alone:
+            backends.avoided.pop(case, None)
         schedules.tuned.pop(case, None)
         if timed is not None:
             schedules.tuned[case] = timed.schedule

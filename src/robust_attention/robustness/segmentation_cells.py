@@ -1,7 +1,7 @@
 """Cells of images with masks. Corruptions, attacks and scoring all act at each image's own size."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from robust_attention.models import SegmentationModel
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
 from robust_attention.robustness.image_cells import data_checksum, old_stamp
 from robust_attention.robustness.passes import Attack, PixelCell
-from robust_attention.robustness.trials import Cell, EvalContext, Outcome
+from robust_attention.robustness.trials import EvalContext, Outcome
 
 _WIDTH, _TALLEST = 224, 320
 _LEGEND_WIDTH, _LINE, _GAP = 140, 15, 4

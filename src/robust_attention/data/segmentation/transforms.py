@@ -1,6 +1,6 @@
 """Scenes as a segmenter is given them: augmented crops for training, and whole images for scoring."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import torch
@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
 from robust_attention.core.validation import require_flag, require_number, require_range
-from robust_attention.data.images.transforms import distorted
 from robust_attention.data.sampling import seed_cpu
 from robust_attention.data.segmentation.dataset import IGNORED, SegmentationDataset, as_targets, mmseg
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from robust_attention.errors import UserError
-from robust_attention.robustness.image_cells import ImageCell, Subset
+from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.metrics import detection_metrics
+from robust_attention.robustness.passes import Subset
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.published import PublishedSuite
