@@ -2,3 +2,4 @@ corruptions: all # standard (15), extra (4), all, or a list of names
 severities: [1, 2, 3, 4, 5] # some of 1 to 5
 samples: null # a limit on the images, which are the same for every model
 seed: 0
+generator: library # or torch: the same corruptions in batches, on the scoring device, with other random draws

@@ -1,78 +1,63 @@
-"""The common corruptions, generated on the validation images by the `imagecorruptions` library."""
+"""The common corruptions, generated on the validation images."""
 
 from dataclasses import dataclass
 from importlib.metadata import version
 
-import numpy as np
-import torch
-from torch import Tensor
-
+from robust_attention.core.validation import require_choice
 from robust_attention.errors import UserError
-from robust_attention.hashing import derive_seed
+from robust_attention.robustness.corruptions.definitions import LIBRARY
+from robust_attention.robustness.corruptions.generators import SMALLEST_SIZE, Corrupt, CorruptBatch, runs_in_torch
+from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.grid import GridSuite, grid_protocol
 from robust_attention.robustness.trials import Trial
 
-_LIBRARY = "imagecorruptions-imaug"
-_SMALLEST_SIZE = 32
-# These two ignore NumPy's global generator, and most others refuse a seed.
-_TAKE_A_SEED = ("impulse_noise", "glass_blur")
-
-
-@dataclass(frozen=True)
-class Corrupt:
-    name: str
-    severity: int
-    seed: int
-
-    def __call__(self, pixels: Tensor, index: int) -> Tensor:
-        from imagecorruptions import corrupt
-
-        seed = derive_seed("corruption", self.seed, self.name, self.severity, index)
-        np.random.seed(seed)
-        options = {"seed": seed} if self.name in _TAKE_A_SEED else {}
-        _, height, width = pixels.shape
-        # The library refuses a smaller image, and a set of scenes may hold one.
-        margins = [(0, max(_SMALLEST_SIZE - side, 0)) for side in (height, width)]
-        image = np.ascontiguousarray(np.pad(pixels.permute(1, 2, 0).numpy(), [*margins, (0, 0)], "symmetric"))
-        try:
-            with np.errstate(invalid="raise" if self.name == "spatter" else None):
-                corrupted = corrupt(image, self.severity, self.name, **options)
-            return torch.tensor(corrupted[:height, :width]).permute(2, 0, 1)
-        except FloatingPointError:
-            # No drop fell on a small image. The library would divide 0 by 0, and return it black.
-            return pixels
+# Raise the number when a definition or its draws change, so that no stored score is reused.
+_TORCH_GENERATOR = "torch generator 1"
 
 
 @register_suite("corruptions")
+@dataclass(frozen=True, kw_only=True)
 class Corruptions(GridSuite):
+    generator: str = "library"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice(self.key("generator"), self.generator, ("library", "torch"))
+
     def require_size(self, subject: Subject) -> None:
-        if subject.image_size < _SMALLEST_SIZE:
+        if subject.image_size < SMALLEST_SIZE:
             raise UserError(
-                f"The corruptions need images of {_SMALLEST_SIZE} px or more, and the model takes "
+                f"The corruptions need images of {SMALLEST_SIZE} px or more, and the model takes "
                 f"{subject.image_size}; use suite=patch_corruption, or a larger model.image_size."
             )
 
     def trials(self, subject: Subject) -> list[Trial]:
         self.require_size(subject)
         corruptions, severities = self.grid()
-        # A blur of so many pixels is stronger on a smaller image.
-        made = {
-            "generated_by": f"{_LIBRARY} {version(_LIBRARY)}",
-            "seed": self.seed,
-            "image_size": subject.image_size,
-        }
-        cells = [
-            self.validation_cell(
-                subject,
-                f"{name}/{level}",
-                options=made | {"corruption": name, "severity": level},
-                distort=Corrupt(name, level, self.seed),
-            )
-            for name in corruptions
-            for level in severities
-        ]
+        cells = [self._cell(subject, name, level) for name in corruptions for level in severities]
         cells.append(self.validation_cell(subject, "clean", reference=True))
+        protocol = grid_protocol(corruptions, severities) | self._made(subject, _library())
+        if self.generator == "torch":
+            protocol["generated_by"] = f"{_TORCH_GENERATOR}, with {_library()}"
         note = "These corruptions are generated, so the scores are not comparable with those on published files."
-        return [self.validation_trial(subject, grid_protocol(corruptions, severities) | made, cells, [note])]
+        return [self.validation_trial(subject, protocol, cells, [note])]
+
+    def _made(self, subject: Subject, generator: str) -> dict[str, str | int]:
+        # A blur of so many pixels is stronger on a smaller image.
+        return {"generated_by": generator, "seed": self.seed, "image_size": subject.image_size}
+
+    def _cell(self, subject: Subject, name: str, level: int) -> ImageCell:
+        title, which = f"{name}/{level}", {"corruption": name, "severity": level}
+        if self.generator == "torch" and runs_in_torch(name, level):
+            options = self._made(subject, _TORCH_GENERATOR) | which
+            return self.validation_cell(
+                subject, title, options=options, distort_batch=CorruptBatch(name, level, self.seed)
+            )
+        options = self._made(subject, _library()) | which
+        return self.validation_cell(subject, title, options=options, distort=Corrupt(name, level, self.seed))
+
+
+def _library() -> str:
+    return f"{LIBRARY} {version(LIBRARY)}"
