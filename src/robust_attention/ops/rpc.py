@@ -5,7 +5,7 @@ from torch import Tensor
 
 from robust_attention.core import limits
 from robust_attention.core.validation import require_choice, require_integer, require_number
-from robust_attention.ops import rpc_fused, rpc_reference, rpc_threshold
+from robust_attention.ops import rpc_cpu, rpc_fused, rpc_reference, rpc_threshold
 from robust_attention.ops.arguments import prepare
 from robust_attention.ops.backends import BACKENDS, Backend, backend_for_case, takes_kernel
 from robust_attention.ops.calls import case_of
@@ -33,7 +33,8 @@ def rpc_attention(
         causal: no output depends on a later token, not even through τ.
         key_padding_mask: [B, N], true at padding. A row with nothing to attend to gives zeros.
         dropout: on the attention weights of the last iteration.
-        backend: "auto" takes the kernel on CUDA where it applies; "triton" raises where it does not.
+        backend: "auto" takes the kernel on CUDA where it applies, and on a CPU a faster backward pass for short
+            sequences; "triton" raises where the kernel does not apply; "reference" is always the definition.
     """
     return _attend(k, v, iterations, lam, threshold, causal, key_padding_mask, dropout, backend)[0]
 
@@ -80,6 +81,8 @@ def _attend(
     else:
         find_threshold, pursue = rpc_reference.shrinkage_threshold, rpc_reference.pursue
     tau = find_threshold(k, lam, threshold, causal=causal, key_padding_mask=key_padding_mask)
+    if backend == "auto" and rpc_cpu.applies(k, v, key_padding_mask, dropout):
+        return rpc_cpu.pursue(k, v, tau, iterations, causal=causal)
     return pursue(k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout)
 
 

@@ -1,0 +1,115 @@
+"""RPC-Attention on a CPU for short sequences, with a hand-written backward pass. `rpc_reference` is the definition.
+
+All iterations of a few heads run before the next heads start, so that their tensors stay in the cache. With the
+reference's dual variable U, an iteration is
+
+    A = K − L + U,   W = clamp(A, −τ, τ) + L,   X = W − 2U,   L = softmax(X Xᵀ / √D) V,   U = W − L.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import threshold_
+
+# The attention weights are kept for the backward pass, which longer sequences cannot afford.
+MOST_TOKENS = 320
+_ENTRIES_IN_A_GROUP = 300_000
+# Smaller weights change no result, and their products would be subnormal, which a CPU computes many times slower.
+_SMALLEST_WEIGHT = 1e-20
+
+
+def applies(k: Tensor, v: Tensor, key_padding_mask: Tensor | None, dropout: float) -> bool:
+    """Whether this is the faster way for a call. Without gradients, the reference is."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    # Choosing PyTorch's math backend is how a caller asks for second derivatives, which only the reference then has.
+    if not torch.backends.cuda.flash_sdp_enabled():
+        return False
+    needs_gradients = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
+    is_plain = v.device.type == "cpu" and v.dtype == torch.float32 and key_padding_mask is None and not dropout
+    return needs_gradients and is_plain and v.numel() > 0 and v.shape[2] <= MOST_TOKENS
+
+
+def pursue(k: Tensor, v: Tensor, tau: Tensor, iterations: int, *, causal: bool) -> tuple[Tensor, Tensor]:
+    """As `rpc_reference.pursue`."""
+    out, shrunk = _Pursuit.apply(k.flatten(0, 1), v.flatten(0, 1), tau.flatten(0, 1)[..., None], iterations, causal)
+    return out.view(v.shape), shrunk.view(tau.shape)
+
+
+class _Pursuit(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx: Any, k: Tensor, v: Tensor, tau: Tensor, iterations: int, causal: bool) -> tuple[Tensor, Tensor]:
+        _, tokens, width = k.shape
+        ctx.heads, ctx.iterations = max(1, _ENTRIES_IN_A_GROUP // (tokens * (tokens + 2 * width))), iterations
+        mask = k.new_full((tokens, tokens), -torch.inf).triu(1) if causal else None
+        out, shrunk, kept = v.new_empty(v.shape), k.new_empty(k.shape[:2]), [v]
+        for group in zip(*(x.split(ctx.heads) for x in (k, v, tau, out, shrunk)), strict=True):
+            kept += _forward(*group, iterations, mask)
+        ctx.save_for_backward(*kept)
+        ctx.mark_non_differentiable(shrunk)
+        return out, shrunk
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        v, *kept = ctx.saved_tensors
+        gradients = v.new_empty(v.shape), v.new_empty(v.shape), v.new_empty(*v.shape[:2], 1)
+        each = 3 * ctx.iterations
+        for number, group in enumerate(zip(*(x.split(ctx.heads) for x in (upstream, v, *gradients)), strict=True)):
+            _backward(*group, kept[number * each : (number + 1) * each])
+        return *gradients, None, None
+
+
+def _forward(
+    k: Tensor, v: Tensor, tau: Tensor, out: Tensor, shrunk: Tensor, iterations: int, mask: Tensor | None
+) -> list[Tensor]:
+    """Fills `out` and `shrunk`. Returns each iteration's X, its attention weights, and the sign of what was shrunk."""
+    kept: list[Tensor] = []
+    scores, lowest = k.new_empty(*k.shape[:2], k.shape[1]), -tau
+    a, counts = k, torch.zeros_like(k)
+    low_rank = dual = None
+    for iteration in range(iterations):
+        x = w = torch.maximum(a, lowest).clamp_max_(tau)
+        side = (a - w).sign_()
+        counts.addcmul_(side, side)
+        if low_rank is not None and dual is not None:
+            x = torch.sub(w.add_(low_rank), dual, alpha=2)
+        scores.baddbmm_(x, x.mT, beta=0, alpha=k.shape[2] ** -0.5)
+        if mask is not None:
+            scores += mask
+        weights = threshold_(scores.softmax(-1), _SMALLEST_WEIGHT, 0)
+        low_rank = torch.bmm(weights, v, out=out)
+        kept += x, weights, side
+        if iteration < iterations - 1:
+            dual = w - low_rank
+            a = (k - low_rank).add_(dual)
+    torch.sum(counts, -1, out=shrunk)
+    return kept
+
+
+def _backward(
+    grad_low: Tensor, v: Tensor, grad_k: Tensor, grad_v: Tensor, grad_tau: Tensor, kept: list[Tensor]
+) -> None:
+    """Fills the three gradients."""
+    grad_dual, toward_tau = torch.zeros_like(grad_k), torch.zeros_like(grad_k)
+    scale = v.shape[2] ** -0.5
+    grad_k.zero_()
+    grad_v.zero_()
+    for start in reversed(range(0, len(kept), 3)):
+        x, weights, side = kept[start : start + 3]
+        grad_v.baddbmm_(weights.mT, grad_low)
+        grad_scores = torch._softmax_backward_data(torch.bmm(grad_low, v.mT), weights, -1, weights.dtype)
+        grad_x = torch.bmm(grad_scores, x).baddbmm_(grad_scores.mT, x, beta=scale, alpha=scale)
+        grad_w = grad_dual.add_(grad_x)
+        signed = grad_w * side
+        grad_a = torch.addcmul(grad_w, signed, side, value=-1)
+        toward_tau += signed
+        grad_k += grad_a
+        if start:
+            grad_dual = torch.sub(grad_a, grad_x, alpha=2)
+            grad_low = grad_w.sub_(grad_a).sub_(grad_dual)
+    torch.sum(toward_tau, -1, keepdim=True, out=grad_tau)
