@@ -1,7 +1,9 @@
 """Where a benchmark runs, and at what size."""
 
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,18 @@ class Setting:
     images: Path | None = None  # a folder of the user's, in place of made-up JPEGs
     tasks: tuple[str, ...] = TASKS
     variants: tuple[str, ...] | None = None  # whose steps are timed; None for all
+    scenes: Path | None = None  # a folder of the user's, in place of made-up scenes
+    clock: Callable[[], float] = time.perf_counter
+
+    def in_cpu_time(self) -> "Setting":
+        """The same on a CPU at the small size, whatever the machine, with this process's CPU time as the clock."""
+        size = SIZES["small"] if self.size.operator_shape is None else self.size
+        on_a_cpu = {"max_steps": 1, "devices": 1, "accelerator": "cpu"}
+        trainer = TrainerConfig(on_a_cpu, seed=0, batch_size=size.images[1], workers=0, compile=False)
+        scratch = self.scratch / "cpu"
+        scratch.mkdir()
+        size = replace(size, rounds=self.size.rounds)
+        return replace(self, size=size, trainer=trainer, scratch=scratch, clock=time.process_time)
 
     @property
     def device(self) -> torch.device:

@@ -11,9 +11,20 @@ from typing import Any
 import torch
 
 from robust_attention.attention import variant_names
-from robust_attention.benchmarks import commands, dataloading, operators, scoring, showing, steps, targets, tuning
+from robust_attention.benchmarks import (
+    commands,
+    cpu_time,
+    dataloading,
+    operators,
+    scoring,
+    showing,
+    steps,
+    targets,
+    tuning,
+)
 from robust_attention.benchmarks.setting import SIZES, TASKS, Setting
 from robust_attention.core.hardware import environment, now, triton_version
+from robust_attention.core.plugins import load_plugins
 from robust_attention.core.runs import write_versioned
 from robust_attention.core.validation import as_list, require_choice, require_integer
 from robust_attention.data.listing import list_images
@@ -33,11 +44,17 @@ _TIMED = {
     "train": commands.training,
     "eval": scoring.scoring,
     "startup": commands.startup,
+    "cpu": cpu_time.cpu_time,
     "schedules": tuning.schedules,
 }
-USUAL_PARTS = tuple(part for part in _TIMED if part != "schedules")
+USUAL_PARTS = tuple(part for part in _TIMED if part not in ("cpu", "schedules"))
 PARTS = (*_TIMED, "registers")
-_USED_BY = {"tasks": ("operator", "fourier", "step", "schedules"), "variants": ("step",)}
+_USED_BY = {
+    "tasks": ("operator", "fourier", "step", "schedules"),
+    "variants": ("step",),
+    "plugins": ("step",),
+    "scenes": ("cpu",),
+}
 
 
 @contextmanager
@@ -50,9 +67,12 @@ def setting_here(
     rounds: int | None = None,
     tasks: Sequence[str] | str | None = None,
     variants: Sequence[str] | str | None = None,
+    scenes: Path | None = None,
+    plugins: Sequence[str] | str | None = None,
     gpu: int = 0,
 ) -> Iterator[tuple[str, Setting]]:
     """And the name of its size."""
+    load_plugins(as_list(plugins or []))
     on_gpu = torch.cuda.is_available()
     if require_choice("size", size, ["auto", *SIZES]) == "auto":
         size = "full" if on_gpu else "small"
@@ -64,7 +84,7 @@ def setting_here(
     if variants is not None:
         variants = tuple(require_choice("Each of variants", name, variant_names()) for name in as_list(variants))
     with tempfile.TemporaryDirectory() as scratch:
-        yield size, Setting(sizes, config, compile, Path(scratch), images, tasks, variants)
+        yield size, Setting(sizes, config, compile, Path(scratch), images, tasks, variants, scenes)
 
 
 def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str, Any]:
@@ -76,8 +96,9 @@ def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str,
             raise UserError(f"{option} is only for {', '.join(users)}; leave it out.")
     if "registers" in parts and triton_version() is None:
         raise UserError("Counting registers needs Triton; install it, or leave that part out.")
-    if (images := options.get("images")) is not None and not (images.is_dir() and len(list_images(images))):
-        raise UserError(f"There are no images in {images}; give a folder that has some, or leave it out.")
+    for folder in (options.get("images"), options.get("scenes")):
+        if folder is not None and not (folder.is_dir() and len(list_images(folder))):
+            raise UserError(f"There are no images in {folder}; give a folder that has some, or leave it out.")
     with setting_here(**options) as (size, setting):
         config, results = setting.trainer, environment(setting.device)
         results["versions"] |= {"triton": triton_version(), "cuda": torch.version.cuda}

@@ -18,6 +18,7 @@ CLASSES = ("a", "b")
 
 _MADE_UP = 32
 _PHOTO_SIZE = (500, 375)  # ImageNet's commonest
+_SCENE_SIZE = (683, 512)  # ADE20K's commonest
 _CORRUPTED_SIZE = (224, 224)
 
 
@@ -42,7 +43,7 @@ def _link(files: list[Path], folder: Path, count: int) -> None:
 
 
 @cache
-def _originals(setting: Setting) -> list[Path]:
+def originals(setting: Setting) -> list[Path]:
     if setting.images is not None:
         names = list_images(setting.images)
         return [setting.images / os.fsdecode(name) for name in names[:: max(1, len(names) // _count(setting))]]
@@ -56,9 +57,26 @@ def _originals(setting: Setting) -> list[Path]:
 def photographs(setting: Setting) -> Path:
     """With `train/` and `val/`."""
     root = setting.scratch / "photographs"
-    _link(_originals(setting), root / "train", _count(setting))
-    _link(_originals(setting), root / "val", len(CLASSES))
+    _link(originals(setting), root / "train", _count(setting))
+    _link(originals(setting), root / "val", len(CLASSES))
     return root
+
+
+def validation_set(setting: Setting, count: int) -> Path:
+    """With `val/` alone."""
+    root = setting.scratch / f"validation{count}"
+    _link(originals(setting), root / "val", count)
+    return root
+
+
+def scenes(setting: Setting, count: int) -> list[Image.Image]:
+    if setting.scenes is None:
+        shrinking = 512 // setting.size.scenes[0].image_size
+        return [
+            _made_up(seed).resize((_SCENE_SIZE[0] // shrinking, _SCENE_SIZE[1] // shrinking)) for seed in range(count)
+        ]
+    names = list_images(setting.scenes)
+    return [Image.open(setting.scenes / os.fsdecode(name)).convert("RGB") for name in names[:count]]
 
 
 @cache
@@ -73,7 +91,7 @@ def prepared(setting: Setting) -> Path:
 def corruption_cell(setting: Setting) -> Path:
     """Class folders with files of ImageNet-C's size and quality."""
     files = []
-    for number, original in enumerate(_originals(setting)[:_MADE_UP]):
+    for number, original in enumerate(originals(setting)[:_MADE_UP]):
         files.append(setting.scratch / f"cropped{number}.jpg")
         Image.open(original).convert("RGB").resize(_CORRUPTED_SIZE).save(files[-1], quality=85)
     _link(files, setting.scratch / "cell", _count(setting))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from robust_attention.benchmarks import cpu_time
 from robust_attention.benchmarks.commands import LIGHTNING, ON_DEVICE, TIMM_FASTEST
 from robust_attention.benchmarks.operators import COMPILED, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
 from robust_attention.benchmarks.published import ITERATIONS
@@ -43,6 +44,16 @@ _TARGETS = (
     _Target("operator/scenes/both", KERNEL, PUBLISHED, 13),
     _Target("operator/scenes/both", REFERENCE, PUBLISHED, 1, "cpu"),
     _Target("operator/scenes/both", REFERENCE, PUBLISHED, 2, "cpu", "peak_mib"),
+    _Target("cpu/loading", cpu_time.FAST, cpu_time.TIMM, 3, "cpu"),
+    _Target("cpu/loading", cpu_time.FAST, cpu_time.DALI, 1, "cpu"),
+    _Target("cpu/loading", cpu_time.FAST_PREPARED, cpu_time.TIMM, 4, "cpu"),
+    *(_Target(f"cpu/sweep/{size}", cpu_time.SIX, cpu_time.ONE, 1 / 1.5, "cpu") for size in (64, 224)),
+    *(_Target(f"cpu/corruptions/{key}", cpu_time.TORCH, cpu_time.LIBRARY, 4, "cpu") for key in ("crops", "scenes")),
+    *(
+        _Target(f"cpu/rpc/{tokens}", cpu_time.AUTO, PUBLISHED, least, "cpu", figure)
+        for tokens, time, memory in ((65, 1.25, 1), (197, 1.25, 1), (1025, 1, 5))
+        for figure, least in (("median", time), ("peak_mib", memory))
+    ),
 )
 
 
@@ -59,6 +70,8 @@ def ratios(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 target.device,
                 "small" if target.device == "cpu" else "full",
             )
+            if target.comparison.startswith("cpu/"):  # These run alike on any machine.
+                counts = results["size"] != "smoke"
             stored = target._asdict()
             stored["rival"] = stored.pop("baseline")  # its name in the JSON file
             yield stored | {

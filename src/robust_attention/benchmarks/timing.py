@@ -109,12 +109,12 @@ def repeated(work: Work, setting: Setting, error: float | None = None, *, graphe
 
             return do_bench_cudagraph(work, rep=20, return_mode="median") / 1000
         setting.wait()
-        calls, start = 0, time.perf_counter()
-        while not calls or time.perf_counter() - start < setting.size.round_seconds:
+        calls, start = 0, setting.clock()
+        while not calls or setting.clock() - start < setting.size.round_seconds:
             work()
             calls += 1
         setting.wait()
-        return (time.perf_counter() - start) / calls
+        return (setting.clock() - start) / calls
 
     for _ in range(3 if setting.on_gpu else 1):  # A CUDA graph is recorded at the second call.
         work()

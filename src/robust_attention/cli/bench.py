@@ -21,6 +21,7 @@ Times implementations in turns on one device, after checking that they agree. Wr
   train        train.py from JPEGs and from prepared data, beside bare loops
   eval         a cell of ImageNet-C, beside a plain loop
   startup      --help, and an unknown key
+  cpu          CPU time on one thread: loading, RPC, the corruption generators and a sweep's scoring; only when named
   schedules    the kernels with other tiles and schedules; only when named
   registers    what the kernels take of sm_80 and sm_90; needs no GPU; only when named
 
@@ -30,18 +31,22 @@ Times implementations in turns on one device, after checking that they agree. Wr
   rounds=null     how often each implementation is timed; by default 7 at full size
   tasks=null      some of [images,scenes,text], for operator, fourier, step and schedules
   variants=null   those whose step is timed, as [rpc,symmetric]
+  plugins=null    files with variants of your own, whose step is then timed too
+  scenes=null     a folder of ADE20K's images for cpu, in place of made-up ones
   images=null     a folder of your JPEGs, in place of made-up ones
   out=runs/bench/<time>.json
   show=null       a JSON file to print and draw again, in place of timing; PART may then be any comparison's key"""
 
-_NULL_BY_DEFAULT = ("rounds", "tasks", "variants", "images")
+_NULL_BY_DEFAULT = ("rounds", "tasks", "variants", "images", "scenes", "plugins")
 
 
 def main(argv: Sequence[str]) -> None:
     timing = dict.fromkeys(("size", "compile", "workers"), "auto") | dict.fromkeys(_NULL_BY_DEFAULT)
     given = parse_arguments(argv, _USAGE, [], timing | {"out": None, "show": None}, rest="parts")
     parts = list(dict.fromkeys(given["parts"]))
-    paths = {key: Path(str(given[key])).expanduser() for key in ("images", "out", "show") if given[key] is not None}
+    paths = {
+        key: Path(str(given[key])).expanduser() for key in ("images", "scenes", "out", "show") if given[key] is not None
+    }
     if "show" in paths:
         if unused := [key for key in timing if given[key] != timing[key]]:
             raise UserError(f"show times nothing; leave {unused[0]} out.")
@@ -55,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
     from robust_attention.jobs.console import quieten_libraries
 
     quieten_libraries()
-    options = {key: given[key] for key in timing} | {"images": paths.get("images")}
+    options = {key: given[key] for key in timing} | {key: paths.get(key) for key in ("images", "scenes")}
     results = run_benchmarks(parts or USUAL_PARTS, out, **options)
     _conclude(results, out.with_suffix(".png"), None)
     print(f"The figures are in {out}.")

@@ -68,10 +68,13 @@ def _log_weights_backward(upstream: Tensor, q: Tensor, k: Tensor) -> tuple[Tenso
 
 def _slope(z: Tensor) -> Tensor:
     """The derivative of log|sinc z|: cot z − 1/z, and 0 where the logarithm has stopped falling."""
-    sine, size, square = z.sin(), z.abs(), z.square()
-    direct = z.cos().div_(sine).sub_(z.reciprocal()).masked_fill_(sine.abs_() < torch.finfo(z.dtype).eps * size, 0)
-    series = (square * (-2 / 945)).sub_(1 / 45).mul_(square).sub_(1 / 3).mul_(z)
-    return torch.where(size < SERIES_BELOW[z.dtype], series, direct)
+    # The masks are floats, and `lerp` chooses, because on a CPU booleans and `where` take several times as long.
+    tangent, inverse, limit = z.tan(), z.reciprocal(), SERIES_BELOW[z.dtype] ** 2
+    is_falling = (tangent * inverse).abs_().ge_(torch.finfo(z.dtype).eps)
+    direct = tangent.reciprocal_().sub_(inverse).mul_(is_falling).nan_to_num_(0, 0, 0)
+    square = z.square().clamp_max_(limit)
+    series = torch.mul(square, -2 / 945, out=inverse).sub_(1 / 45).mul_(square).sub_(1 / 3).mul_(z)
+    return direct.lerp_(series, square.lt_(limit * (1 - 1e-6)))
 
 
 def _empty_scores(q: Tensor, k: Tensor) -> Tensor:
