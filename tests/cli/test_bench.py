@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.benchmarks import commands, operators, published
+from robust_attention.benchmarks import commands, cpu_time, operators, published
 from robust_attention.benchmarks.suite import setting_here
 from robust_attention.benchmarks.targets import ratios
 from robust_attention.benchmarks.timing import Implementation, compare, repeated
 from robust_attention.cli import main
-from tests.commands import mistake, read, run
+from tests.commands import CHECKOUT, mistake, read, run
 
 QUICK = "size=smoke", "compile=false", "workers=0"
 
@@ -19,7 +19,7 @@ def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
         main(command, words)
 
     monkeypatch.setattr(commands, "_run", in_this_process)
-    parts = "operator", "scaling", "fourier", "step", "pipeline", "train", "eval"
+    parts = "operator", "scaling", "fourier", "step", "pipeline", "train", "eval", "cpu"
     printed = run("bench", *parts, *QUICK, out="bench.json")
     results = read("bench.json")
     assert tuple(dict.fromkeys(one["key"].partition("/")[0] for one in results["comparisons"])) == parts
@@ -29,6 +29,7 @@ def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
         operators.KERNEL,
         "that loop, compiled",
         "the reference, compiled",
+        cpu_time.DALI,
     }
     assert len(results["ratios"]) >= 10
     assert {one["met"] for one in results["ratios"]} == {None}
@@ -38,6 +39,14 @@ def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
     assert "Segmenter's step" in run("bench", "step", show="bench.json")
     assert Path("bench.png").read_bytes().startswith(b"\x89PNG")
     assert "give a new file" in mistake("bench", out="bench.json")
+
+
+def test_a_plug_ins_variant_is_timed():
+    plugin = f"plugins={CHECKOUT / 'examples/gated.py'}"
+    run("bench", "step", *QUICK, plugin, "tasks=text", "variants=[gated,softmax]", out="bench.json")
+    (comparison,) = read("bench.json")["comparisons"]
+    assert [row["name"] for row in comparison["rows"] if row["seconds"]] == ["gated", "softmax"]
+    assert "plugins is only for step" in mistake("bench", "operator", plugin)
 
 
 def test_an_implementation_that_disagrees_is_not_timed(monkeypatch):

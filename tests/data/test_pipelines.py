@@ -1,6 +1,8 @@
-"""The device's augmentation against timm's, operation by operation and as a whole."""
+"""Each pipeline's augmentation against timm's, operation by operation and as a whole."""
 
 import random
+import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +16,15 @@ from torchvision.transforms.functional import pil_to_tensor
 from robust_attention.data.images.batch_operations import BatchedOps, erase
 from robust_attention.data.images.draws import AugmentSampler, Operation
 from robust_attention.data.images.folders import read_class_folders
+from robust_attention.data.images.opencv_operations import apply_operations
 from robust_attention.data.images.pipelines import PIPELINES, Pipeline
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.sampling import seed_cpu
 from robust_attention.errors import UserError
-from tests.commands import TINY, mistake, read, run
+from robust_attention.models.exports import state_hash
+from tests.commands import TINY, mistake, read, run, stored
 from tests.layouts import class_folders, picture
+from tests.processes import Blow, launch
 
 MEAN, FILL = (0.485, 0.456, 0.406), (124, 116, 104)
 # The levels, and the mean difference that is allowed, of 255. Pillow's bicubic kernel is not quite PyTorch's.
@@ -55,6 +60,15 @@ def test_each_image_takes_timms_operation_at_its_own_level(name, device):
     assert torch.equal(found[-1], pil_to_tensor(images[-1]))
 
 
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_opencv_stays_within_one_grey_level_of_timms_operation(name):
+    for seed, level in enumerate(OPERATIONS[name][0]):
+        image, own = grainy(seed), () if level is None else (level,)
+        expected = getattr(auto_augment, name)(image, *own, fillcolor=FILL, resample=Image.Resampling.BICUBIC)
+        found = apply_operations(np.array(image), [Operation(name, *own)], FILL)
+        assert np.abs(found.astype(float) - np.asarray(expected)).mean() <= (1 if name == "rotate" else 0.1)
+
+
 @pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "rand-m5"])
 def test_those_are_all_of_timms_operations(policy):
     assert {one.aug_fn.__name__ for one in auto_augment.rand_augment_transform(policy, {}).ops} == set(OPERATIONS)
@@ -88,7 +102,7 @@ def odd_files():
     return root
 
 
-@pytest.mark.parametrize("name", ["hybrid", "gpu"])
+@pytest.mark.parametrize("name", ["fast", "hybrid", "gpu"])
 @pytest.mark.parametrize("augmentation", [Augmentation(), Augmentation(rand_augment=None, color_jitter=0.4)])
 def test_one_seed_gives_timms_image_in_every_pipeline(odd_files, name, augmentation, device):
     images, draws = read_class_folders(odd_files), [(seed // 12, seed) for seed in range(96)]
@@ -129,8 +143,47 @@ def test_pillow_decodes_a_batch_that_torchvision_refuses(odd_files, monkeypatch,
     assert said == ["refused"]
 
 
-def test_a_run_records_its_pipeline():
-    run("train", "-m", *TINY, "trainer.max_steps=2", "augment=deit", "data.pipeline=timm,hybrid,gpu")
-    results = [read(file) for file in Path("runs").rglob("results.json")]
-    assert sorted(one["training"]["pipeline"] for one in results) == sorted(PIPELINES)
-    assert "choose from timm, hybrid, gpu" in mistake("train", "data.pipeline=dali")
+def test_an_images_repeats_are_read_and_decoded_once(odd_files, monkeypatch):
+    images, decoded = read_class_folders(odd_files), []
+    decode = type(images).decode_to_array
+    monkeypatch.setattr(type(images), "decode_to_array", lambda *given: decoded.append(given[1]) or decode(*given))
+    pipeline = Pipeline("fast", images, Augmentation(), 32, MEAN)
+    assert len(pipeline.__getitems__([(seed % 4, seed) for seed in range(12)])) == 12
+    assert decoded == [0, 1, 2, 3]
+
+
+SHORT = *TINY, "trainer.max_steps=3", "augment=deit", "batch_size=12", "suites.clean.samples=4"
+
+
+def test_a_run_records_its_pipeline_and_fast_shares_timms_folder():
+    run("train", "-m", *SHORT, "data.pipeline=timm,hybrid,gpu")
+    run("train", *SHORT, runs_root="default")
+    folders = {
+        read(file)["training"]["pipeline"]: file.parent.name
+        for root in ("runs", "default")
+        for file in Path(root).rglob("results.json")
+    }
+    assert sorted(folders) == sorted(PIPELINES)
+    assert folders["fast"] == folders["timm"]
+    assert len(set(folders.values())) == 3
+    assert "began with data.pipeline=timm" in mistake("train", *SHORT, "data.pipeline=fast")
+    assert "choose from fast, timm, hybrid, gpu" in mistake("train", "data.pipeline=dali")
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_the_pipeline_that_it_began_with():
+    for name in ("timm", "fast"):
+        run("train", *SHORT, f"data.pipeline={name}", run_dir=name)
+    launch("train", *SHORT, "data.pipeline=timm", run_dir="run", blow=Blow("batch", 0, signal.SIGTERM))
+    assert "began with data.pipeline=timm" in mistake("train", *SHORT, "data.pipeline=fast", run_dir="run")
+    printed = run("train", *SHORT, run_dir="run")
+    assert "resuming from step 1" in printed
+    assert "the timm pipeline" in printed
+    hashes = [state_hash(stored(folder)["state_dict"]) for folder in ("run", "timm", "fast")]
+    assert hashes[0] == hashes[1] != hashes[2]
+
+
+def test_an_opencv_that_does_not_load_is_named_before_training(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    assert "opencv-python-headless" in mistake("train", *SHORT)
+    run("train", *SHORT, "data.pipeline=timm")

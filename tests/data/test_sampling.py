@@ -27,6 +27,20 @@ def test_a_step_has_the_same_samples_however_it_is_shared(ranks, accumulation, e
     assert sorted(shared) == sorted(draws(order, step)[: order.batch_size])
 
 
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(ranks=st.integers(1, 4), accumulation=st.integers(1, 2), each=st.integers(6, 13), step=st.integers(0, 3))
+def test_kept_repeats_share_a_micro_batch_and_are_never_mixed_together(ranks, accumulation, each, step):
+    order, shared = EpochOrder(1000, ranks * accumulation * each, seed=3, repeats=3), []
+    for rank in range(ranks):
+        own = draws(order, step, rank=rank, ranks=ranks, accumulation=accumulation, keep_repeats=True)
+        for part in range(accumulation):
+            shared += own[part * each : (part + 1) * each]
+            images = [index for index, _ in shared[-each:]]
+            assert len(set(images)) <= each // 3 + 2
+            assert all(images[row] != images[-1 - row] for row in range(each // 2))
+    assert sorted(shared) == sorted(draws(order, step)[: order.batch_size])
+
+
 def test_a_resume_goes_on_within_its_epoch():
     order = EpochOrder(50, 8, seed=0)
     assert draws(order, step=6 + 2) == draws(order, step=6)[16:]

@@ -6,7 +6,7 @@ import torch
 
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.transforms import evaluation_crop
-from robust_attention.robustness.suites.corruptions import Corrupt
+from robust_attention.robustness.corruptions.generators import Corrupt
 from robust_attention.robustness.suites.grid import EXTRA, STANDARD
 from robust_attention.robustness.suites.patch_corruption import ReplacePatches
 from tests.commands import records, run, suites

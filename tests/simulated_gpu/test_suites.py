@@ -117,3 +117,8 @@ def test_an_attack_on_two_gpus_transfers_from_a_second_model(simulated_gpu, chec
 def test_segmentation_on_two_gpus_averages_scales_and_flips(simulated_gpu, checkpoint_of):
     options = "samples=2", "scales=[1,1.25]", "flip=true"
     assert_scores_as_on_the_cpu(simulated_gpu, checkpoint_of("ade20k"), "clean", options, ranks=2)
+
+
+def test_the_torch_generator_corrupts_on_the_gpu_as_on_the_cpu(simulated_gpu, checkpoint_of):
+    options = "samples=3", "generator=torch", "severities=[5]"
+    assert_scores_as_on_the_cpu(simulated_gpu, checkpoint_of("digits"), "corruptions", options)

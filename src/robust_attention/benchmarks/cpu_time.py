@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from PIL import Image
-from timm.data import create_transform, fast_collate
+from timm.data import create_transform
+from timm.data.loader import fast_collate
 from torch import Tensor
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
@@ -52,7 +53,10 @@ AUTO = "backend=auto"
 _RECIPE = Augmentation()
 _RPC_CASES = (operators.Case(64, 3, 65, 32), operators.Case(32, 3, 197, 64), operators.Case(1, 3, 1025, 64))
 # The small study's model, and the same at ImageNet's size.
-_SMALL_MODELS = [ViTConfig(size, patch, width=48, depth=2, mlp_ratio=2.0) for size, patch in ((64, 8), (224, 16))]
+_SMALL_MODELS = [
+    ViTConfig(image_size=size, patch_size=patch, width=48, depth=2, mlp_ratio=2.0)
+    for size, patch in ((64, 8), (224, 16))
+]
 
 
 def _is_smoke(setting: Setting) -> bool:

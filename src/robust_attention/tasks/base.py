@@ -148,7 +148,8 @@ def register_task(name: str) -> Callable[[T], T]:
         if task.datamodule is Task.datamodule:
             raise UserError(f"The task '{name}' has no data; give it a method datamodule(self, trainer, parent).")
         note_definition(name, task, _tasks.get(name), "The task ")
-        if (base := extended_task(task)) is not None and base.name != name:
+        base = extended_task(task)
+        if plugin_of(task) is not None and base is not None and base.name != name:  # A built-in suite lists its tasks.
             inherit_suites(name, base.name)
         task.name = name
         _tasks[name] = task
