@@ -159,7 +159,7 @@ def test_a_run_records_its_pipeline_and_fast_shares_timms_folder():
     run("train", "-m", *SHORT, "data.pipeline=timm,hybrid,gpu")
     run("train", *SHORT, runs_root="default")
     folders = {
-        read(file)["training"]["pipeline"]: file.parent.name
+        read(file)["training"]["pipeline"]: file.parents[1].name
         for root in ("runs", "default")
         for file in Path(root).rglob("results.json")
     }

@@ -67,7 +67,7 @@ def test_a_model_that_fails_does_not_take_the_others_with_it(sweep, monkeypatch,
     forward = VisionTransformer.forward
 
     def fail_on_batches(network, images):
-        if network.plan.name == "rpc" and len(images) > 2:
+        if network.plan.name == "rpc" and images.shape[-1] == 32 and len(images) > 2:
             raise RuntimeError("planted")
         return forward(network, images)
 

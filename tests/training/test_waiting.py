@@ -119,7 +119,7 @@ def test_a_bad_timeout_is_refused_before_the_ranks_start(monkeypatch, variable, 
 )
 def test_the_launcher_explains_ranks_that_may_have_ended_without_a_line(codes, nodes, message):
     with pytest.raises(UserError, match=message):
-        local._raise_for(codes, 0, nodes)
+        local._raise_for(codes, 0, nodes, None)
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,8 @@ class TimmConfig(BackboneConfig):
         if foreign := [name for name in misfits if name not in _head_names(host)]:
             raise UserError(f"{file} does not hold the weights of {self.name} ({some_of(foreign)}); check model.name.")
         host.load_state_dict({name: state[name] for name in state if name not in misfits}, strict=False)
+        if misfits and not state.keys() & set(_head_names(host)):
+            host.reset_classifier(0)
         return host, [] if misfits else imagenet_head(1000)
 
 
