@@ -12,7 +12,7 @@ shift 2
 here=$(dirname "${BASH_SOURCE[0]}")
 site=${ROBUST_ATTENTION_SITE:-$here/site.sh}
 if [ -n "${ROBUST_ATTENTION_SITE:-}" ] || [ -f "$site" ]; then
-  [ -f "$site" ] || { echo "error: ROBUST_ATTENTION_SITE names $site, which is no file; correct or unset it." >&2; exit 1; }
+  [[ -e $site && ! -d $site ]] || { echo "error: ROBUST_ATTENTION_SITE names $site, which is no file; correct or unset it." >&2; exit 1; }
   set +u
   source "$here/read_site.sh" "$site"
   set -u

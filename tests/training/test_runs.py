@@ -98,7 +98,7 @@ def test_a_signal_ends_the_run_with_a_word_and_a_failing_status(monkeypatch, cap
     with pytest.raises(SystemExit) as ending:
         run("train", *WHOLE_RECIPE, "max_device_batch=8", run_dir="run")
     assert (ending.value.code, read("run/status.json")["state"]) == (code, "stopped")
-    assert "The same command goes on" in capsys.readouterr().err
+    assert "The same command resumes" in capsys.readouterr().err
     assert stored("run")["global_step"] == 5
 
 
