@@ -1,4 +1,5 @@
 name: elliptical
 layers: all # all but layer 0, which has no earlier values
-share_qk: false
+share_qk: null
 scale: null # null: 1/√D; the authors' language model has 1
+# attention.metric=random gives the control with a random metric.

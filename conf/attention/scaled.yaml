@@ -1,4 +1,4 @@
 name: scaled
 layers: all
-share_qk: false
+share_qk: null
 form: scalar # of the scaling: scalar or matrix

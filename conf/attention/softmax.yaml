@@ -1,3 +1,3 @@
 name: softmax
-layers: all # those that have the variant, as a list or all; the others have softmax
-share_qk: false # true ties the queries to the keys
+layers: all # those that have the variant, as a list or all; the rest have attention.others, by default softmax
+share_qk: null # true ties the queries to the keys in every layer; null: as the variant usually has it

@@ -8,6 +8,7 @@ from robust_attention.core.code_version import CONF
 if TYPE_CHECKING:
     from robust_attention.api import evaluate, train
     from robust_attention.attention import register
+    from robust_attention.attention.maps import attention_maps
     from robust_attention.errors import UserError
     from robust_attention.models import load_model, register_backbone
     from robust_attention.models.swap import swap_attention
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CONFIG_DIR",
     "UserError",
+    "attention_maps",
     "evaluate",
     "load_model",
     "load_results",
@@ -36,6 +38,7 @@ CONFIG_DIR = str(CONF)  # for `hydra.initialize_config_dir`
 # Loaded on first use, because importing torch would make `--help` take seconds.
 _HOMES = {
     "UserError": "errors",
+    "attention_maps": "attention.maps",
     "evaluate": "api",
     "load_model": "models",
     "load_results": "report.frames",

@@ -11,6 +11,7 @@ from timm.data import create_transform, resolve_model_data_config
 from torch import nn
 
 from robust_attention.analysis.recording import SUPPORTED, Layer, recording
+from robust_attention.models.checkpoints import with_backends
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.models import Model, load_model
 from robust_attention.models.pretrained import TIMM_PREFIX, download_timm_network, names_timm_model, timm_folder
@@ -67,10 +68,12 @@ def _passage_length(wanted: int | None, most: int, usual: int) -> int:
 
 def _ours(model: Any, tokens: int | None) -> AnalyzedModel:
     network = model.network
-    backend = {"backend": "auto"} if "backend" in network.plan.settings() else {}
+    attention = network.plan.settings()
+    for options in with_backends(attention):
+        options["backend"] = "auto"
 
     def build() -> nn.Module:
-        return type(network)(network.shape, network.outputs, network.plan.settings() | backend)
+        return type(network)(network.shape, network.outputs, attention)
 
     if model.reads == "text":
         length = _passage_length(tokens, network.shape.context, network.shape.context)

@@ -31,7 +31,8 @@ def removed_by_shrinkage(layer: Layer) -> Tensor:
     assert isinstance(rpc, RPC)
     k, v, causal = layer.k.double(), layer.v.double(), rpc.site.causal
     tau = shrinkage_threshold(k, rpc.lam, rpc.threshold, causal=causal)
-    removed = [sparse.abs().mean((0, 1, 3)) for _, sparse in sweeps(k, v, tau, rpc.iterations, causal=causal)]
+    iterations = sweeps(k, v, tau, rpc.iterations, causal=causal, q=layer.q.double() if rpc.queries else None)
+    removed = [sparse.abs().mean((0, 1, 3)) for _, sparse, _ in iterations]
     return torch.stack(removed).mean(0)
 
 

@@ -16,6 +16,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from robust_attention.attention import Attended, Context, Variant
+from robust_attention.attention.interface import Result, split_result
+from robust_attention.attention.maps import map_of
 from robust_attention.errors import UserError
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -32,7 +34,7 @@ class Layer:
     result: Attended
     product: dict[str, Any] | None  # the arguments of its last call of the library's attention
     variant: Variant | None = None
-    context: Context = Context()  # noqa: RUF009
+    context: Context = Context()
     name: str = ""  # of its block
     tokens: Tensor | None = None  # that block's output, [B, N, C]
 
@@ -43,18 +45,19 @@ class Layer:
         return applied if applied is not None and applied.shape == self.v.shape else self.v
 
     def weights(self) -> Tensor:
-        """[B, H, N, N]. A variant that never calls the library is taken to be linear in its values."""
+        """[B, H, N, N]. A variant that has no map and never calls the library is taken to be linear in its values."""
+        applies_them_to_v = self.product is None or self.product["value"].shape != self.v.shape
+        if self.variant is not None and applies_them_to_v:
+            own = map_of(self.variant, self.q, self.k, self.v, self.context)
+            if own is not None:
+                return own
         identity = torch.eye(self.k.shape[2]).to(self.v).expand(*self.k.shape[:2], -1, -1)
         if self.product is not None or self.variant is None:
             return scaled_dot_product_attention(**{**(self.product or {}), "value": identity})
         width = self.v.shape[3]
         probes = nn.functional.pad(identity, (0, -identity.shape[3] % width)).split(width, 3)
-        parts = [_attended(self.variant(self.q, self.k, probe, self.context)).output for probe in probes]
+        parts = [split_result(self.variant(self.q, self.k, probe, self.context))[0].output for probe in probes]
         return torch.cat(parts, 3)[..., : identity.shape[3]]
-
-
-def _attended(result: Tensor | Attended) -> Attended:
-    return Attended(result) if isinstance(result, Tensor) else result
 
 
 class _Recorder(TorchFunctionMode):
@@ -73,9 +76,9 @@ class _Recorder(TorchFunctionMode):
                 self.layers.append(_plain_layer(self._product, result))
         return result
 
-    def after_variant(self, variant: Variant, inputs: Any, result: Tensor | Attended) -> None:
+    def after_variant(self, variant: Variant, inputs: Any, result: Result) -> None:
         q, k, v, context = inputs
-        self.layers.append(Layer(q, k, v, _attended(result), self._product, variant, context))
+        self.layers.append(Layer(q, k, v, split_result(result)[0], self._product, variant, context))
         self._product = None
 
     def before_block(self, *_: Any) -> None:

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from robust_attention.attention.interface import Attended, Context, Site, Variant
 from robust_attention.attention.registry import register
 from robust_attention.core.validation import require_choice, require_flag, require_number
-from robust_attention.ops import fourier_attention
+from robust_attention.ops import fourier_attention, fourier_reference
+from robust_attention.ops.arguments import at_least_float32
 from robust_attention.ops.backends import BACKENDS, backend_for_case
 from robust_attention.ops.calls import case_of
 
@@ -25,6 +26,10 @@ class Fourier(Variant):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Attended:
         output = fourier_attention(q, k, v, self.r, eps=self.eps, backend=self.backend, **self.masks(context))
         return Attended(output, {"r": self.r.mean()})
+
+    def attention_map(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        q, k = self.r * at_least_float32(q), self.r * at_least_float32(k)
+        return fourier_reference.weights(q, k, self.eps, self.site.causal, context.key_padding_mask).to(v.dtype)
 
     def describe(self, device: torch.device, dtype: torch.dtype) -> str:
         case = case_of("Fourier", dtype, self.site.head_dim, self.site.tokens, self.site.causal)

@@ -1,12 +1,15 @@
 """Variants by name."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from robust_attention.attention.interface import Variant
-from robust_attention.core.plugins import note_definition
+from robust_attention.core.plugins import NEWER_VARIANTS, note_definition, plugin_of
 from robust_attention.errors import UserError
+
+log = logging.getLogger(__name__)
 
 V = TypeVar("V", bound=type[Variant])
 
@@ -30,7 +33,11 @@ def register(name: str) -> Callable[[V], V]:
         for option in variant_options(variant):
             if option in HOST_SETTINGS:
                 raise UserError(f"The option '{option}' of '{name}' is a setting of the host; rename it.")
-        note_definition(name, variant, _variants.get(name))
+        taken_by = _variants.get(name)
+        if name in NEWER_VARIANTS and taken_by is not None and plugin_of(taken_by) is None:
+            log.warning("attention=%s is your own variant here, and not the built-in one of that name.", name)
+            taken_by = None
+        note_definition(name, variant, taken_by)
         _variants[name] = variant
         return variant
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from robust_attention.attention.interface import Attended, Context, Site, Variant
 from robust_attention.attention.registry import register
 from robust_attention.core.validation import require_choice
-from robust_attention.ops import scaled_attention
+from robust_attention.ops import attention_weights, scaled_attention
+from robust_attention.ops.scaled import apply_matrix
 
 
 @register("scaled")
@@ -22,3 +23,13 @@ class Scaled(Variant):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Attended:
         output = scaled_attention(q, k, v, matrix=self.matrix, alpha=self.alpha, **self.masks(context))
         return Attended(output, None if self.alpha is None else {"alpha": self.alpha[0]})
+
+    def attention_map(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """softmax(q kᵀ/√D) (I − S), which has negative entries."""
+        weights, padding = attention_weights(q, k, **self.masks(context)), context.key_padding_mask
+        if self.matrix is None:
+            return weights - self.alpha * weights @ attention_weights(k, k, **self.masks(context))
+        identity = torch.eye(v.shape[2], dtype=v.dtype, device=v.device).expand_as(weights)
+        if padding is not None:
+            identity = identity * ~padding[:, None, :, None]
+        return weights - weights @ apply_matrix(self.matrix, identity, self.site.causal, padding)

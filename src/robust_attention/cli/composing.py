@@ -196,6 +196,8 @@ def _for_command(name: str, overrides: Sequence[str]) -> Iterator[str]:
             raise UserError(f"eval takes the model from the checkpoint; leave {override} out.")
         if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in overrides):
             raise UserError(f"{key} is an option of a launcher; add hydra/launcher=slurm.")
+        if key == "attention.others" and any(other.lstrip("+").startswith(f"{key}.") for other in overrides):
+            override = override.replace("=", ".name=", 1)  # Its options would replace the name.
         if name == "eval" and key == "task":
             yield f"expected_{override}"  # Hydra would take `task` for training's group of configs.
         elif override != "debug=null":

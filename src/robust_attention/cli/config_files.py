@@ -1,6 +1,7 @@
 """How Hydra reads our config files and the user's, so that none is ignored without a word."""
 
 import io
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +18,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from robust_attention.core import limits
 from robust_attention.core.code_version import CONF
+from robust_attention.core.plugins import NEWER_VARIANTS
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import read_text
+
+log = logging.getLogger(__name__)
 
 
 def read_yaml_text(file: Path) -> str:
@@ -76,6 +80,11 @@ def _check_size(text: str, file: Path) -> None:
 
 # Their files set keys anywhere in the config.
 _GLOBAL_GROUPS = ("task", "experiment", "debug", "hparams_search")
+_NEWER_FILES = re.compile(
+    rf"((attention/|experiment/(imagenet|ade20k|wikitext103)_)({'|'.join(NEWER_VARIANTS)})(_hampel)?"
+    r"|experiment/(wikitext103_(rpc|symmetric|elliptical_random)|imagenet_(rpc_\w+_paper|rpc_asymmetric|elliptical_random))"
+    r"|hparams_search/optuna)\.yaml"
+)
 
 
 # It has the name of Hydra's class, or Hydra would refuse to find it in that one's place.
@@ -93,7 +102,17 @@ class FileConfigSource(file_config_source.FileConfigSource):
         found = super().is_config(config_path)
         if not found and misnamed.is_file():
             raise UserError(f"Hydra does not read {misnamed}; rename it to {misnamed.stem}.yaml.")
+        if found and Path(self.path).resolve() == CONF and (own := self._users_file(config_path)):
+            log.warning("%s is used in place of the shipped file of that name.", own)
+            return False
         return found
+
+    def _users_file(self, config_path: str) -> Path | None:
+        """The user's file of a name that was free in the first release."""
+        name = self._normalize_file_name(config_path)
+        if not _NEWER_FILES.fullmatch(name):
+            return None
+        return next((folder / name for folder in self.folders if folder != CONF and (folder / name).is_file()), None)
 
     def load_config(self, config_path: str) -> ConfigResult:
         name = self._normalize_file_name(config_path)

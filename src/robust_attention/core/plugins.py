@@ -25,6 +25,9 @@ _sources: dict[str, str] = {}
 _helpers: dict[str, dict[str, Helper]] = {}  # by the name of the module that imports them
 # The files of what a program has registered without `plugins=`.
 _imported: dict[Path, None] = {}
+# Built in since the first release. A plug-in or a config of the user's may have had such a name first, and keeps it.
+NEWER_VARIANTS = ("neutreno", "pid", "pro", "quest", "rkde", "twicing")
+
 _MODULE_PREFIX = "robust_attention_plugin_"
 NO_FILE = "<notebook>"
 
@@ -141,7 +144,9 @@ def _file_of(definition: type) -> Path | None:
 
 def with_imported_plugins(config: dict[str, Any]) -> dict[str, Any]:
     """For another process, which does not run the user's script, and so needs what that has registered."""
-    used = [config.get("task"), config["attention"].get("name"), config.get("model", {}).get("backbone")]
+    others = config["attention"].get("others")
+    variants = config["attention"].get("name"), others.get("name") if isinstance(others, dict) else others
+    used = [config.get("task"), *variants, config.get("model", {}).get("backbone")]
     latest = {origin.name: origin for origin in _origins.values()}
     for name in (*used, *as_list(config["suite"])):
         if isinstance(name, str) and name in latest and latest[name].file is None:

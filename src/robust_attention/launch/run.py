@@ -43,7 +43,9 @@ def check_config(command: str, config: Config) -> None:
             "or add plugins=<its file>."
         )
     defaults = read_shipped_config(f"attention/{attention['name']}.yaml")
-    options = {key: value for key, value in attention.items() if not key.endswith(("name", "layers", "share_qk"))}
+    options = {
+        key: value for key, value in attention.items() if not key.endswith(("name", "layers", "share_qk", "others"))
+    }
     if not all(key in defaults and value == defaults[key] for key, value in options.items()):
         from robust_attention.attention import AttentionPlan, Site
 

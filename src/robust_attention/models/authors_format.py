@@ -45,7 +45,7 @@ def convert(file: Path, classes: Sequence[str] | None = None) -> dict[str, Any]:
     recorded = {key: arguments.get(key) for key in _RECORDED_ARGUMENTS} | {"epoch": content.get("epoch")}
     settings = {
         "task": "imagenet",
-        "attention": network.plan.settings() | {"backend": None},
+        "attention": network.plan.hashed_settings(),
         "model": asdict(shape),
         "imported": {key: value for key, value in recorded.items() if isinstance(value, str | int | float)},
     }

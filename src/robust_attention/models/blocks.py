@@ -1,4 +1,4 @@
-"""The transformer block, and the loop that hands values and statistics from block to block."""
+"""The transformer block, and the loop that hands values, states and statistics from block to block."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -9,7 +9,7 @@ from timm.layers import DropPath, Mlp
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from robust_attention.attention import Attended, AttentionLayer, Variant
+from robust_attention.attention import Attended, AttentionLayer, Carry, Variant
 
 NORM_EPS = 1e-6
 
@@ -47,16 +47,16 @@ class Block(nn.Module):
         self.drop_path = DropPath(drop_path)
 
     def forward(
-        self, x: Tensor, key_padding_mask: Tensor | None = None, previous_values: Tensor | None = None
-    ) -> tuple[Attended, Tensor]:
-        attended, values = self.attn(x if self.post_norm else self.norm1(x), key_padding_mask, previous_values)
+        self, x: Tensor, key_padding_mask: Tensor | None = None, previous_values: Carry | Tensor | None = None
+    ) -> tuple[Attended, Any]:
+        attended, carry = self.attn(x if self.post_norm else self.norm1(x), key_padding_mask, previous_values)
         x = x + self.drop_path(self.drop(attended.output))
         if self.post_norm:
             x = self.norm1(x)
             x = self.norm2(x + self.drop_path(self.mlp(x)))
         else:
             x = x + self.drop_path(self.mlp(self.norm2(x)))
-        return Attended(x, attended.statistics, attended.auxiliary_loss), values
+        return Attended(x, attended.statistics, attended.auxiliary_loss), carry
 
 
 def host_modules(module: nn.Module) -> Iterator[nn.Module]:
@@ -68,12 +68,12 @@ def host_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def run_blocks(blocks: Iterable[nn.Module], x: Tensor, key_padding_mask: Tensor | None = None) -> tuple[Tensor, Extras]:
-    values = auxiliary_loss = None
+    carry, auxiliary_loss = Carry(), None
     statistics = {}
     for index, block in enumerate(blocks):
         recompute = getattr(block, "recompute", False) and torch.is_grad_enabled()
         run: Any = partial(checkpoint, block, use_reentrant=False) if recompute else block
-        (x, named, loss), values = run(x, key_padding_mask, values)
+        (x, named, loss), carry = run(x, key_padding_mask, carry)
         for name, value in (named or {}).items():
             statistics[f"layer{index}/{name}"] = value.detach().clone()  # It may be a parameter itself.
         if loss is not None:

@@ -1,5 +1,6 @@
 """The checkpoint format: what makes a file enough to rebuild its model."""
 
+import copy
 import io
 import logging
 import os
@@ -14,7 +15,7 @@ from torch import nn
 
 from robust_attention.attention import variant_class, variant_names
 from robust_attention.core.checkpoint_summary import add_summary, read_summary
-from robust_attention.core.plugins import advice_to_load, has_changed, load_plugins, plugin_of
+from robust_attention.core.plugins import NEWER_VARIANTS, advice_to_load, has_changed, load_plugins, plugin_of
 from robust_attention.core.runs import RunFolder, require_format_version
 from robust_attention.core.validation import from_options, require_choice
 from robust_attention.errors import DamagedFile, UserError, some_of
@@ -74,6 +75,8 @@ def model_entries(model: Model) -> dict[str, Any]:
     network = model.network
     stored = network.stored() | model.stored()
     plugins = {"plugin": network.plan.plugin(), "backbone_plugin": plugin_of(type(network))}
+    if network.plan.others is not None:
+        plugins["others_plugin"] = plugin_of(network.plan.others.variant)
     stored |= {key: plugin for key, plugin in plugins.items() if plugin}
     return {"format_version": FORMAT_VERSION, "state_dict": network.state_dict(), "model": stored}
 
@@ -144,10 +147,12 @@ def model_from_checkpoint(
     if state is None:
         raise UserError(f"{file} has no EMA weights; use weights=raw, or train with ema.enabled=true.")
     stored = checkpoint["model"]
-    attention = dict(stored["attention"])
+    attention = copy.deepcopy(stored["attention"])
     _require_plugins(stored, checkpoint.get("run", {}).get("plugin_helpers"), file)
-    if "backend" in attention or backend != "auto":
-        attention["backend"] = backend
+    if backend != "auto" and not with_backends(attention):
+        attention["backend"] = backend  # The variant refuses it by name.
+    for options in with_backends(attention):
+        options["backend"] = backend
     # Loading must not move the caller's random numbers on.
     with torch.random.fork_rng(devices=[]):
         model = _build(stored, attention, file)
@@ -158,15 +163,33 @@ def model_from_checkpoint(
     return model.eval()
 
 
+def with_backends(attention: dict[str, Any]) -> list[dict[str, Any]]:
+    """The options of each of a model's variants that has a `backend`."""
+    return [options for options in (attention, _others(attention)) if "backend" in options]
+
+
+def _others(attention: dict[str, Any]) -> dict[str, Any]:
+    others = attention.get("others")
+    return others if isinstance(others, dict) and "name" in others else {}
+
+
 def _require_plugins(stored: dict[str, Any], helpers: dict[str, str] | None, file: Path) -> None:
     needs: list[tuple[str, str, Any, list[str], Callable[[str], type]]] = [
         ("variant", stored["attention"]["name"], stored.get("plugin"), variant_names(), variant_class),
         ("backbone", stored["architecture"], stored.get("backbone_plugin"), backbone_names(), backbone_class),
     ]
+    if others := _others(stored["attention"]):
+        needs.append(("variant", others["name"], stored.get("others_plugin"), variant_names(), variant_class))
     for kind, name, plugin, known, find in needs:
+        is_plugin = name in known and plugin_of(find(name)) is not None
         if plugin is None:
+            if is_plugin and name in NEWER_VARIANTS:
+                raise UserError(
+                    f"{file} was trained with the built-in {kind} '{name}', which a plug-in replaces here; "
+                    "leave that plug-in out, or rename its variant."
+                )
             continue
-        if name not in known:
+        if not is_plugin:
             raise UserError(
                 f"{file} needs the {kind} '{name}' of the plug-in {plugin['file']}, and never runs code by itself; "
                 f"{advice_to_load(plugin)}."

@@ -10,14 +10,15 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from robust_attention.attention import Attended, AttentionPlan, Context, Site, Variant
+from robust_attention.attention import AttentionPlan, Carry, Site, Variant
+from robust_attention.attention.interface import call_variant
 from robust_attention.errors import UserError
 from robust_attention.models.base import Model
 from robust_attention.models.transfer import Transfer
 
 
 class _LostValues:
-    """Stands for the previous values where timm calls a block by itself. A variant that touches them is told."""
+    """Stands for what earlier layers hand on, where timm calls a block by itself. A variant that touches them is told."""
 
     def __getattr__(self, name: str) -> NoReturn:
         self.__torch_function__()
@@ -25,7 +26,7 @@ class _LostValues:
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         raise UserError(
-            "This variant needs the values of the layer before, which are lost where blocks are called one by one, "
+            "This variant needs the values of earlier layers, which are lost where blocks are called one by one, "
             "as forward_intermediates does; call the model or forward_features, and hook the blocks."
         )
 
@@ -39,9 +40,9 @@ def _without_queries(projection: nn.Linear) -> nn.Linear:
 
 
 class SwappedAttention(nn.Module):
-    def __init__(self, host: Any, variant: Variant, share_qk: bool) -> None:
+    def __init__(self, host: Any, variant: Variant, share_qk: bool, is_other: bool) -> None:
         super().__init__()
-        self.training, self.share_qk = host.training, share_qk
+        self.training, self.share_qk, self._is_other = host.training, share_qk, is_other
         self.num_heads, self.head_dim = host.num_heads, host.head_dim
         self.qkv = _without_queries(host.qkv) if share_qk else host.qkv
         self.q_norm, self.k_norm = None if share_qk else host.q_norm, host.k_norm
@@ -49,21 +50,20 @@ class SwappedAttention(nn.Module):
         self.proj, self.proj_drop = host.proj, host.proj_drop
         self.variant = variant
 
-    def forward(self, x: Tensor, previous_values: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
         parts = self.qkv(x).unflatten(-1, (-1, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4).unbind(0)
         k, v = self.k_norm(parts[-2]), parts[-1]
         q = k if self.q_norm is None else self.q_norm(parts[0])
-        result = self.variant(q, k, v, Context(None, self.attn_drop.p if self.training else 0.0, previous_values))
-        if isinstance(result, Attended):
-            if result.auxiliary_loss is not None and self.training:
-                raise UserError(
-                    "A timm model cannot return this variant's auxiliary loss; use our ViT with init_from=timm/<name>."
-                )
-            result = result.output
-        output = self.norm(result.transpose(1, 2).flatten(2))
+        dropout = self.attn_drop.p if self.training else 0.0
+        result, carry = call_variant(self.variant, self._is_other, (q, k, v), carry, dropout=dropout, layer_input=x)
+        if result.auxiliary_loss is not None and self.training:
+            raise UserError(
+                "A timm model cannot return this variant's auxiliary loss; use our ViT with init_from=timm/<name>."
+            )
+        output = self.norm(result.output.transpose(1, 2).flatten(2))
         if self.gate is not None:
             output = output * self.gate(x).sigmoid()
-        return self.proj_drop(self.proj(output)), v
+        return self.proj_drop(self.proj(output)), carry
 
 
 class SwappedBlock(nn.Module):
@@ -74,24 +74,25 @@ class SwappedBlock(nn.Module):
         self.norm2, self.mlp, self.ls2, self.drop_path2 = host.norm2, host.mlp, host.ls2, host.drop_path2
 
     def forward(
-        self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, values: list[Any] | None = None
+        self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, carried: list[Carry] | None = None
     ) -> Tensor:
-        """Returns one tensor, as timm's block does. `values` holds the previous values, and is given this layer's."""
+        """Returns one tensor, as timm's block does. `carried` holds the last layer's `Carry`, and is given this one's."""
         if attn_mask is not None or is_causal:
             raise UserError("A model with swapped attention takes neither attn_mask nor is_causal; leave them out.")
-        values = values or [None]
-        lost = values[0] is None and self.attn.variant.site.layer > 0
-        previous = _LostValues() if lost else values[0]
+        if carried is None:
+            lost = _LostValues() if self.attn.variant.site.layer > 0 else None
+            carried = [Carry(lost, lost, (lost, lost))]
+        carry = carried[0]
         if self.recompute and torch.is_grad_enabled():
-            x, values[0] = checkpoint(lambda inputs: self._step(inputs, previous), x, use_reentrant=False)
+            x, carried[0] = checkpoint(lambda inputs: self._step(inputs, carry), x, use_reentrant=False)
         else:
-            x, values[0] = self._step(x, previous)
+            x, carried[0] = self._step(x, carry)
         return x
 
-    def _step(self, x: Tensor, previous_values: Any) -> tuple[Tensor, Tensor]:
-        attended, values = self.attn(self.norm1(x), previous_values)
+    def _step(self, x: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
+        attended, carry = self.attn(self.norm1(x), carry)
         x = x + self.drop_path1(self.ls1(attended))
-        return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x)))), values
+        return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x)))), carry
 
 
 class SwappedBlocks(nn.Sequential):
@@ -101,9 +102,9 @@ class SwappedBlocks(nn.Sequential):
                 block.recompute = enable
 
     def forward(self, x: Tensor) -> Tensor:
-        values = [None]
+        carried = [Carry()]
         for block in self:
-            x = block(x, values=values)
+            x = block(x, carried=carried)
         return x
 
 
@@ -132,9 +133,10 @@ def swap_attention(
     for layer, block in enumerate(host.blocks):
         weight = block.attn.proj.weight
         variant = plan.build(site_in(host, layer))
-        tied = (plan.share_qk or not variant.uses_queries) if layer in plan.layers else bool(share_qk)
-        attention = SwappedAttention(block.attn, variant.to(weight.device, weight.dtype).train(block.training), tied)
-        blocks.append(SwappedBlock(block, attention))
+        is_other = layer not in plan.layers
+        tied = not variant.uses_queries or (bool(share_qk) if is_other else plan.share_qk)
+        variant.to(weight.device, weight.dtype).train(block.training)
+        blocks.append(SwappedBlock(block, SwappedAttention(block.attn, variant, tied, is_other)))
 
     before = {name: tensor.shape for name, tensor in host.state_dict().items()}
     swapped = SwappedBlocks(*blocks)

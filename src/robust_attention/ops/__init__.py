@@ -6,15 +6,20 @@ Dimensions: B batch, H heads, N tokens, D head width. Inputs and outputs are [B,
 
 from robust_attention.ops.elliptical import elliptical_attention
 from robust_attention.ops.fourier import fourier_attention
+from robust_attention.ops.pro import pro_attention
 from robust_attention.ops.rpc import rpc_attention, rpc_attention_with_shrinkage
 from robust_attention.ops.scaled import scaled_attention
-from robust_attention.ops.softmax import softmax_attention
+from robust_attention.ops.softmax import attention_weights, softmax_attention
+from robust_attention.ops.twicing import twicing_attention
 
 __all__ = [
+    "attention_weights",
     "elliptical_attention",
     "fourier_attention",
+    "pro_attention",
     "rpc_attention",
     "rpc_attention_with_shrinkage",
     "scaled_attention",
     "softmax_attention",
+    "twicing_attention",
 ]

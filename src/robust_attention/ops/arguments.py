@@ -35,6 +35,12 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def unit_length(x: Tensor) -> Tensor:
+    """Along the last dimension. Zeros stay zeros."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+    return (x * length.clamp_min(1e-6).reciprocal()).to(x.dtype)
+
+
 def _autocast(x: Tensor) -> Tensor:
     """As PyTorch's own attention does."""
     device = x.device.type

@@ -22,6 +22,10 @@ SERIES_BELOW = {torch.float32: 0.25, torch.float64: 0.02}
 def attend(
     q: Tensor, k: Tensor, v: Tensor, eps: float, *, causal: bool, key_padding_mask: Tensor | None, dropout: float
 ) -> Tensor:
+    return drop(weights(q, k, eps, causal, key_padding_mask), dropout).to(v.dtype) @ v
+
+
+def weights(q: Tensor, k: Tensor, eps: float, causal: bool, key_padding_mask: Tensor | None) -> Tensor:
     tokens = q.shape[2]
     hidden = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).triu(1 if causal else tokens)
     if key_padding_mask is not None:
@@ -29,8 +33,7 @@ def attend(
     scores = log_weights(q, k).masked_fill(hidden, -math.inf)
     # `eps` is the weight of one more key, whose value is 0. A row that sees no other key attends to that one.
     spare = scores.new_full((*scores.shape[:3], 1), math.log(eps) if eps else -math.inf)
-    weights = torch.cat([scores, spare.masked_fill(hidden.all(-1, keepdim=True), 0)], -1).softmax(-1)[..., :-1]
-    return drop(weights, dropout).to(v.dtype) @ v
+    return torch.cat([scores, spare.masked_fill(hidden.all(-1, keepdim=True), 0)], -1).softmax(-1)[..., :-1]
 
 
 def _chunks(q: Tensor, k: Tensor) -> Iterator[tuple[tuple[slice, slice], Tensor]]:

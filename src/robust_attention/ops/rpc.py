@@ -7,8 +7,10 @@ from robust_attention.core import limits
 from robust_attention.core.validation import require_choice, require_integer, require_number
 from robust_attention.ops import rpc_cpu, rpc_fused, rpc_reference, rpc_threshold
 from robust_attention.ops.arguments import prepare
-from robust_attention.ops.backends import BACKENDS, Backend, backend_for_case, takes_kernel
+from robust_attention.ops.backends import BACKENDS, Backend, backend_for_case, choose_backend, takes_kernel
 from robust_attention.ops.calls import case_of
+
+ASYMMETRIC = "the kernel has only the symmetric form"
 
 
 def rpc_attention(
@@ -22,8 +24,9 @@ def rpc_attention(
     key_padding_mask: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
+    q: Tensor | None = None,
 ) -> Tensor:
-    """Robust-PCA iterations in place of softmax attention. The keys are also the queries.
+    """Robust-PCA iterations in place of softmax attention.
 
     Args:
         k, v: [B, H, N, D], with any strides.
@@ -35,8 +38,9 @@ def rpc_attention(
         dropout: on the attention weights of the last iteration.
         backend: "auto" takes the kernel on CUDA where it applies, and on a CPU a faster backward pass for short
             sequences; "triton" raises where the kernel does not apply; "reference" is always the definition.
+        q: queries for the asymmetric form, which has no kernel. Without them, the cleaned keys are the queries.
     """
-    return _attend(k, v, iterations, lam, threshold, causal, key_padding_mask, dropout, backend)[0]
+    return _attend(k, v, iterations, lam, threshold, causal, key_padding_mask, dropout, backend, q)[0]
 
 
 def rpc_attention_with_shrinkage(
@@ -50,9 +54,10 @@ def rpc_attention_with_shrinkage(
     key_padding_mask: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
+    q: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rpc_attention`, and the share of key entries that shrinkage acted on, averaged over iterations."""
-    out, shrunk = _attend(k, v, iterations, lam, threshold, causal, key_padding_mask, dropout, backend)
+    out, shrunk = _attend(k, v, iterations, lam, threshold, causal, key_padding_mask, dropout, backend, q)
     share = shrunk / (iterations * k.shape[-1])
     if key_padding_mask is None:
         return out, share.mean()
@@ -70,11 +75,19 @@ def _attend(
     key_padding_mask: Tensor | None,
     dropout: float,
     backend: str,
+    q: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The output, and how many entries of each row were shrunk over all iterations."""
     check_rpc_options(iterations, lam, threshold, backend)
     if not torch.compiler.is_compiling():
         require_number("dropout", dropout, "[0, 1)")
+    if q is not None:
+        choose_backend(backend, k.device, k.dtype, ASYMMETRIC)
+        q, k, v = prepare(key_padding_mask, q=q, k=k, v=v)
+        tau = rpc_reference.shrinkage_threshold(k, lam, threshold, causal=causal, key_padding_mask=key_padding_mask)
+        return rpc_reference.pursue(
+            k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout, q=q
+        )
     k, v = prepare(key_padding_mask, k=k, v=v)
     if takes_kernel("RPC", backend, v, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout):
         find_threshold, pursue = rpc_threshold.shrinkage_threshold, rpc_fused.pursue

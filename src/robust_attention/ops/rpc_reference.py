@@ -51,8 +51,9 @@ def sweeps(
     causal: bool = False,
     key_padding_mask: Tensor | None = None,
     dropout: float = 0.0,
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each iteration's low-rank part L and sparse part S."""
+    q: Tensor | None = None,
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each iteration's low-rank part L, sparse part S, and cleaned keys X. Without `q`, X is also the queries."""
     k, tau = k.to(tau.dtype), tau[..., None]
     low_rank = dual = torch.zeros_like(k)
     for iteration in range(1, iterations + 1):
@@ -60,7 +61,7 @@ def sweeps(
         sparse = residual - residual.clamp(-tau, tau)
         cleaned = (k - sparse - dual).to(v.dtype)
         low_rank = softmax_attention(
-            cleaned,
+            cleaned if q is None else q,
             cleaned,
             v,
             causal=causal,
@@ -68,7 +69,7 @@ def sweeps(
             dropout=dropout if iteration == iterations else 0.0,
         )
         dual = dual + k - low_rank - sparse
-        yield low_rank, sparse
+        yield low_rank, sparse, cleaned
 
 
 def pursue(
@@ -80,11 +81,12 @@ def pursue(
     causal: bool = False,
     key_padding_mask: Tensor | None = None,
     dropout: float = 0.0,
+    q: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The last low-rank part, and how many entries of each row were shrunk over all iterations."""
     out, shrunk = v, torch.zeros_like(tau)
-    for low_rank, sparse in sweeps(
-        k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout
+    for low_rank, sparse, _ in sweeps(
+        k, v, tau, iterations, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout, q=q
     ):
         out, shrunk = low_rank, shrunk + (sparse != 0).sum(-1)
     return out, shrunk

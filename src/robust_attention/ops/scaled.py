@@ -28,7 +28,7 @@ def scaled_attention(
     """
     q, k, v = prepare(key_padding_mask, q=q, k=k, v=v)
     if matrix is not None and alpha is None:
-        centre = _apply_matrix(matrix, v, causal, key_padding_mask)
+        centre = apply_matrix(matrix, v, causal, key_padding_mask)
     elif alpha is not None and matrix is None:
         if isinstance(alpha, Tensor) and alpha.numel() != 1:
             raise UserError(f"alpha is {list(alpha.shape)}; give one number.")
@@ -40,7 +40,7 @@ def scaled_attention(
     )
 
 
-def _apply_matrix(matrix: Tensor, v: Tensor, causal: bool, key_padding_mask: Tensor | None) -> Tensor:
+def apply_matrix(matrix: Tensor, v: Tensor, causal: bool, key_padding_mask: Tensor | None) -> Tensor:
     _, heads, tokens, _ = v.shape
     size = matrix.shape[-1]
     if matrix.shape != (heads, size, size) or size < tokens or (size > tokens and not causal):

@@ -1,8 +1,11 @@
-"""Softmax attention on PyTorch's fused kernels."""
+"""Softmax attention on PyTorch's fused kernels, and its weights written out."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention
+
+from robust_attention.ops.arguments import at_least_float32, prepare
 
 
 def softmax_attention(
@@ -13,15 +16,51 @@ def softmax_attention(
     causal: bool = False,
     key_padding_mask: Tensor | None = None,
     dropout: float = 0.0,
+    scale: float | None = None,
 ) -> Tensor:
-    """softmax(q kᵀ / √D) v."""
+    """softmax(scale · q kᵀ) v. By default `scale` is 1/√D."""
     # With any other layout PyTorch quietly writes the N×N scores out.
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     if key_padding_mask is None:
-        return scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
-    visible = ~key_padding_mask[:, None, None, :]
-    if causal:
-        visible = visible & torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=k.device).tril()
+        return scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=scale)
+    visible = visible_keys(q.shape[2], k, causal, key_padding_mask)
     # Not all of the library's kernels give zeros for a row with nothing to attend to.
     blind = ~visible.any(-1, keepdim=True)
-    return scaled_dot_product_attention(q, k, v, attn_mask=visible | blind, dropout_p=dropout).masked_fill(blind, 0)
+    out = scaled_dot_product_attention(q, k, v, attn_mask=visible | blind, dropout_p=dropout, scale=scale)
+    return out.masked_fill(blind, 0)
+
+
+def attention_weights(
+    q: Tensor,
+    k: Tensor,
+    *,
+    causal: bool = False,
+    key_padding_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(scale · q kᵀ) as [B, H, N, N], so that `attention_weights(q, k) @ v` is softmax attention.
+
+    Hidden keys get exactly 0, as does a whole row that has nothing to attend to. By default `scale` is 1/√D.
+    """
+    (q,), (k,) = prepare(None, q=q), prepare(key_padding_mask, k=k)
+    is_masked = causal or key_padding_mask is not None
+    visible = visible_keys(q.shape[2], k, causal, key_padding_mask) if is_masked else None
+    return drop(masked_weights(q, k, visible, scale), dropout).to(q.dtype)
+
+
+def visible_keys(queries: int, k: Tensor, causal: bool, key_padding_mask: Tensor | None, first: int = 0) -> Tensor:
+    """Which keys each query may see, broadcastable to [B, H, queries, N]. The queries start at token `first`."""
+    visible = torch.ones(1, 1, queries if causal else 1, k.shape[2], dtype=torch.bool, device=k.device)
+    if causal:
+        visible = visible.tril(first)
+    return visible if key_padding_mask is None else visible & ~key_padding_mask[:, None, None, :]
+
+
+def masked_weights(q: Tensor, k: Tensor, visible: Tensor | None, scale: float | None = None) -> Tensor:
+    """The weights in float32 or wider, whatever autocast says."""
+    with torch.autocast(q.device.type, enabled=False):
+        scores = (at_least_float32(q) * (q.shape[3] ** -0.5 if scale is None else scale)) @ at_least_float32(k).mT
+    if visible is None:
+        return scores.softmax(-1)
+    return scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible

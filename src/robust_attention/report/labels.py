@@ -44,14 +44,19 @@ def _labels(all_results: Sequence[Mapping[str, Any]], shown: list[str]) -> list[
             continue
         flat, name = flatten(settings), settings["attention"]["name"]
         # One variant's defaults are not a difference from another's.
-        siblings = [other["attention"] for other in all_settings if other.get("attention", {}).get("name") == name]
+        siblings = [flatten(other["attention"]) for other in all_settings if other.get("attention", {}).get("name") == name]
         options = dict.fromkeys([*changed_attention(results), *differing_keys(siblings)])
-        words = [f"{key}={spell(settings['attention'].get(key))}" for key in options]
+        words = [f"{key}={spell(flat.get(f'attention.{key}'))}" for key in options]
+        words = [word.replace("others.name=", "others=") for word in words if not _is_unset_other(word)]
         words += [f"{key}={spell(flat.get(key))}" for key in shown if key in flat or not key.startswith("init_from.")]
         if "init_from" not in settings and any("init_from" in other for other in all_settings):
             words.append("init_from=null")
         labels.append(" ".join([name, *words]))
     return labels
+
+
+def _is_unset_other(word: str) -> bool:
+    return word.startswith("others.") and word.endswith("=null")
 
 
 def column_titles(scores: Sequence[Mapping[str, Any]], with_budget: bool = True) -> list[str]:

@@ -20,6 +20,7 @@ from robust_attention.models.checkpoints import (
     names_timm_model,
     read_checkpoint,
     weights_hash,
+    with_backends,
 )
 from robust_attention.models.exports import WEIGHTS_NAME, state_hash
 from robust_attention.models.pretrained import pretrained_name
@@ -55,7 +56,7 @@ class LoadedCheckpoint:
 
         file = checkpoint_file(Path(checkpoint))
         content = read_checkpoint(file)
-        if in_sweep and "backend" not in content["model"]["attention"]:
+        if in_sweep and not with_backends(content["model"]["attention"]):
             backend = "auto"
         model = model_from_checkpoint(content, file, weights=weights, backend=backend)
         made, progress = content["run"], content.get("progress")  # An imported model has none.
@@ -113,6 +114,8 @@ class LoadedCheckpoint:
 def _edit_of(network: Backbone, run: dict[str, Any]) -> str | None:
     """A hash of the plug-ins' code if that has changed since the run, so that its scores are kept apart."""
     definitions = {"plugin_source": variant_class(network.plan.name), "backbone_source": type(network)}
+    if network.plan.others is not None:
+        definitions["others_source"] = network.plan.others.variant
     plugins = {key: plugin for key, one in definitions.items() if (plugin := plugin_of(one))}
     if not any(has_changed(definitions[key], run["settings"].get(key), run.get("plugin_helpers")) for key in plugins):
         return None

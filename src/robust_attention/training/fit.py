@@ -204,7 +204,7 @@ class _Run:
         module = self.module
         trained_in = environment(module.config.devices.device) | {"attention": _backends(module)}
         entry = {**self.identity, "config": self.config, "environment": trained_in}
-        if module.plugin_helpers or module.network.plan.plugin():
+        if module.plugin_helpers or any(one.plugin_source() for one in module.network.plan.choices):
             entry["plugin_helpers"] = module.plugin_helpers
         return entry
 

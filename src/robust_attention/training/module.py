@@ -71,9 +71,9 @@ class TaskModule(LightningModule):
         self._validation_sums: dict[str, Tensor] = {}
         # All that affects training, the seed aside.
         self.settings: dict[str, Any] = {
-            # Like devices, backends differ only in rounding, so a run may resume with another.
-            "attention": self.network.plan.settings() | {"backend": None},
+            "attention": self.network.plan.hashed_settings(),
             "plugin_source": self.network.plan.plugin_source(),
+            **({"others_source": others.plugin_source()} if (others := self.network.plan.others) else {}),
             "model": asdict(self.network.shape),
             "optim": optimiser.settings(),
             "ema": {"decay": ema.decay} if ema.enabled else None,

@@ -1,0 +1,2 @@
+# The class has the defaults of p, i, d and beta, since a plug-in may take this name and have other options.
+name: pid

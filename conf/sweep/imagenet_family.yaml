@@ -1,0 +1,13 @@
+# DeiT-tiny with the whole family, under one recipe and one initialisation: 42 runs of 300 epochs.
+shared:
+  - task=imagenet
+  - runs_root=runs/full
+  - model.init=torch
+  - seed=0,1,2
+  - suite=[imagenet_c,imagenet_a,imagenet_r,imagenet_o,patch_corruption,pgd,square]
+  - suites.pgd.eps=1/255
+  - suites.square.eps=1/255
+jobs:
+  - attention=softmax,symmetric,rpc,elliptical,fourier,scaled,pro,rkde,neutreno,pid,twicing,quest
+  - attention=rpc attention.queries=true
+  - attention=elliptical attention.metric=random
