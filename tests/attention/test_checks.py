@@ -48,7 +48,23 @@ def keeps_values(self, q, k, v, attend, context):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [*((name, {}) for name in variant_names()), ("scaled", {"form": "matrix"})], ids=str
+    ("name", "options"),
+    [
+        *((name, {}) for name in variant_names()),
+        ("scaled", {"form": "matrix"}),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [
+                ("rpc", {"queries": True}),
+                ("elliptical", {"metric": "random"}),
+                ("rkde", {"loss": "hampel"}),
+                ("pro", {"penalty": "l1", "detach": True}),
+                ("pro", {"penalty": "huber"}),
+                ("pro", {"penalty": "huber_mcp", "delta": 1}),
+            ]
+        ),
+    ],
+    ids=str,
 )
 def test_every_shipped_variant_passes(name, options):
     assert faults(name, **options) == {}
@@ -105,6 +121,34 @@ def test_a_leak_that_needs_large_inputs_and_is_declared_detached_is_still_a_leak
 
     plant(leak, detached_inputs=("k",))
     assert "size 4" in faults("planted")["future"]
+
+
+def textbook(self, q, k, v, attend, context):
+    hidden = torch.ones(k.shape[2], k.shape[2], dtype=torch.bool).triu(1 if self.site.causal else k.shape[2])
+    if context.key_padding_mask is not None:
+        hidden = hidden | context.key_padding_mask[:, None, None]
+    return ((q + self.gain) / 8 @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1).to(v.dtype) @ v
+
+
+def test_one_nan_is_one_finding_and_what_depends_on_it_is_not_checked():
+    plant(textbook)
+    findings = check_variant("planted")
+    assert [one.check for one in findings if one.fault] == ["padding"]
+    assert [one.check for one in findings if not one.was_checked] == ["gradients", "compile", "checkpointing"]
+
+
+@pytest.mark.parametrize(
+    ("state", "expected"),
+    [
+        pytest.param(lambda v, c: real_mean(v, c), {"future"}, id="leak"),
+        pytest.param(lambda v, c: v.detach(), {"gradients"}, id="detached"),
+        pytest.param(lambda v, c: v.clone() if c.state is None else c.state.add_(v), {"runs"}, id="in place"),
+        pytest.param(lambda v, c: 1.0, {"runs"}, id="no tensor"),
+    ],
+)
+def test_a_fault_in_the_state_is_found(state, expected):
+    plant(lambda s, q, k, v, f, c: (f(q + s.gain, k, v) + (0 if c.state is None else c.state), state(v, c)))
+    assert faults("planted").keys() == expected
 
 
 def test_a_variant_may_declare_that_it_has_no_queries():

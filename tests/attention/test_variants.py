@@ -64,7 +64,7 @@ def test_every_parameter_gets_a_gradient(name):
 
 
 @pytest.mark.parametrize(
-    "attention", ["softmax", "symmetric", "elliptical", "fourier", "scaled", "scaled attention.form=matrix"]
+    "attention", [*(name for name in variant_names() if name != "rpc"), "scaled attention.form=matrix"]
 )
 @pytest.mark.parametrize("task", ["text", "scenes"])
 def test_every_variant_trains_on_text_and_scenes(task, attention):
@@ -81,10 +81,16 @@ def test_every_variant_trains_on_text_and_scenes(task, attention):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", variant_names())
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("rpc", "pro", "pid") else pytest.mark.long)
+        for name in (*variant_names(), "rpc attention.queries=true", "elliptical attention.metric=random")
+    ],
+)
 def test_every_variant_learns_the_digits(name):
     small = "model.width=32", "model.heads=2", "model.image_size=8", "model.patch_size=4", "augment.crop_scale=[1,1]"
-    run("train", *TINY, *small, "trainer.max_epochs=8", "optim.lr=5e-3", attention=name, run_dir="run")
+    run("train", *TINY, *small, "trainer.max_epochs=8", "optim.lr=5e-3", *f"attention={name}".split(), run_dir="run")
     assert suites("run")["clean"]["metrics"]["top1"] > 85
 
 

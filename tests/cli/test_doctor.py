@@ -36,6 +36,7 @@ def test_a_cache_that_cannot_be_written_fails_with_the_fix(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_under_torchrun_it_checks_gloo():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run([*torchrun, "-m", "robust_attention", "doctor", "ranks", "out=found.json"], check=True, timeout=300)

@@ -17,6 +17,7 @@ from tests.commands import CHECKOUT, TINY, read, run, run_process, suites
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_the_quickstart_learns_the_digits_and_its_last_line_repeats_the_score():
     printed = run_process("train")
     (folder,) = Path("runs/digits").glob("rpc-*/seed0")
@@ -65,6 +66,7 @@ def test_the_small_language_recipe_beats_a_unigram_model(sample_data):
     assert "This text is WikiText-2" in printed
 
 
+@pytest.mark.long
 def test_the_published_language_model_steps_with_the_whole_vocabulary(tmp_path):
     words = [f"w{index}" for index in range(267_733)]
     for split, kept in (("train", words), ("valid", words[::2000]), ("test", words[1::2000])):

@@ -51,6 +51,7 @@ def test_the_resident_schedule_gives_the_stepped_ones_bits(options):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+@pytest.mark.long
 def test_a_deit_head():
     inputs = draw((1, 1, 197, 64), 0.4, device=DEVICE)
     ours, exact = with_gradients(kernel, *inputs, lam=1.0), with_gradients(reference, *inputs, lam=1.0)

@@ -137,6 +137,7 @@ def test_corruptions_and_attacks_lower_the_score_and_are_reported(own_run):
         assert {row["metric"] for row in csv.DictReader(table)} == {"miou", "mean_accuracy", "pixel_accuracy"}
 
 
+@pytest.mark.long
 def test_the_elliptical_preset_is_whole_also_on_a_tiny_image(own_run):
     scene_folders(Path("tiny"), (1, 1))
     for picture, file in zip(
@@ -166,6 +167,7 @@ def test_sgd_follows_the_published_polynomial():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_small_recipe_learns_eight_real_images(sample_data):
     run("train", "experiment=ade20k_mini", f"data.root={sample_data}", "trainer.max_epochs=50", run_dir="run")
     clean = suites("run")["clean"]

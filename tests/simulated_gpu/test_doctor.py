@@ -57,6 +57,7 @@ def test_a_wrong_sum_fails_with_nccls_variables(simulated_gpu):
     assert "NCCL_SOCKET_IFNAME" in found["NCCL"]["detail"]
 
 
+@pytest.mark.long
 def test_each_task_steps_on_the_kernel(simulated_gpu):
     _, found = doctor(simulated_gpu, "system", "steps", patch=fail_float16)
     assert [found[name]["status"] for name in ("driver", "GPUs", "cache")] == ["ok"] * 3

@@ -18,6 +18,7 @@ from tests.processes import launch
 
 RECIPE = *WHOLE_RECIPE, "keep_every=2"
 OWN_IMAGES = *TINY, "task=imagenet", "model=vit_digits", "data.root=data", "augment.repeats=1", "batch_size=2"
+OWN_IMAGES += ("trainer.max_epochs=2",)
 
 
 @pytest.fixture(scope="module")

@@ -88,7 +88,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(unbroken,
 
 def test_other_devices_keep_the_batch_and_the_schedule_and_say_so(unbroken):
     launch("train", *RECIPE, blow=Blow("batch", 3, signal.SIGTERM), run_dir="run")
-    assert "the bits will differ" in succeed("train", *RECIPE, ranks=2, run_dir="run")
+    assert "will not be bitwise identical" in succeed("train", *RECIPE, ranks=2, run_dir="run")
     rates = [[row["lr"] for row in curves(one)] for one in ("run", unbroken(1))]
     assert rates[0] == rates[1]
     assert stored("run")["progress"]["samples"] == 9 * 12

@@ -11,9 +11,9 @@ from timm.data import create_transform, resolve_model_data_config
 from torch import nn
 
 from robust_attention.analysis.recording import SUPPORTED, Layer, recording
-from robust_attention.models.checkpoints import with_backends
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.models import Model, load_model
+from robust_attention.models.checkpoints import with_backends
 from robust_attention.models.pretrained import TIMM_PREFIX, download_timm_network, names_timm_model, timm_folder
 from robust_attention.robustness.subject import model_crop
 

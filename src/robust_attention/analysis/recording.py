@@ -6,7 +6,7 @@ Our variants are hooked. Any other model is seen through its calls of `scaled_do
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -34,7 +34,7 @@ class Layer:
     result: Attended
     product: dict[str, Any] | None  # the arguments of its last call of the library's attention
     variant: Variant | None = None
-    context: Context = Context()
+    context: Context = field(default_factory=Context)
     name: str = ""  # of its block
     tokens: Tensor | None = None  # that block's output, [B, N, C]
 

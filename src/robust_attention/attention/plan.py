@@ -73,7 +73,9 @@ class AttentionPlan:
     ) -> None:
         self.name, self.depth, self._variant = name, depth, variant_class(name)
         # A plug-in may have an option of that name.
-        self.others = None if "others" in variant_options(self._variant) else _choose_others(options.pop("others", None))
+        self.others = (
+            None if "others" in variant_options(self._variant) else _choose_others(options.pop("others", None))
+        )
         self.main = Choice("attention", name, options, [*HOST_SETTINGS[1:], "others"])
         self.options = self.main.options
 

@@ -44,7 +44,11 @@ def _passes(name: str, options: dict[str, Any]) -> bool:
         raise UserError("The variant is named once, as the first word; leave attention.name out.")
     findings = check_variant(name, **options)
     print(name)
-    for check, fault, remarks in findings:
+    for finding in findings:
+        check, fault, remarks = finding
+        if not finding.was_checked:
+            print(f"  {check:16}{remarks[0][0].lower()}{remarks[0][1:]}")
+            continue
         print(f"  {check:16}{f'FAILED  {fault}' if fault else 'ok'}")
         for remark in remarks:
             print(f"  {'':16}note    {remark}")

@@ -204,7 +204,11 @@ def _run_folder(config: TrainConfig, module: TaskModule) -> RunFolder:
     if config.run_dir is not None:
         return RunFolder(config.run_dir)
     plan = module.network.plan
-    options = (f"{key.removesuffix('.name')}{spell(value)}" for key, value in plan.changed_settings().items() if key != "backend")
+    options = (
+        f"{key.removesuffix('.name')}{spell(value)}"
+        for key, value in plan.changed_settings().items()
+        if key != "backend"
+    )
     name = folder_name([plan.name, *options, module.network.label], module.settings)
     return RunFolder(config.runs_root / config.task / name / f"seed{config.seed}")
 

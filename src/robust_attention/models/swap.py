@@ -18,7 +18,7 @@ from robust_attention.models.transfer import Transfer
 
 
 class _LostValues:
-    """Stands for what earlier layers hand on, where timm calls a block by itself. A variant that touches them is told."""
+    """Stands for the earlier layers, where timm calls a block by itself. A variant that uses it is told."""
 
     def __getattr__(self, name: str) -> NoReturn:
         self.__torch_function__()
@@ -76,7 +76,7 @@ class SwappedBlock(nn.Module):
     def forward(
         self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, carried: list[Carry] | None = None
     ) -> Tensor:
-        """Returns one tensor, as timm's block does. `carried` holds the last layer's `Carry`, and is given this one's."""
+        """Returns one tensor, as timm's block does. `carried` holds the last `Carry`, and is given the next."""
         if attn_mask is not None or is_causal:
             raise UserError("A model with swapped attention takes neither attn_mask nor is_causal; leave them out.")
         if carried is None:

@@ -96,7 +96,14 @@ def pro_attention(
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: ProOptions, *, causal: bool, key_padding_mask: Tensor | None, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: ProOptions,
+    *,
+    causal: bool,
+    key_padding_mask: Tensor | None,
+    dropout: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the share of the real queries' visible weights that were clipped in the last iteration."""
     q, k, v = prepare(key_padding_mask, q=q, k=k, v=v)
@@ -111,7 +118,9 @@ def attend(
         return drop(weights, dropout).to(values.dtype) @ values, counts
 
     recompute = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    parts = [checkpoint(chunk, *one, use_reentrant=False) if recompute else chunk(*one) for one in _chunks(q, k, v, causal)]
+    parts = [
+        checkpoint(chunk, *one, use_reentrant=False) if recompute else chunk(*one) for one in _chunks(q, k, v, causal)
+    ]
     counts = torch.stack([part[1] for part in parts]).sum(0)
     return torch.cat([part[0] for part in parts], 2), counts[0] / counts[1].clamp_min(1)
 

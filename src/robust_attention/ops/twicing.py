@@ -7,7 +7,13 @@ from robust_attention.ops.softmax import attention_weights, softmax_attention
 
 
 def twicing_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, key_padding_mask: Tensor | None = None, dropout: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    key_padding_mask: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """A v + A (v − A v), with A = softmax(q kᵀ/√D). Both products share one dropout mask."""
     q, k, v = prepare(key_padding_mask, q=q, k=k, v=v)

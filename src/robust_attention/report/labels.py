@@ -44,7 +44,9 @@ def _labels(all_results: Sequence[Mapping[str, Any]], shown: list[str]) -> list[
             continue
         flat, name = flatten(settings), settings["attention"]["name"]
         # One variant's defaults are not a difference from another's.
-        siblings = [flatten(other["attention"]) for other in all_settings if other.get("attention", {}).get("name") == name]
+        siblings = [
+            flatten(other["attention"]) for other in all_settings if other.get("attention", {}).get("name") == name
+        ]
         options = dict.fromkeys([*changed_attention(results), *differing_keys(siblings)])
         words = [f"{key}={spell(flat.get(f'attention.{key}'))}" for key in options]
         words = [word.replace("others.name=", "others=") for word in words if not _is_unset_other(word)]

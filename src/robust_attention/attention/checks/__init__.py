@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from robust_attention.attention.checks import dependence, derivatives, execution
-from robust_attention.attention.checks.probe import Fault, Probe
+from robust_attention.attention.checks.probe import Fault, NotFinite, Probe
 from robust_attention.attention.interface import Site
 from robust_attention.attention.plan import AttentionPlan
 from robust_attention.attention.registry import variant_class
@@ -19,6 +20,9 @@ from robust_attention.errors import explain
 
 _DEPTH = 12
 _MANY_TOKENS = 150  # more than a usual block or window
+_NOT_CHECKED = "Not checked"
+# These compare outputs and gradients with padding, so one NaN there would fail them all.
+_NEED_FINITE_NUMBERS = ("gradients", "compile", "checkpointing")
 _SCALES = (0.1, 1.0, 4.0)
 
 
@@ -26,6 +30,11 @@ class Finding(NamedTuple):
     check: str
     fault: str | None
     remarks: list[str]  # worth knowing, but no fault
+
+    @property
+    def was_checked(self) -> bool:
+        """False if an earlier fault would have made it fail too."""
+        return not any(remark.startswith(_NOT_CHECKED) for remark in self.remarks)
 
 
 class _Check(NamedTuple):
@@ -56,13 +65,22 @@ def check_variant(name: str, **options: Any) -> list[Finding]:
         first.output(first.inputs())
     except Exception:
         first, remarks = replace(first, dtype=torch.float32), ["It does not run in float64, so float32 was used."]
-    findings = []
+    with suppress(Exception):  # The first check reports it.
+        first = replace(first, has_state=first.returns_state())
+    findings: list[Finding] = []
+    blocked: dict[str, str] = {}  # each check that cannot say anything, and the one whose fault is the cause
     for title, check in _CHECKS.items():
-        findings.append(_apply(title, check, first))
-        if title == "runs":
-            if findings[0].fault:
-                break
-            findings[0].remarks.extend(remarks)
+        if title in blocked:
+            findings.append(Finding(title, None, [f"{_NOT_CHECKED}, since it depends on '{blocked[title]}'."]))
+            continue
+        finding, is_not_finite = _apply(title, check, first)
+        findings.append(finding)
+        if title == "runs" and finding.fault:
+            blocked = dict.fromkeys(_CHECKS, title)
+        elif is_not_finite:
+            blocked = dict.fromkeys(_NEED_FINITE_NUMBERS, title)
+    if not findings[0].fault:
+        findings[0].remarks.extend(remarks)
     return findings
 
 
@@ -80,18 +98,18 @@ def _situations(first: Probe, everywhere: bool) -> Iterator[Probe]:
         yield replace(first.at(layer=layers[-1], causal=causal), dropout=0.2)
 
 
-def _apply(title: str, check: _Check, first: Probe) -> Finding:
+def _apply(title: str, check: _Check, first: Probe) -> tuple[Finding, bool]:
+    """Also whether its fault is a number that is not finite."""
     remarks: dict[str, None] = {}
     for probe in _situations(first, check.everywhere):
         try:
             remarks |= dict.fromkeys(check.run(probe) or [])
         except Fault as fault:
-            return Finding(title, f"{fault} ({probe})", list(remarks))
-        except Exception as error:  # Whatever a stranger's code raises is the finding.
-            return Finding(
-                title, f"It raises {explain(error)}{_where(error, first.plan.name)} ({probe})", list(remarks)
-            )
-    return Finding(title, None, list(remarks))
+            return Finding(title, f"{fault} ({probe})", list(remarks)), isinstance(fault, NotFinite)
+        except Exception as error:  # Whatever a plug-in's code raises is the finding.
+            place = _where(error, first.plan.name)
+            return Finding(title, f"It raises {explain(error)}{place} ({probe})", list(remarks)), False
+    return Finding(title, None, list(remarks)), False
 
 
 def _where(error: Exception, name: str) -> str:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from robust_attention.attention.checks.probe import BATCH, Fault, Inputs, Probe, call, seeded
+from robust_attention.attention.checks.probe import BATCH, Fault, Inputs, NotFinite, Probe, call, seeded
 from robust_attention.errors import UserError
 
 # Far above and far below the others, so that a maximum moves as surely as a mean or a minimum does.
@@ -26,6 +26,8 @@ def _moves(probe: Probe, where: Tensor, mask: Tensor | None) -> bool:
     """Whether changing some tokens moves the output of any other real token."""
     watched = ~where if mask is None else ~where & ~mask
     before = probe.output(probe.inputs(), mask).transpose(1, 2)[watched]
+    if not before.isfinite().all():
+        return False  # Nothing can be compared, and the padding check reports it.
     after = (probe.output(changed, mask).transpose(1, 2)[watched] for changed in _changed(probe, where))
     return any(probe.differ(one, before) for one in after)
 
@@ -66,7 +68,10 @@ def padding(probe: Probe) -> list[str]:
     mask, inputs = probe.padding(), probe.inputs()
     padded = probe.output(inputs, mask)
     if not padded.isfinite().all():
-        raise Fault("Outputs are not finite with padding. Give zeros for a row that has nothing to attend to")
+        raise NotFinite(
+            "Outputs are not finite with padding. Give zeros for a row that has nothing to attend to, "
+            "as ops.attention_weights does"
+        )
     if _moves(probe, mask, mask):
         raise Fault(
             "Real tokens' outputs change with what lies at padding. Pass context.key_padding_mask on, "

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from robust_attention.attention.checks.probe import (
     Fault,
+    NotFinite,
     Probe,
     as_leaves,
     call,
@@ -21,6 +22,7 @@ from robust_attention.attention.checks.probe import (
 _STEPS = (1e-6, 1e-8, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 _DIRECTIONS = 2
 _TOLERANCE = 3e-3
+_RARELY_USED = ("previous_values", "first_values", "layer_input")
 
 
 def gradients_are_right(probe: Probe) -> list[str]:
@@ -38,9 +40,11 @@ def gradients_are_right(probe: Probe) -> list[str]:
     floor = 1e-4 * max((one.norm().item() for one in found.values() if one is not None), default=0)
     for name, gradient in found.items():
         if gradient is not None and not gradient.isfinite().all():
-            raise Fault(f"The gradient of {name} is not finite. Give both branches of a torch.where safe arguments")
+            raise NotFinite(f"The gradient of {name} is not finite. Give both branches of a torch.where safe arguments")
         if gradient is None and name not in inputs:
             raise Fault(f"No gradient reaches {name}, which stops training on several devices. Use it, or remove it")
+        if gradient is None and name in _RARELY_USED and _ignores(loss, leaves[name]):
+            continue
         size = probe.scale if name in inputs else 1.0
         if _agrees(loss, leaves[name], gradient, size, floor):
             if gradient is None and name == "q" and variant.uses_queries:
@@ -57,6 +61,16 @@ def gradients_are_right(probe: Probe) -> list[str]:
     if not all(gradient is None or gradient.isfinite().all() for gradient in found.values()):
         raise Fault("Gradients are not finite where q equals k, as it does with attention.share_qk=true")
     return remarks
+
+
+@torch.no_grad()
+def _ignores(loss: Callable[[], Tensor], leaf: Tensor) -> bool:
+    """Takes two calls, where `_agrees` takes at least four."""
+    start, before = leaf.clone(), loss()
+    leaf.add_(start.flip(0))
+    after = loss()
+    leaf.copy_(start)
+    return torch.equal(before, after)
 
 
 @torch.no_grad()

@@ -37,7 +37,7 @@ def runs(probe: Probe) -> list[str]:
     with seeded(), torch.no_grad():
         result = call(variant, inputs)
     if not isinstance(result, Attended) or result.output.shape != inputs["v"].shape:
-        raise Fault("It must return a tensor of v's shape, [B, H, N, D], alone or in Attended")
+        raise Fault("It must return a tensor of v's shape, [B, H, N, D], alone or in Attended, and may add a state")
     if not result.output.isfinite().all():
         raise Fault("Its output is not finite")
     if any(not torch.equal(inputs[name], original) for name, original in probe.inputs().items()):

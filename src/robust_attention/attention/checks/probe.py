@@ -7,20 +7,26 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from robust_attention.attention.interface import Attended, Context, Site, Variant
+from robust_attention.attention.interface import Attended, Context, Site, Variant, split_result
 from robust_attention.attention.plan import AttentionPlan
 
 Inputs = dict[str, Tensor]
 
 INPUT_NAMES = ("q", "k", "v", "previous_values")
+_FURTHER_NAMES = ("first_values", "layer_input")
 BATCH = 3
 _PARAMETER_NOISE = 0.3
 
 
 class Fault(Exception):
     """What a check found, and how to mend it."""
+
+
+class NotFinite(Fault):
+    """A NaN or an infinity, which would also fail the checks that compare those numbers."""
 
 
 @contextmanager
@@ -31,8 +37,41 @@ def seeded(seed: int = 0) -> Iterator[None]:
 
 
 def call(variant: Callable[..., Any], inputs: Inputs, padding: Tensor | None = None, dropout: float = 0.0) -> Attended:
-    result = variant(inputs["q"], inputs["k"], inputs["v"], Context(padding, dropout, inputs.get("previous_values")))
-    return Attended(result) if isinstance(result, Tensor) else result
+    return _call_with_state(variant, inputs, padding, dropout)[0]
+
+
+def _call_with_state(
+    variant: Callable[..., Any], inputs: Inputs, padding: Tensor | None = None, dropout: float = 0.0
+) -> tuple[Attended, Any]:
+    earlier = inputs.get("previous_values"), inputs.get("first_values", inputs["v"])
+    context = Context(padding, dropout, *earlier, inputs["layer_input"].transpose(1, 2).flatten(2))
+    return split_result(variant(inputs["q"], inputs["k"], inputs["v"], context))
+
+
+class _TwoLayers(Variant):
+    """A variant that has a state, in two layers in a row, so that each check also covers the path through it."""
+
+    def __init__(self, earlier: Variant, later: Variant) -> None:
+        super().__init__(later.site)
+        self.layers = nn.ModuleList([earlier, later])
+        self.uses_queries, self.detached_inputs = later.uses_queries, later.detached_inputs
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Attended:
+        before, state = split_result(self.layers[0](q.flip(3), k.flip(3), v.flip(3), context))
+        tensors = [] if torch.compiler.is_compiling() else [one for one in tree_leaves(state) if one is not None]
+        if not all(isinstance(one, Tensor) for one in tensors):
+            raise Fault("Its state must be a tensor, or a tuple, list or dict of tensors")
+        kept = [one.detach().clone() for one in tensors]
+        after, _ = split_result(self.layers[1](q, k, v, replace(context, state=state)))
+        if tensors and not _unchanged([one for one in tree_leaves(state) if one is not None], kept):
+            raise Fault("It changes context.state in place, which breaks activation checkpointing. Return a new state")
+        losses = [one.auxiliary_loss for one in (before, after) if one.auxiliary_loss is not None]
+        return Attended(before.output + after.output, after.statistics, torch.stack(losses).sum() if losses else None)
+
+
+def _unchanged(tensors: list[Tensor], copies: list[Tensor]) -> bool:
+    pairs = zip(tensors, copies, strict=False)
+    return len(tensors) == len(copies) and all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in pairs)
 
 
 def objective(result: Attended) -> Tensor:
@@ -51,6 +90,7 @@ class Probe:
     training: bool = True
     dtype: torch.dtype = torch.float64
     dropout: float = 0.0
+    has_state: bool = False
 
     def __str__(self) -> str:
         mode = "training" if self.training else "evaluation"
@@ -65,6 +105,9 @@ class Probe:
     def variant(self) -> Variant:
         with seeded(), torch.no_grad():
             variant = self.plan.build(self.site)
+            earlier = [layer for layer in self.plan.layers if layer < self.site.layer]
+            if self.has_state and earlier:
+                variant = _TwoLayers(self.plan.build(replace(self.site, layer=earlier[-1])), variant)
             for parameter in variant.parameters():
                 parameter.add_(_PARAMETER_NOISE * torch.randn_like(parameter))
         return variant.to(self.dtype).train(self.training)
@@ -74,7 +117,15 @@ class Probe:
         site, names = self.site, INPUT_NAMES if self.site.layer else INPUT_NAMES[:3]
         shape = BATCH, site.tokens, len(names), site.heads, site.head_dim
         projected = self.scale * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-        return dict(zip(names, projected.to(self.dtype).permute(2, 0, 3, 1, 4), strict=True))
+        inputs = dict(zip(names, projected.to(self.dtype).permute(2, 0, 3, 1, 4), strict=True))
+        generator = torch.Generator().manual_seed(seed + 100)
+        for name in _FURTHER_NAMES if site.layer else _FURTHER_NAMES[1:]:
+            inputs[name] = self.scale * torch.randn(inputs["v"].shape, generator=generator).to(self.dtype)
+        return inputs
+
+    def returns_state(self) -> bool:
+        with seeded(), torch.no_grad():
+            return _call_with_state(self.variant(), self.inputs())[1] is not None
 
     def padding(self) -> Tensor:
         """On the right in the first sample, and on the left in the second."""
