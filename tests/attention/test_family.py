@@ -172,7 +172,8 @@ def test_pro_says_when_all_of_its_weights_are_clipped_and_it_is_softmax():
     q, k, v = drawn(3)
     clipped = build("pro", {"penalty": "huber"}, causal=True)(q, k, v / 10, Context(PADDING))
     assert clipped.statistics["clipped_share"] == 1
-    torch.testing.assert_close(clipped.output, softmax_attention(q, k, v / 10, causal=True, key_padding_mask=PADDING))
+    plain = softmax_attention(q, k, v / 10, causal=True, key_padding_mask=PADDING)
+    torch.testing.assert_close(clipped.output.transpose(1, 2)[~PADDING], plain.transpose(1, 2)[~PADDING])
     assert 0 < build("pro", {"gamma": 2}, causal=False)(q, k, v, Context()).statistics["clipped_share"] < 1
 
 

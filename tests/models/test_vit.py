@@ -3,7 +3,7 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-from robust_attention.cli.composing import read_config
+from robust_attention.core.code_version import read_shipped_config
 from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTConfig
 from tests.commands import CHECKOUT
@@ -11,7 +11,7 @@ from tests.commands import CHECKOUT
 
 @pytest.mark.parametrize("size", ["tiny", "small", "base"])
 def test_each_size_has_timms_parameters(size):
-    options = read_config("model/deit_tiny.yaml") | read_config(f"model/deit_{size}.yaml")
+    options = read_shipped_config("model/deit_tiny.yaml") | read_shipped_config(f"model/deit_{size}.yaml")
     options.pop("defaults", None)
     with torch.device("meta"):
         ours = VisionTransformer(ViTConfig(**options), 1000, {"name": "softmax"})

@@ -23,7 +23,7 @@ class Choice:
         self.key, self.name, self.variant = key, name, variant_class(name)
         self.defaults = variant_options(self.variant)
         require_known(f"{key}={name}", options, [*host_keys, *self.defaults])
-        self.options = {key: _typed_like(self.defaults[key], one) for key, one in (self.defaults | options).items()}
+        self.options = {key: _typed_like(default, options.get(key, default)) for key, default in self.defaults.items()}
         for option, value in self.options.items():
             if value is inspect.Parameter.empty:
                 raise UserError(f"{key}.{option} has no default; give it a value.")
@@ -129,7 +129,7 @@ class AttentionPlan:
 
     def settings(self) -> dict[str, Any]:
         """Every setting spelled out, in one form, so that equal plans have equal settings."""
-        settings = {"name": self.name, "layers": self._spell_layers(), "share_qk": self.share_qk}
+        settings: dict[str, Any] = {"name": self.name, "layers": self._spell_layers(), "share_qk": self.share_qk}
         settings |= self.main.stored_options()
         if self.others is not None:
             settings["others"] = {"name": self.others.name, **self.others.stored_options()}

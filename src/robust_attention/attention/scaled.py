@@ -27,8 +27,9 @@ class Scaled(Variant):
     def attention_map(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """softmax(q kᵀ/√D) (I − S), which has negative entries."""
         weights, padding = attention_weights(q, k, **self.masks(context)), context.key_padding_mask
-        if self.matrix is None:
+        if self.alpha is not None:
             return weights - self.alpha * weights @ attention_weights(k, k, **self.masks(context))
+        assert self.matrix is not None
         identity = torch.eye(v.shape[2], dtype=v.dtype, device=v.device).expand_as(weights)
         if padding is not None:
             identity = identity * ~padding[:, None, :, None]

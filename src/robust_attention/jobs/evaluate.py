@@ -122,7 +122,8 @@ def _evaluate_sweep(checkpoints: list[str], config: EvalConfig, devices: Devices
     for checkpoint, problem in problems.items():
         with failures.attempt(checkpoint):
             raise problem
-    context, records = _context(config, devices), defaultdict(list)
+    context = _context(config, devices)
+    records: dict[Any, list[Any]] = defaultdict(list)
     for group in _groups_that_fit(sizes, context.ranks.broadcast(lambda: _room_for_models(devices.device))):
         for folder, names in _score_together(group, config, context, failures):
             records[folder] += names

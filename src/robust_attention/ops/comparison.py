@@ -107,8 +107,7 @@ def _rpc_checks(q: Tensor, k: Tensor, v: Tensor) -> Iterator[_Check]:
 def _rpc_weights(k: Tensor, v: Tensor, lam: float, threshold: str, **masks: Any) -> Tensor:
     """The attention weights of the last iteration."""
     tau = rpc_reference.shrinkage_threshold(k, lam, threshold, **masks)
-    *earlier, (_, last_sparse) = rpc_reference.sweeps(k, v, tau, _ITERATIONS, **masks)
-    cleaned = k - last_sparse - sum(k - low_rank - sparse for low_rank, sparse in earlier)
+    *_, (_, _, cleaned) = rpc_reference.sweeps(k, v, tau, _ITERATIONS, **masks)
     return softmax_attention(cleaned, cleaned, _identity(v), **masks)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import threshold_
 
 # The attention weights are kept for the backward pass, which longer sequences cannot afford.
 MOST_TOKENS = 320
@@ -46,8 +45,9 @@ class _Pursuit(torch.autograd.Function):
         ctx.heads, ctx.iterations = max(1, _ENTRIES_IN_A_GROUP // (tokens * (tokens + 2 * width))), iterations
         mask = k.new_full((tokens, tokens), -torch.inf).triu(1) if causal else None
         out, shrunk, kept = v.new_empty(v.shape), k.new_empty(k.shape[:2]), [v]
-        for group in zip(*(x.split(ctx.heads) for x in (k, v, tau, out, shrunk)), strict=True):
-            kept += _forward(*group, iterations, mask)
+        for start in range(0, len(k), ctx.heads):
+            group = slice(start, start + ctx.heads)
+            kept += _forward(k[group], v[group], tau[group], out[group], shrunk[group], iterations, mask)
         ctx.save_for_backward(*kept)
         ctx.mark_non_differentiable(shrunk)
         return out, shrunk
@@ -57,11 +57,12 @@ class _Pursuit(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         v, *kept = ctx.saved_tensors
-        gradients = v.new_empty(v.shape), v.new_empty(v.shape), v.new_empty(*v.shape[:2], 1)
+        dk, dv, dtau = v.new_empty(v.shape), v.new_empty(v.shape), v.new_empty(*v.shape[:2], 1)
         each = 3 * ctx.iterations
-        for number, group in enumerate(zip(*(x.split(ctx.heads) for x in (upstream, v, *gradients)), strict=True)):
-            _backward(*group, kept[number * each : (number + 1) * each])
-        return *gradients, None, None
+        for number, start in enumerate(range(0, len(v), ctx.heads)):
+            group, saved = slice(start, start + ctx.heads), kept[number * each : (number + 1) * each]
+            _backward(upstream[group], v[group], dk[group], dv[group], dtau[group], saved)
+        return dk, dv, dtau, None, None
 
 
 def _forward(
@@ -81,7 +82,7 @@ def _forward(
         scores.baddbmm_(x, x.mT, beta=0, alpha=k.shape[2] ** -0.5)
         if mask is not None:
             scores += mask
-        weights = threshold_(scores.softmax(-1), _SMALLEST_WEIGHT, 0)
+        weights = torch.threshold_(scores.softmax(-1), _SMALLEST_WEIGHT, 0)
         low_rank = torch.bmm(weights, v, out=out)
         kept += x, weights, side
         if iteration < iterations - 1:

@@ -39,7 +39,7 @@ def sharing_keys(trial: Trial, cell: Cell, model: Any) -> tuple[str | None, str 
     """A cell's `samples_key` and `inputs_key`."""
     if not isinstance(cell, PixelCell) or cell.attack is not None:
         return None, None
-    inputs = None if cell.distort is None and cell.distort_batch is None else [cell.options]
+    inputs: list[Any] | None = None if cell.distort is None and cell.distort_batch is None else [cell.options]
     samples = [cell.samples_identity(model), trial.suite]
     if "plugin" in trial.protocol:
         # A plug-in's options may leave out something that it takes from the model, so its pixels are compared too.
