@@ -137,7 +137,7 @@ class AttentionPlan:
 
     def hashed_settings(self) -> dict[str, Any]:
         """Like devices, backends differ only in rounding, so a run may resume with another."""
-        settings = self.settings() | {"backend": None}
+        settings: dict[str, Any] = self.settings() | {"backend": None}
         if self.others is not None:
             settings["others"].pop("backend", None)
         return settings

@@ -123,7 +123,7 @@ def _evaluate_sweep(checkpoints: list[str], config: EvalConfig, devices: Devices
         with failures.attempt(checkpoint):
             raise problem
     context = _context(config, devices)
-    records: dict[Any, list[Any]] = defaultdict(list)
+    records: dict[str, list[str]] = defaultdict(list)
     for group in _groups_that_fit(sizes, context.ranks.broadcast(lambda: _room_for_models(devices.device))):
         for folder, names in _score_together(group, config, context, failures):
             records[folder] += names
