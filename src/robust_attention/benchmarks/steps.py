@@ -27,14 +27,20 @@ Step = Callable[..., Tensor]  # it returns the loss
 PUBLISHED_STYLE, TIMM = "RPC in the published style", "timm's softmax ViT"
 CLASSES = 1000
 
+RANDOM_METRIC = "random-metric elliptical"
+_OTHER_FORMS: dict[str, dict[str, Any]] = {
+    "asymmetric rpc": {"name": "rpc", "queries": True},
+    RANDOM_METRIC: {"name": "elliptical", "metric": "random"},
+}
 _SCENE_CLASSES = 150
 _TITLES = {"images": "The ViT's", "scenes": "Segmenter's", "text": "The language model's"}
 OBJECTIVES: dict[str, Any] = {"images": ClassificationModule, "scenes": SegmentationModule, "text": LanguageModule}
 
 
 def network_for(task: str, variant: str, setting: Setting) -> Any:
+    """`variant` is a variant's name, or one of `_OTHER_FORMS`."""
     torch.manual_seed(0)
-    size, attention = setting.size, {"name": variant}
+    size, attention = setting.size, _OTHER_FORMS.get(variant, {"name": variant})
     if task == "text":
         return Decoder(size.text[0], size.words, attention).to(setting.device)
     if task == "scenes":
@@ -123,7 +129,7 @@ def _other(name: str, setting: Setting) -> Implementation:
 
 
 def steps(setting: Setting) -> Iterator[Comparison]:
-    variants = setting.variants or variant_names()
+    variants = setting.variants or [*variant_names(), *_OTHER_FORMS]
     for task in setting.tasks:
         implementations = {name: partial(_other, name, setting) for name in (PUBLISHED_STYLE, TIMM) if task == "images"}
         compilation = setting.trainer.compilation

@@ -8,7 +8,7 @@ from robust_attention.benchmarks.commands import LIGHTNING, ON_DEVICE, TIMM_FAST
 from robust_attention.benchmarks.operators import COMPILED, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
 from robust_attention.benchmarks.published import ITERATIONS
 from robust_attention.benchmarks.scoring import EVAL, PLAIN_LOOP
-from robust_attention.benchmarks.steps import PUBLISHED_STYLE, TIMM
+from robust_attention.benchmarks.steps import PUBLISHED_STYLE, RANDOM_METRIC, TIMM
 
 
 class _Target(NamedTuple):
@@ -25,6 +25,10 @@ _TARGETS = (
     _Target("step/images", "rpc", PUBLISHED_STYLE, 6),
     _Target("step/images", "rpc", TIMM, 1),
     _Target("step/images", "rpc", "symmetric", 1 / 1.05),
+    *(
+        _Target("step/images", variant, "softmax", 1 / 1.15, "cpu")
+        for variant in ("elliptical", RANDOM_METRIC, "neutreno", "pid", "quest")  # each on one fused product
+    ),
     _Target("train", LIGHTNING, ON_DEVICE, 1 / 1.05),
     _Target("train", _JPEGS, PUBLISHED_STYLE, 5),
     _Target("train", _JPEGS, TIMM_FASTEST, 1),
