@@ -6,4 +6,4 @@ iterations: 4 # of robust PCA, in each layer
 lam: 4.0 # weighs the sparse part; inf switches shrinkage off
 threshold: released # the shrinkage threshold's formula: the authors' released one, or pcp
 backend: auto # or reference, triton
-# attention.queries=true gives the asymmetric form, which keeps its queries.
+# queries: false # true gives the asymmetric form, which keeps its queries

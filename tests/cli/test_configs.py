@@ -63,9 +63,9 @@ def test_published_experiments_start_as_the_authors_models_do(name):
 
 
 @pytest.mark.parametrize("name", group_choices("attention"))
-def test_a_variants_file_spells_out_its_own_defaults(name):
+def test_a_variants_file_has_the_defaults_of_its_class(name):
     options, defaults = read_shipped_config(f"attention/{name}.yaml"), AttentionPlan(12, name).settings()
-    assert (AttentionPlan(12, **options).settings(), options.keys()) == (defaults, defaults.keys())
+    assert AttentionPlan(12, **options).settings() == defaults
 
 
 @pytest.mark.parametrize("task", group_choices("task"))

@@ -2,7 +2,9 @@ import re
 
 import pytest
 
+from robust_attention.attention.registry import variant_class, variant_options
 from robust_attention.core.code_version import group_choices
+from robust_attention.core.settings import spell
 from tests.commands import CHECKOUT, run
 
 EVERY_SUITE = f"suite=[{','.join(group_choices('suites'))}]"
@@ -34,3 +36,10 @@ def test_help_shows_the_options_of_plugins_and_suites():
     ):
         assert line in printed
     assert re.search(r"pgd:\n +eps: 4/255 +# one budget", run("eval", "--help", "suite=pgd"))
+
+
+@pytest.mark.parametrize("name", group_choices("attention"))
+def test_help_shows_every_option_of_a_variant_with_its_default(name):
+    printed = run("train", f"attention={name}", "--help")
+    for key, default in (variant_options(variant_class(name)) | {"others": None}).items():
+        assert re.search(rf"\n    {key}: {re.escape(spell(default))} +#", printed), key

@@ -12,7 +12,7 @@ from tests.layouts import split_folders
     [
         ("attention=rcp", "rpc, scaled, softmax, symmetric"),
         ("attention=softmax attention.iterations=2", "attention=softmax has no option 'iterations'"),
-        ("attention.lambda=2", "its options are layers, share_qk, iterations, lam"),
+        ("attention.lambda=2", "its options are layers, share_qk, others, iterations, lam"),
         ("attention.layers=[12]", "choose from 0 to 11"),
         ("attention.layers=0,1", "write a list as [a,b]"),
         ("attention.iterations=0", "iterations is 0"),

@@ -13,7 +13,13 @@ def jobs(*words):
     return [" ".join(re.findall(r"attention\S*", line)) for line in lines if "seed=0" in line]
 
 
-@pytest.mark.parametrize(("name", "count"), [("imagenet", 6), ("wikitext103", 6), ("ade20k", 6), ("study", 11)])
+FULL_SCALE = ("imagenet", "wikitext103", "ade20k")
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [*((task, 6) for task in FULL_SCALE), *((f"{task}_family", 14) for task in FULL_SCALE), ("study", 11)],
+)
 def test_every_job_of_a_shipped_sweep_passes_its_checks(name, count):
     assert len(jobs(f"sweep={name}")) == count
 

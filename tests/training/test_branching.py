@@ -43,6 +43,15 @@ def test_a_snapshot_is_a_row_of_its_own():
     assert "Left out" not in printed
 
 
+def test_a_form_of_a_variant_finds_the_parent_of_that_form():
+    sweep = "-m", *SHORT, "attention=elliptical", "attention.metric=estimated,random"
+    run("train", *sweep, runs_root="parents")
+    run("train", *sweep, init_from="parents", runs_root="children")
+    children = [read(file) for file in Path("children").rglob("results.json")]
+    pairs = {(child["attention"].get("metric"), "random" in child["parent"]["source"]) for child in children}
+    assert pairs == {(None, False), ("random", True)}
+
+
 def test_a_sweep_pairs_each_variant_and_seed_with_its_parent():
     sweep = "-m", *SHORT, "attention=rpc,symmetric", "seed=0,1"
     run("train", *sweep, runs_root="parents")

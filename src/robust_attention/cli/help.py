@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from robust_attention.cli.composing import compose_one
 from robust_attention.core.code_version import CONF, group_choices, read_shipped_config
 from robust_attention.core.plugins import load_plugins, plugin_of
@@ -44,7 +46,7 @@ _FIRST_FILES = {
     "logger": "csv",
     "task": "digits",
 }
-_LINE = re.compile(r"(?P<indent> *)(?P<key>\w+):(?: [^#]*?)?(?: # (?P<comment>.*))?")
+_LINE = re.compile(r"(?P<unset># )?(?P<indent> *)(?P<key>\w+):(?: (?P<value>[^#]*?))?(?: # (?P<comment>.*))?")
 
 
 def help_text(command: str, argv: Sequence[str]) -> str:
@@ -58,6 +60,11 @@ def help_text(command: str, argv: Sequence[str]) -> str:
     if config["plugins"]:
         load_plugins(config["plugins"])
         sections.append("\n".join(["From plug-ins:", *_plugin_lines()]))
+    if command == "train":
+        # A plug-in may have taken a shipped variant's name.
+        own = {} if config["plugins"] else _commented_options(config["attention"]["name"])
+        for key, default in (own | dict.fromkeys(("layers", "share_qk", "others"))).items():
+            config["attention"].setdefault(key, default)
     for name in as_list(config["suite"]):
         options, own_comments = _suite_options(str(name), config.get("task") or config.get("expected_task"), config)
         config["suites"][name] = options | config["suites"].get(name, {})
@@ -87,11 +94,18 @@ def _comments_in(file: Path, prefix: str) -> dict[str, str]:
     comments: dict[str, str] = {}
     path: list[str] = []
     for line in file.read_text(encoding="utf-8").splitlines():
-        if found := _LINE.fullmatch(line):
+        if (found := _LINE.fullmatch(line)) and (found["comment"] or not found["unset"]):
             path = [*path[: len(found["indent"]) // 2], found["key"]]
             if found["comment"]:
                 comments[prefix + ".".join(path)] = found["comment"]
     return comments
+
+
+def _commented_options(variant: str) -> dict[str, Any]:
+    """The options that a variant's file has as comments, with their defaults."""
+    file = CONF / "attention" / f"{variant}.yaml"
+    lines = map(_LINE.fullmatch, file.read_text(encoding="utf-8").splitlines() if file.is_file() else [])
+    return {line["key"]: yaml.safe_load(line["value"]) for line in lines if line and line["unset"] and line["comment"]}
 
 
 def _suite_options(name: str, task: str | None, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

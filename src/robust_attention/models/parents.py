@@ -91,7 +91,10 @@ def choose_parent(pattern: str, attention: Mapping[str, Any], seed: int) -> str:
     alike = [
         path for path, other in theirs.items() if not differences(other, {key: attention.get(key) for key in other})
     ]
-    for fitting in (list(theirs), alike):
+    # A run's settings lack the newer options that it left at their defaults.
+    encoder = {key: value for key, value in attention.items() if not key.startswith("decoder_")}
+    equal = [path for path in alike if not differences(theirs[path], encoder)]
+    for fitting in (list(theirs), alike, equal):
         if len(fitting) == 1:
             if unfinished := _unfinished(Path(fitting[0])):
                 raise UserError(f"{unfinished} Let it finish, or give init_from that run alone to take it as it is.")
