@@ -56,7 +56,9 @@ class Choice:
 
 def _choose_others(others: Any) -> Choice | None:
     """`attention.others` is a name, or a name with options. Plain softmax is the same as none."""
-    options = dict(others) if isinstance(others, Mapping) else {"name": others or "softmax"}
+    if others is None:
+        return None
+    options = dict(others) if isinstance(others, Mapping) else {"name": others}
     if "name" not in options:
         raise UserError("attention.others has options and no variant; add attention.others.name=<variant>.")
     choice = Choice("attention.others", options.pop("name"), options)
