@@ -50,8 +50,8 @@ def test_the_shrinkage_share_counts_the_entries_beyond_the_threshold():
     assert rpc_attention_with_shrinkage(k, v, lam=math.inf)[1] == 0
 
 
-def test_no_matrix_of_tokens_by_tokens_is_built():
-    tokens, sizes = 301, []
+def test_no_matrix_of_tokens_by_tokens_is_built_for_a_long_sequence():
+    tokens, sizes = 401, []
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):

@@ -125,14 +125,15 @@ def test_evaluations_at_the_same_time_lose_nothing(trained_run, tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_evaluation_goes_on_where_it_was(trained_run):
-    words = "suite=corruptions", "suites.corruptions.corruptions=[zoom_blur,fog]", f"checkpoint={trained_run}"
+    kinds = "[contrast,gaussian_noise,shot_noise,zoom_blur]"  # The slow one comes in the second pass.
+    words = "suite=corruptions", f"suites.corruptions.corruptions={kinds}", f"checkpoint={trained_run}"
     with subprocess.Popen(command_line("eval", *words, run_dir="killed"), stdout=subprocess.DEVNULL) as process:
         while len(list(Path("killed/cells").glob("*.json"))) < 3 and process.poll() is None:
             time.sleep(0.02)
         process.kill()
     done = {file: file.stat().st_mtime_ns for file in Path("killed/cells").glob("*.json")}
-    assert 3 <= len(done) < 11
-    assert f"Cells: {11 - len(done)} scored, {len(done)} already done" in run("eval", *words, run_dir="killed")
+    assert 3 <= len(done) < 21
+    assert f"Cells: {21 - len(done)} scored, {len(done)} already done" in run("eval", *words, run_dir="killed")
     assert done == {file: file.stat().st_mtime_ns for file in done}
     run("eval", *words, run_dir="unbroken")
     (resumed,), (unbroken,) = records("killed"), records("unbroken")

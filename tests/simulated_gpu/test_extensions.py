@@ -14,7 +14,7 @@ SHORT = "batch_size=4", "trainer.max_steps=2", "trainer.limit_val_batches=1", "s
 SIZES = {"embed_dim": 16, "depth": 2, "num_heads": 1, "patch_size": 14}
 JOBS = {
     "timm": (
-        *("model=timm", "model.name=deit3_small_patch16_224", "model.image_size=28", REFERENCE),
+        *("model=timm", "model.name=deit3_small_patch16_224", "model.image_size=28", "attention=rpc", REFERENCE),
         *(f"model.kwargs.{key}={value}" for key, value in SIZES.items()),
     ),
     "task": (f"plugins={CHECKOUT / 'examples/majority.py'}", "task=majority", "data.train_size=16", REFERENCE),
