@@ -5,7 +5,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-checkpoint: ??? # a run folder, a checkpoint, timm/<name>, a folder of runs, a glob, or a list of those
+checkpoint: ??? # a run folder, a checkpoint, timm/<name>, hf/<name>, a folder of runs, a glob, or a list of those
 weights: raw # or ema
 expected_task: null # or task=...; the task comes from the checkpoint, and must agree with this
 
@@ -22,7 +22,12 @@ data: # null: as in training
   exif_rotation: null # image classification only
   images: null # ADE20K only: a number, or all
   workers: auto # loader processes for each device
-attention:
+  text_columns: null # text classification only; null: found by their names
+  label_column: null # text classification only
+  labels: null # text classification only: the data's label for each of the model's outputs, in their order
+  max_tokens: null # text classification only: longer samples are cut
+attention: # attention.<option> changes an option of the checkpoint's variant
+  name: null # attention=<name> puts another variant into the checkpoint; null: the one that it has
   backend: auto # or reference, triton; for a variant that has a kernel
 
 batch_size: 128 # on each device
@@ -33,4 +38,4 @@ trainer:
   precision: 32-true # tf32 and bf16-mixed use a GPU's tensor cores; each is recorded with the score
 
 run_dir: null # null: the checkpoint's own run folder
-runs_root: runs # where a timm model's scores go
+runs_root: runs # where a published model's scores go

@@ -21,7 +21,7 @@ attention:
 task: ??? # names the folder of its runs; task=<name> chooses it
 
 seed: 0 # of the weights, the order of the samples and their augmentation
-init_from: null # a run, a checkpoint or timm/<name>; or a folder of runs, for the one of this variant and seed
+init_from: null # a run, a checkpoint, timm/<name> or hf/<name>; or a folder of runs, for the one of this variant and seed
 resume_from: null # a checkpoint of this run, for when its last.ckpt is missing or damaged
 init_state: weights # or all: also its optimiser, moving average and step
 batch_size: 1024 # over all devices and accumulation steps

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from robust_attention.attention.maps import attention_maps
     from robust_attention.errors import UserError
     from robust_attention.models import load_model, register_backbone
+    from robust_attention.models.hf.loading import from_pretrained
     from robust_attention.models.swap import swap_attention
     from robust_attention.report.frames import load_results
     from robust_attention.robustness.metrics import register_metric
@@ -22,6 +23,7 @@ __all__ = [
     "UserError",
     "attention_maps",
     "evaluate",
+    "from_pretrained",
     "load_model",
     "load_results",
     "register",
@@ -40,6 +42,7 @@ _HOMES = {
     "UserError": "errors",
     "attention_maps": "attention.maps",
     "evaluate": "api",
+    "from_pretrained": "models.hf.loading",
     "load_model": "models",
     "load_results": "report.frames",
     "register": "attention",

@@ -16,7 +16,7 @@ from robust_attention.data.corpus import Corpus
 from robust_attention.data.tokens import encode, encode_for_training
 from robust_attention.data.wikitext import why_not_comparable
 from robust_attention.errors import UserError
-from robust_attention.robustness.suites.perplexity import swap_words
+from robust_attention.robustness.attacks.word_swap import swap_words
 
 TEXT = " \n = Café b = \n b b Café\n"
 WORDS = ["<eos>", "=", "Café", "b", "=", "<eos>", "b", "b", "Café", "<eos>"]

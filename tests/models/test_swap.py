@@ -115,7 +115,7 @@ def rescaled():
         (lambda: create(attn_layer="diff"), "blocks.0.attn is a DiffAttention"),
         (lambda: create("vit_base_patch16_rpn_224"), "blocks.0 is a ResPostBlock"),
         (rescaled, "a scale of its own"),
-        (lambda: timm.create_model("test_resnet"), "takes a timm VisionTransformer"),
+        (lambda: timm.create_model("test_resnet"), "ResNet cannot be changed"),
     ],
 )
 def test_what_it_does_not_know_is_refused_untouched(build, message):

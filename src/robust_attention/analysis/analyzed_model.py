@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -11,13 +10,13 @@ from timm.data import create_transform, resolve_model_data_config
 from torch import nn
 
 from robust_attention.analysis.recording import SUPPORTED, Layer, recording
-from robust_attention.errors import UserError, first_line, some_of
+from robust_attention.errors import UserError, some_of
 from robust_attention.models import Model, load_model
 from robust_attention.models.checkpoints import with_backends
+from robust_attention.models.hf import loading
+from robust_attention.models.hf.loading import names_hf_model
 from robust_attention.models.pretrained import TIMM_PREFIX, download_timm_network, names_timm_model, timm_folder
 from robust_attention.robustness.subject import model_crop
-
-HF_PREFIX = "hf/"
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,6 @@ def load_analyzed_model(checkpoint: str, weights: str = "raw", tokens: int | Non
     if tokens is not None and analyzed.tokens is None:
         raise UserError(f"{checkpoint} reads images, which fix its tokens; leave tokens out.")
     return analyzed
-
-
-def names_hf_model(checkpoint: str) -> bool:
-    return checkpoint.startswith(HF_PREFIX) and not Path(checkpoint).exists()
 
 
 def _passage_length(wanted: int | None, most: int, usual: int) -> int:
@@ -98,37 +93,27 @@ def _from_timm(checkpoint: str) -> AnalyzedModel:
 
 
 def _from_hf(checkpoint: str, tokens: int | None) -> AnalyzedModel:
+    content, options = loading.read_config(checkpoint), {"attn_implementation": "sdpa", "dtype": torch.float32}
+    config, library = loading.build_config(content), loading.library()
+    if config.is_encoder_decoder or not hasattr(config, "num_attention_heads"):
+        raise UserError(f"{checkpoint} is no single transformer encoder; {SUPPORTED}.")
+    if loading.saved_attention(content):
+        raise UserError(f"{checkpoint} was saved with a variant; {SUPPORTED}.")
     try:
-        import transformers
-    except ImportError:
-        raise UserError(f"{checkpoint} needs transformers; pip install 'robust-attention[transformers]'.") from None
-    library: Any = transformers
-    library.logging.set_verbosity_error()  # It would list the task's head, which is not needed, as unused.
-    library.logging.disable_progress_bar()
-    name, options = checkpoint.removeprefix(HF_PREFIX), {"attn_implementation": "sdpa", "dtype": torch.float32}
-    try:
-        config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.is_encoder_decoder or not hasattr(config, "num_attention_heads"):
-            raise UserError(f"{checkpoint} is no single transformer encoder; {SUPPORTED}.")
-        network, loading = library.AutoModel.from_pretrained(
-            name, config=config, output_loading_info=True, trust_remote_code=False, **options
-        )
-        kinds = {"input_ids": library.AutoTokenizer, "pixel_values": library.AutoImageProcessor}
-        if network.main_input_name not in kinds:
-            raise UserError(f"{checkpoint} reads neither images nor text; {SUPPORTED}.")
-        prepare = kinds[network.main_input_name].from_pretrained(name, trust_remote_code=False)
-    except UserError:
-        raise
-    except Exception as error:  # The Hub client's errors share no base class.
-        if "scaled_dot_product_attention" in str(error):
+        network, lacking = loading.load_network(checkpoint, library.AutoModel, content, **options)
+    except UserError as error:
+        if "scaled_dot_product_attention" in str(error.__cause__):
             raise UserError(
                 f"{checkpoint} has attention of its own kind, which cannot be seen; {SUPPORTED}."
             ) from error
-        raise UserError(
-            f"{checkpoint} cannot be loaded ({first_line(error)}); check its name and the network, and {SUPPORTED}."
-        ) from error
-    if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+        raise
+    if missing := [key for key in lacking if "pooler" not in key]:
         raise UserError(f"{checkpoint} has no weights for {some_of(missing)}; {SUPPORTED}.")
+    kinds = {"input_ids": library.AutoTokenizer, "pixel_values": library.AutoImageProcessor}
+    if network.main_input_name not in kinds:
+        raise UserError(f"{checkpoint} reads neither images nor text; {SUPPORTED}.")
+    with loading.reading(checkpoint, "tokenizer or image processor"):
+        prepare = kinds[network.main_input_name].from_pretrained(loading.location(checkpoint), trust_remote_code=False)
 
     length, cut = None, {}
     if network.main_input_name == "input_ids":

@@ -12,6 +12,7 @@ from robust_attention.ops.elliptical import estimated_metric
 
 @register("elliptical")
 class Elliptical(Variant):
+    works_with_cache = True
     first_layer = 1
     detached_inputs = ("v", "previous_values")
     added_options = ("metric",)

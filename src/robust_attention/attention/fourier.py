@@ -14,6 +14,8 @@ from robust_attention.ops.calls import case_of
 
 @register("fourier")
 class Fourier(Variant):
+    works_with_cache = True
+
     def __init__(
         self, site: Site, r: float = 1.0, per_feature: bool = False, eps: float = 0.0, backend: str = "auto"
     ) -> None:

@@ -87,6 +87,8 @@ class Variant(nn.Module):
     position_bound: ClassVar[Sequence[str]] = ()
     # Those of q, k, v and the context's tensors whose gradient is cut on purpose. `check` reports them, and passes.
     detached_inputs: Sequence[str] = ()
+    # True if a token's output uses no earlier token's query or `layer_input`, which a KV cache does not keep.
+    works_with_cache: bool = False
     # Options that are newer than some of its runs. At their defaults they stay out of a run's settings and hash.
     added_options: ClassVar[Sequence[str]] = ()
 
@@ -114,6 +116,16 @@ class Variant(nn.Module):
     def describe(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """A line that a run prints once, such as the backend in use."""
         return None
+
+
+def declares_for_its_forward(variant: Variant, name: str) -> bool:
+    """False if it only inherits that attribute from a variant whose `forward` it has replaced."""
+    for kind in type(variant).__mro__:
+        if name in vars(kind):
+            return True
+        if "forward" in vars(kind):
+            break
+    return False
 
 
 def call_variant(

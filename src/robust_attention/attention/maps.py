@@ -8,18 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robust_attention.attention.interface import Context, Variant
+from robust_attention.attention.interface import Context, Variant, declares_for_its_forward
 from robust_attention.errors import UserError
 
 
 def map_of(variant: Variant, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor | None:
     """None too for a subclass with a `forward` of its own, since the map that it inherits is another variant's."""
-    for kind in type(variant).__mro__:
-        if "attention_map" in vars(kind):
-            return variant.attention_map(q, k, v, context)
-        if "forward" in vars(kind):
-            break
-    return None
+    return variant.attention_map(q, k, v, context) if declares_for_its_forward(variant, "attention_map") else None
 
 
 @torch.no_grad()

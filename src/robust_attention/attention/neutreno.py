@@ -10,6 +10,7 @@ from robust_attention.ops import attention_weights, softmax_attention
 
 @register("neutreno")
 class NeuTRENO(Variant):
+    works_with_cache = True
     first_layer = 1
 
     def __init__(self, site: Site, lam: float = 0.6) -> None:

@@ -10,6 +10,7 @@ from robust_attention.ops import attention_weights, softmax_attention
 
 @register("pid")
 class PID(Variant):
+    works_with_cache = True
     first_layer = 1
 
     def __init__(self, site: Site, p: float = 0.8, i: float = 0.5, d: float = 0.05, beta: float = 0.1) -> None:

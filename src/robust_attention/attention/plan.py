@@ -125,6 +125,10 @@ class AttentionPlan:
             return self.main.build(site)
         return Softmax(site) if self.others is None else self.others.build(site)
 
+    def ties_queries(self, variant: Variant, asked: bool | None) -> bool:
+        """For a model that has trained queries: the other layers keep theirs, unless `share_qk` was asked for."""
+        return not variant.uses_queries or (self.share_qk if variant.site.layer in self.layers else bool(asked))
+
     def variants(self, site: Callable[[int], Site]) -> list[Variant]:
         """Building them lets a variant refuse its options or a layer, before there is a model."""
         return [self.build(site(layer)) for layer in (self.layers if self.others is None else range(self.depth))]

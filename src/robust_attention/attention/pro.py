@@ -10,6 +10,8 @@ from robust_attention.ops.softmax import visible_keys
 
 @register("pro")
 class Pro(Variant):
+    works_with_cache = True
+
     def __init__(
         self,
         site: Site,

@@ -10,6 +10,8 @@ from robust_attention.ops.arguments import unit_length
 
 @register("quest")
 class Quest(Variant):
+    works_with_cache = True
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         return softmax_attention(q, unit_length(k), v, scale=1.0, **self.masks(context))
 

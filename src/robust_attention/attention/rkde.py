@@ -21,6 +21,8 @@ _EXTRA_FEATURES = 8  # The fused kernels want a multiple of 8.
 
 @register("rkde")
 class RKDE(Variant):
+    works_with_cache = True
+
     def __init__(self, site: Site, loss: str = "huber", a: float = 0.2) -> None:
         super().__init__(site)
         self.loss = require_choice("attention.loss", loss, ("huber", "hampel"))

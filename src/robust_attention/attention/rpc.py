@@ -17,6 +17,7 @@ from robust_attention.ops.rpc import ASYMMETRIC, check_rpc_options, rpc_attentio
 
 @register("rpc")
 class RPC(Variant):
+    works_with_cache = True
     default_layers = (0,)
     default_share_qk = True
     uses_queries = False
@@ -36,7 +37,7 @@ class RPC(Variant):
         self.iterations, self.lam, self.threshold, self.backend = iterations, lam, threshold, backend
         self.queries = require_flag("attention.queries", queries)
         if queries:
-            self.uses_queries = True
+            self.uses_queries, self.works_with_cache = True, False
             if backend == "triton":
                 raise UserError(f"attention.queries is true, and {ASYMMETRIC}; leave attention.backend out.")
 

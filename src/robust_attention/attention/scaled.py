@@ -12,6 +12,7 @@ from robust_attention.ops.scaled import apply_matrix
 
 @register("scaled")
 class Scaled(Variant):
+    works_with_cache = True
     position_bound = ("matrix",)
 
     def __init__(self, site: Site, form: str = "scalar") -> None:

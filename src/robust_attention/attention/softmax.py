@@ -9,6 +9,8 @@ from robust_attention.ops import attention_weights, softmax_attention
 
 @register("softmax")
 class Softmax(Variant):
+    works_with_cache = True
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         return softmax_attention(q, k, v, **self.masks(context))
 

@@ -186,19 +186,24 @@ def _composed(config: DictConfig, name: str, setup: Any) -> Composed:
 
 
 def _for_command(name: str, overrides: Sequence[str]) -> Iterator[str]:
+    from_hf = any(re.match(r"init_from=['\"]?hf/", override) for override in overrides)
+    if name == "train" and from_hf and not any(override.startswith("model=") for override in overrides):
+        yield "model=hf"
     for override in overrides:
         key = override.partition("=")[0]
         if override in ("experiment=null", "debug=null") and name == "train":
             continue
         require_shallow(override)
         override = _quoted_choice(override)
-        if name == "eval" and key in ("attention", "model", "experiment"):
+        if name == "eval" and key in ("model", "experiment"):
             raise UserError(f"eval takes the model from the checkpoint; leave {override} out.")
         if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in overrides):
             raise UserError(f"{key} is an option of a launcher; add hydra/launcher=slurm.")
         if key == "attention.others" and any(other.lstrip("+").startswith(f"{key}.") for other in overrides):
             override = override.replace("=", ".name=", 1)  # Its options would replace the name.
-        if name == "eval" and key == "task":
+        if name == "eval" and key == "attention":
+            yield override.replace("=", ".name=", 1)  # The checkpoint and the variant's class have the rest.
+        elif name == "eval" and key == "task":
             yield f"expected_{override}"  # Hydra would take `task` for training's group of configs.
         elif override != "debug=null":
             yield override

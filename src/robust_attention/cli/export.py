@@ -22,12 +22,12 @@ def main(argv: Sequence[str]) -> None:
     from robust_attention.core.runs import RunFolder
     from robust_attention.models.checkpoints import read_checkpoint
     from robust_attention.models.exports import write_export
-    from robust_attention.models.pretrained import names_timm_model
+    from robust_attention.models.pretrained import names_published_model
     from robust_attention.report.model_card import model_card
     from robust_attention.robustness.checkpoint import LoadedCheckpoint
     from robust_attention.robustness.results import ResultStore
 
-    if names_timm_model(given["checkpoint"]):
+    if names_published_model(given["checkpoint"]):
         raise UserError(f"{given['checkpoint']} is published already; export a run or a checkpoint of ours.")
     load_plugins(given["plugins"])
     loaded, out = LoadedCheckpoint.load(given["checkpoint"], given["weights"]), Path(given["out"]).expanduser()

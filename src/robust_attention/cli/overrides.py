@@ -58,7 +58,7 @@ def split_paths(text: str) -> list[str] | None:
 
 
 def _names_something(path: str) -> bool:
-    return path.startswith(("timm/", "hf:")) or (bool(path) and bool(expand(path)))
+    return path.startswith(("timm/", "hf/", "hf:")) or (bool(path) and bool(expand(path)))
 
 
 def _path_value(key: str, value: str, is_sweep: bool) -> str:

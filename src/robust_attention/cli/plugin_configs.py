@@ -13,7 +13,7 @@ from robust_attention.models.base import backbone_class, backbone_names
 from robust_attention.tasks import Task, task_class, task_names
 from robust_attention.tasks.base import extended_task
 
-_SHIPPED_MODELS = {"vit": "deit_tiny", "segmenter": "deit_tiny", "decoder": "lm_small"}
+_SHIPPED_MODELS = {"vit": "deit_tiny", "segmenter": "deit_tiny", "decoder": "lm_small", "hf_text": "hf"}
 
 
 @contextmanager

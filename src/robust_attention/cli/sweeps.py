@@ -44,7 +44,7 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
             return
         first = by_grid[0][0]
         composed = [job._replace(sweep=first.sweep) for jobs in by_grid for job in jobs]
-        jobs = distinct_jobs(command, composed) if first.sweep else composed
+        jobs = distinct_jobs(composed) if first.sweep else composed
         if command == "train" and found[0].line is not None:
             _check_jobs(jobs)
             _check_lines(found, by_grid)
@@ -157,10 +157,9 @@ def _check_lines(found: list[Grid], by_grid: list[list[Composed]]) -> None:
             raise UserError(f"No variant of the line '{' '.join(line.values())}' has {key}; move it to one that has.")
 
 
-def distinct_jobs(command: str, composed: list[Composed]) -> list[Composed]:
+def distinct_jobs(composed: list[Composed]) -> list[Composed]:
     distinct: dict[str, Composed] = {}
-    jobs = _with_own_options(composed) if command == "train" else composed
-    for job in map(_with_group, jobs):
+    for job in map(_with_group, _with_own_options(composed)):
         distinct.setdefault(repr(sorted(flatten(canonical({"config": job.config, "slurm": job.slurm})).items())), job)
     jobs = list(distinct.values())
     if len(jobs) < len(composed):

@@ -18,6 +18,8 @@ from robust_attention.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 
+_SWAPS = "swaps"
+
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
@@ -107,6 +109,15 @@ class RunFolder:
         except OSError:  # Somebody else's folder: its own word must do.
             return (unless_damaged(self.status) or {}).get("state") == "running"
 
+    def swap(self, name: str) -> "RunFolder":
+        """Holds its scores with another attention."""
+        return RunFolder(self.path / _SWAPS / f"to-{name}")
+
+    @property
+    def is_swap(self) -> bool:
+        path = self.path.absolute()
+        return path.parent.name == _SWAPS and path.name.startswith("to-") and not self.status_file.is_file()
+
     def require_same_run(self, owner: dict[str, Any], run: dict[str, Any], shown: int = 3, advice: str = "") -> None:
         """Two runs never share a folder. Both are given by their `seed` and `settings`."""
         old, new = ({"seed": entry.get("seed"), **entry.get("settings", {})} for entry in (owner, run))
@@ -136,9 +147,10 @@ def expand(pattern: str) -> list[Path]:
     return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
 
 
-def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
-    """Every run at or below those paths, once."""
-    found = {run.path.resolve(): run for path in paths for run in _runs_below(path)}
+def find_runs(paths: Iterable[Path], *, with_swaps: bool = False) -> list[RunFolder]:
+    """Every run at or below those paths, once. `with_swaps` adds the folders of their scores with other attention."""
+    runs = (run for path in paths for run in _runs_below(path))
+    found = {run.path.resolve(): run for run in runs if with_swaps or not run.is_swap}
     return list(found.values())
 
 
@@ -162,4 +174,4 @@ def absolute(path: Any) -> str | None:
     if path is None:
         return None
     place = Path(str(path)).expanduser()
-    return str(path) if str(path).startswith(("hf:", "timm/")) and not place.exists() else str(place.absolute())
+    return str(path) if str(path).startswith(("hf:", "hf/", "timm/")) and not place.exists() else str(place.absolute())

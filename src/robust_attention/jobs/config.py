@@ -26,7 +26,7 @@ from robust_attention.training.optimiser import OptimiserConfig
 Config = dict[str, Any]  # as Hydra composed it, which is how a job travels to other processes
 
 _CHOSEN_GROUPS = ("attention", "model", "data", "augment", "optim", "trainer", "logger")
-_EVAL_KEYS = {"attention": ("backend",), "trainer": ("accelerator", "devices", "num_nodes", "precision")}
+_EVAL_KEYS = {"trainer": ("accelerator", "devices", "num_nodes", "precision")}
 
 
 def require_groups(config: Mapping[str, Any]) -> None:
@@ -140,6 +140,7 @@ class EvalConfig:
     data: Mapping[str, Any]  # those that differ from training's
     workers: int | str
     backend: str
+    attention: Mapping[str, Any]  # the other `attention.*` keys, which change the checkpoint's
     batch_size: int
     trainer: Mapping[str, Any]
     logger: LoggerConfig
@@ -162,7 +163,12 @@ class EvalConfig:
             seed=config["seed"],
             data={key: value for key, value in config["data"].items() if value is not None and key != "workers"},
             workers=config["data"]["workers"],
-            backend=config["attention"]["backend"],
+            backend=config["attention"].get("backend", "auto"),
+            attention={
+                key: one
+                for key, one in config["attention"].items()
+                if key != "backend" and (key, one) != ("name", None)
+            },
             batch_size=require_integer("batch_size", config["batch_size"]),
             trainer=config["trainer"],
             logger=LoggerConfig.from_dict(config["logger"]),
@@ -189,6 +195,8 @@ def _with_absolute_paths(given: Config) -> Config:
         raise UserError("This experiment starts from trained weights; add init_from=<run>, or null for random ones.")
     config["init_from"], config["resume_from"] = absolute(config["init_from"]), absolute(config.get("resume_from"))
     config["plugins"] = list(map(str, named_plugins(config["plugins"])))
+    if config["model"].get("backbone") == "hf":
+        config["model"]["source"] = absolute(config["model"].get("source") or config["init_from"])
     data = config["data"]
     if "root" in data:
         if data["root"] is None and data.get("source") != "digits":

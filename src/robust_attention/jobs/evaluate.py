@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from robust_attention.core.plugins import load_plugins
-from robust_attention.core.runs import RunFolder, expand, find_runs
+from robust_attention.core.runs import expand, find_runs
 from robust_attention.data.loading import count_workers
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import UserError, explain
@@ -20,7 +20,7 @@ from robust_attention.jobs.console import Failures, quieten_libraries
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import Model
 from robust_attention.models.exports import WEIGHTS_NAME
-from robust_attention.models.pretrained import names_timm_model
+from robust_attention.models.pretrained import names_published_model
 from robust_attention.robustness.cell_queue import CellQueue
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluator import Evaluator
@@ -57,6 +57,8 @@ def evaluate_module(model: Model, config: EvalConfig, name: str | None = None) -
     _check(config)
     if config.weights != "raw" or config.backend != "auto":
         raise UserError("weights and attention.backend choose how a checkpoint is loaded; leave them out for a module.")
+    if config.attention:
+        raise UserError("attention= changes a checkpoint as it is loaded; for a module, call swap_attention first.")
     devices, task = find_devices(config.trainer), config.expected_task or model.default_task
     if devices.ranks > 1:
         raise UserError("A module in memory is scored on one device; leave trainer.devices out.")
@@ -102,7 +104,7 @@ def find_checkpoints(config: EvalConfig) -> list[str]:
     _check(config)
     checkpoints = [found for pattern in config.checkpoints for found in _find_checkpoints(pattern)]
     if not checkpoints:
-        raise UserError("checkpoint is empty; give a run folder, a checkpoint or timm/<name>.")
+        raise UserError("checkpoint is empty; give a run folder, a checkpoint, timm/<name> or hf/<name>.")
     if len(checkpoints) > 1 and config.run_dir is not None:
         raise UserError(f"run_dir can hold one run's scores, and checkpoint names {len(checkpoints)}; leave it out.")
     return checkpoints
@@ -165,7 +167,7 @@ def _score_together(
 
 def _find_checkpoints(pattern: str) -> list[str]:
     """A file or a run is taken as it is. Of a sweep, the finished runs are taken, and the others named."""
-    if names_timm_model(pattern):
+    if names_published_model(pattern):
         return [pattern]
     paths = expand(pattern)
     runs = find_runs(path for path in paths if path.is_dir())
@@ -190,12 +192,16 @@ def _find_checkpoints(pattern: str) -> list[str]:
                 "it has no last.ckpt" if state == "finished" else f"its state is '{state}'",
             )
     if not found:
-        raise UserError(f"There is no finished run in {pattern}; give a run folder, a checkpoint or timm/<name>.")
+        raise UserError(
+            f"There is no finished run in {pattern}; give a run folder, a checkpoint, timm/<name> or hf/<name>."
+        )
     return found
 
 
 def prepare(checkpoint: str, config: EvalConfig, *, in_sweep: bool) -> EvalJob:
-    loaded = LoadedCheckpoint.load(checkpoint, config.weights, config.backend, in_sweep=in_sweep)
+    loaded = LoadedCheckpoint.load(
+        checkpoint, config.weights, config.backend, in_sweep=in_sweep, attention=config.attention
+    )
     if config.expected_task not in (None, task := loaded.run["task"]):
         raise UserError(f"{checkpoint} is a model of the task {task}, not {config.expected_task}; leave task out.")
     return _prepare_loaded(loaded, config)
@@ -206,7 +212,7 @@ def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig) -> EvalJob:
     seeds = {} if config.seed is None else {name: {"seed": config.seed} for name in config.suite}
     suites = build_suites(config.suite, task.name, trained.get("suites", {}), seeds, config.suites)
     subject = task.subject(loaded.model, loaded.run["settings"].get("data", {}) | trained.get("data", {}), config.data)
-    store = ResultStore(loaded.own_folder(config.runs_root) if config.run_dir is None else RunFolder(config.run_dir))
+    store = ResultStore(loaded.scores_folder(config.runs_root, config.run_dir))
     store.require_owner(loaded.run)
     for name in (".", "cells", "records"):
         require_writable(store.folder.path / name, "run_dir for the scores")
@@ -243,9 +249,10 @@ def _finish(job: EvalJob, evaluator: Evaluator, config: EvalConfig, context: Eva
 
 
 def _describe_weights(loaded: LoadedCheckpoint) -> str:
-    weights = loaded.weights
+    weights, swap = loaded.weights, loaded.run["settings"].get("swap")
+    swapped = f", with the attention changed to {swap['name']}" if swap else ""
     if loaded.file is None:
-        return f"Weights: {weights['checkpoint']}"
+        return f"Weights: {weights['checkpoint']}{swapped}"
     chosen = f", chosen by {weights['chosen_by']}" if weights["chosen_by"] else ""
     step = f"step {weights['step']:,} of {weights['total_steps']:,}" if "step" in weights else "imported"
-    return f"Weights: the {weights['kind']} ones of {loaded.file} ({step}{chosen})"
+    return f"Weights: the {weights['kind']} ones of {loaded.file} ({step}{chosen}){swapped}"

@@ -4,6 +4,7 @@ from robust_attention.models.base import Backbone, BackboneConfig, Model, regist
 from robust_attention.models.checkpoints import load_model
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
 from robust_attention.models.decoder import LanguageModel
+from robust_attention.models.hf.text_models import SubwordLanguageModel, TextClassifier
 from robust_attention.models.segmenter import SegmentationModel, Segmenter
 from robust_attention.models.timm_classifier import TimmClassifier
 from robust_attention.models.vit import VisionTransformer
@@ -17,6 +18,8 @@ __all__ = [
     "Preprocessing",
     "SegmentationModel",
     "Segmenter",
+    "SubwordLanguageModel",
+    "TextClassifier",
     "TimmClassifier",
     "VisionTransformer",
     "load_model",

@@ -38,8 +38,12 @@ class BackboneConfig:
         """Builds the variants alone, which lets them refuse their options before there is a model."""
         return self.plan(attention).variants(self.site)
 
+    def settings(self) -> dict[str, Any]:
+        """What it adds to a run's settings and hash."""
+        return asdict(self)
+
     def load_pretrained(self, source: str) -> "Model":
-        """Reads `init_from` when it names a timm model or a plain file of weights."""
+        """Reads `init_from` when it names a published model or a plain file of weights."""
         from robust_attention.models.pretrained import load_pretrained_vit
 
         return load_pretrained_vit(source, getattr(self, "heads", 1))
@@ -50,6 +54,9 @@ class Model(nn.Module):
 
     reads: ClassVar[str] = "tensors"  # `init_from` carries weights only between models that read the same
     default_task: ClassVar[str | None] = None  # scores one that was not trained here
+    # In `eval`: loads this model again as it was trained, which a transfer attack may take as its source.
+    load_unchanged: Callable[[], "Model"] | None = None
+    is_swapped = False  # whether `eval` has changed its attention
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()

@@ -6,7 +6,7 @@ import logging
 import os
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import atomic_write
 from robust_attention.models.base import Model, backbone_class, backbone_names
 from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, misfits_of, read_export, state_hash
-from robust_attention.models.pretrained import load_timm_model, names_timm_model
+from robust_attention.models.hf.backbones import load_hf_model
+from robust_attention.models.pretrained import load_timm_model, names_published_model, names_timm_model
+from robust_attention.models.swap import change_attention
 
 log = logging.getLogger(__name__)
 
@@ -35,23 +37,39 @@ class ForeignFile(DamagedFile):
 
 
 def load_model(
-    path: str | os.PathLike[str], *, weights: str = "raw", backend: str = "auto", plugins: Any = ()
+    path: str | os.PathLike[str],
+    *,
+    weights: str = "raw",
+    backend: str = "auto",
+    plugins: Any = (),
+    attention: str | Mapping[str, Any] | None = None,
 ) -> Model:
     """A model in eval mode, on the CPU. An image model takes RGB in [0, 1]; a language model scores text.
 
     Args:
-        path: a run folder (meaning its `last.ckpt`), a checkpoint, an exported folder, `timm/<name>`, or a
-            downloaded timm folder.
+        path: a run folder (meaning its `last.ckpt`), a checkpoint, an exported folder, `timm/<name>`, `hf/<name>`,
+            or a downloaded folder of either.
         weights: "raw", or "ema" if the run kept a moving average.
         backend: for a variant that has several. The one that it was trained on does not matter.
         plugins: the file that defines its variant, or several, unless it has been imported. These are run.
+        attention: changes the attention as `eval` does: a variant's name, or `attention.*` keys such as
+            {"iterations": 2} or {"name": "pro", "gamma": 2}.
     """
     load_plugins(plugins)
-    if names_timm_model(path):
-        require_choice("weights of a timm model", weights, ["raw"])
-        return load_timm_model(str(path))
-    file = checkpoint_file(Path(path))
-    return model_from_checkpoint(read_checkpoint(file), file, weights=weights, backend=backend)
+    changes = {"name": attention} if isinstance(attention, str) else dict(attention or {})
+    if is_published := names_published_model(path):
+        require_choice("weights of a published model", weights, ["raw"])
+        model = load_timm_model(str(path)) if names_timm_model(path) else load_hf_model(str(path))
+    else:
+        file = checkpoint_file(Path(path))
+        model = model_from_checkpoint(
+            read_checkpoint(file), file, weights=weights, backend="auto" if changes else backend
+        )
+    if changes:
+        changes |= {} if backend == "auto" else {"backend": backend}
+        for sentence in change_attention(model, changes, trained_here=not is_published)[1]:
+            log.warning("%s", sentence)
+    return model
 
 
 def checkpoint_file(path: Path) -> Path:
@@ -59,7 +77,7 @@ def checkpoint_file(path: Path) -> Path:
     if path.is_file():
         return path
     if not path.is_dir():
-        raise UserError(f"{path} does not exist; give a run folder, a checkpoint or timm/<name>.")
+        raise UserError(f"{path} does not exist; give a run folder, a checkpoint, timm/<name> or hf/<name>.")
     last = RunFolder(path).last_checkpoint
     if not last.is_file() and (path / WEIGHTS_NAME).is_file():
         return path / WEIGHTS_NAME

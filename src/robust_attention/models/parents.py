@@ -18,7 +18,7 @@ from robust_attention.models.checkpoints import (
     read_checkpoint,
     weights_hash,
 )
-from robust_attention.models.pretrained import names_timm_model, pretrained_name
+from robust_attention.models.pretrained import names_published_model, pretrained_name
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Parent:
     def load(cls, name: str, shape: BackboneConfig | None = None, *, whole_state: bool = False) -> Self:
         """`shape` is the child's config, which reads weights that are not ours."""
         path, shape = Path(name).expanduser(), shape or BackboneConfig()
-        if names_timm_model(name):
+        if names_published_model(name):
             return cls._pretrained(shape.load_pretrained(name), name, whole_state)
         if unfinished := _unfinished(path):
             log.warning("%s", unfinished)
@@ -60,7 +60,7 @@ class Parent:
         if whole_state:
             raise UserError(f"{source} has only weights; leave init_state out.")
         weights = weights_hash(model.network)
-        name = pretrained_name(source, weights) if names_timm_model(source) else f"weights@{weights[:8]}"
+        name = pretrained_name(source, weights) if names_published_model(source) else f"weights@{weights[:8]}"
         return cls(model, {"pretrained": name}, {"source": source, "weights": weights})
 
     def keeping_queries(self, plan: AttentionPlan, attention: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -78,7 +78,7 @@ def _unfinished(path: Path) -> str | None:
 
 def choose_parent(pattern: str, attention: Mapping[str, Any], seed: int) -> str:
     """Of a folder of runs or a glob, the run with this variant and seed; if several have, with these options too."""
-    paths = [] if names_timm_model(pattern) else expand(pattern)
+    paths = [] if names_published_model(pattern) else expand(pattern)
     runs = find_runs(paths)
     if not paths or (len(paths) == 1 and [run.path for run in runs] in ([], paths)):
         return str(paths[0]) if paths else pattern

@@ -17,6 +17,7 @@ from robust_attention.files import read_json
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
 from robust_attention.models.exports import misfits_of
 from robust_attention.models.foreign_weights import read_state_dict, vit_shape
+from robust_attention.models.hf.loading import HF_PREFIX, hf_folder, names_hf_model
 from robust_attention.models.vit import VisionTransformer, ViTConfig
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ def load_pretrained_vit(source: str, heads: int) -> ImageClassifier:
     """A timm model or a file of weights as one of our ViTs. A file is taken to have `heads` heads."""
     if names_timm_model(source):
         return load_timm_vit(source)
+    if names_hf_model(source):
+        raise UserError(f"{source} has an architecture of its own; fine-tune it as a classifier, with model=hf.")
     model = load_vit_file(Path(source), heads)
     log.info("%s has no config, so it is taken to have DeiT's normalisation and %d heads.", source, heads)
     width = model.network.shape.width
@@ -102,6 +105,10 @@ def names_timm_model(path: str | os.PathLike[str]) -> bool:
     return (str(path).startswith(TIMM_PREFIX) and not Path(path).exists()) or timm_folder(path) is not None
 
 
+def names_published_model(path: str | os.PathLike[str]) -> bool:
+    return names_timm_model(path) or names_hf_model(path)
+
+
 def timm_folder(path: str | os.PathLike[str]) -> Path | None:
     """The downloaded model that a path names: its folder, a file of weights in it, or `timm/<its folder>`."""
     for place in (Path(name).expanduser() for name in (path, str(path).removeprefix(TIMM_PREFIX))):
@@ -113,6 +120,8 @@ def timm_folder(path: str | os.PathLike[str]) -> Path | None:
 
 def pretrained_name(path: str, weights_hash: str) -> str:
     """What a run records. Local weights go by their hash, which is the same wherever they lie."""
+    if folder := hf_folder(path):
+        return f"{HF_PREFIX}{read_json(folder / 'config.json')['model_type']}@{weights_hash[:8]}"
     folder = timm_folder(path)
     if folder is None:
         return path

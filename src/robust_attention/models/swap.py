@@ -1,111 +1,19 @@
-"""Puts a variant into one timm ViT, with the model's own layers under their old names. timm itself is not patched."""
+"""Changes the attention of a trained model: one of ours, a timm ViT, or a transformer of Hugging Face."""
 
-import math
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from timm.layers import Attention
-from timm.models.vision_transformer import Block, VisionTransformer
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
-from robust_attention.attention import AttentionPlan, Carry, Site, Variant
-from robust_attention.attention.interface import call_variant
-from robust_attention.errors import UserError
-from robust_attention.models.base import Model
-from robust_attention.models.transfer import Transfer
-
-
-class _LostValues:
-    """Stands for the earlier layers, where timm calls a block by itself. A variant that uses it is told."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        self.__torch_function__()
-
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise UserError(
-            "This variant needs the values of earlier layers, which are lost where blocks are called one by one, "
-            "as forward_intermediates does; call the model or forward_features, and hook the blocks."
-        )
-
-
-def _without_queries(projection: nn.Linear) -> nn.Linear:
-    third = projection.out_features // 3
-    narrow = nn.Linear(projection.in_features, 2 * third, bias=projection.bias is not None, device="meta")
-    for name, weight in projection.named_parameters():
-        setattr(narrow, name, nn.Parameter(weight.detach()[third:].clone(), weight.requires_grad))
-    return narrow.train(projection.training)
-
-
-class SwappedAttention(nn.Module):
-    def __init__(self, host: Any, variant: Variant, share_qk: bool, is_other: bool) -> None:
-        super().__init__()
-        self.training, self.share_qk, self._is_other = host.training, share_qk, is_other
-        self.num_heads, self.head_dim = host.num_heads, host.head_dim
-        self.qkv = _without_queries(host.qkv) if share_qk else host.qkv
-        self.q_norm, self.k_norm = None if share_qk else host.q_norm, host.k_norm
-        self.attn_drop, self.norm, self.gate = host.attn_drop, host.norm, getattr(host, "gate", None)
-        self.proj, self.proj_drop = host.proj, host.proj_drop
-        self.variant = variant
-
-    def forward(self, x: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
-        parts = self.qkv(x).unflatten(-1, (-1, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4).unbind(0)
-        k, v = self.k_norm(parts[-2]), parts[-1]
-        q = k if self.q_norm is None else self.q_norm(parts[0])
-        dropout = self.attn_drop.p if self.training else 0.0
-        result, carry = call_variant(self.variant, self._is_other, (q, k, v), carry, dropout=dropout, layer_input=x)
-        if result.auxiliary_loss is not None and self.training:
-            raise UserError(
-                "A timm model cannot return this variant's auxiliary loss; use our ViT with init_from=timm/<name>."
-            )
-        output = self.norm(result.output.transpose(1, 2).flatten(2))
-        if self.gate is not None:
-            output = output * self.gate(x).sigmoid()
-        return self.proj_drop(self.proj(output)), carry
-
-
-class SwappedBlock(nn.Module):
-    def __init__(self, host: Any, attention: SwappedAttention) -> None:
-        super().__init__()
-        self.training, self.recompute = host.training, False
-        self.norm1, self.attn, self.ls1, self.drop_path1 = host.norm1, attention, host.ls1, host.drop_path1
-        self.norm2, self.mlp, self.ls2, self.drop_path2 = host.norm2, host.mlp, host.ls2, host.drop_path2
-
-    def forward(
-        self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, carried: list[Carry] | None = None
-    ) -> Tensor:
-        """Returns one tensor, as timm's block does. `carried` holds the last `Carry`, and is given the next."""
-        if attn_mask is not None or is_causal:
-            raise UserError("A model with swapped attention takes neither attn_mask nor is_causal; leave them out.")
-        if carried is None:
-            lost = _LostValues() if self.attn.variant.site.layer > 0 else None
-            carried = [Carry(lost, lost, (lost, lost))]
-        carry = carried[0]
-        if self.recompute and torch.is_grad_enabled():
-            x, carried[0] = checkpoint(lambda inputs: self._step(inputs, carry), x, use_reentrant=False)
-        else:
-            x, carried[0] = self._step(x, carry)
-        return x
-
-    def _step(self, x: Tensor, carry: Carry) -> tuple[Tensor, Carry]:
-        attended, carry = self.attn(self.norm1(x), carry)
-        x = x + self.drop_path1(self.ls1(attended))
-        return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x)))), carry
-
-
-class SwappedBlocks(nn.Sequential):
-    def set_checkpointing(self, enable: bool = True) -> None:
-        for block in self.modules():
-            if isinstance(block, SwappedBlock):
-                block.recompute = enable
-
-    def forward(self, x: Tensor) -> Tensor:
-        carried = [Carry()]
-        for block in self:
-            x = block(x, carried=carried)
-        return x
+from robust_attention.attention import AttentionPlan, Variant
+from robust_attention.core.settings import differences
+from robust_attention.errors import UserError, some_of
+from robust_attention.models.base import Backbone, Model
+from robust_attention.models.hf.attention import is_hf_model, swap_hf_attention
+from robust_attention.models.hf.backbones import HFBackbone
+from robust_attention.models.timm_attention import swap_timm_attention
+from robust_attention.models.transfer import Transfer, name_patterns, transfer_weights
 
 
 def swap_attention(
@@ -119,69 +27,101 @@ def swap_attention(
     """Changes `model` in place, or not at all. Make the optimiser afterwards.
 
     Args:
-        model: a timm `VisionTransformer`, alone or as `load_model` returns it.
+        model: what `load_model` returns, a backbone of ours, a timm `VisionTransformer`, or a model of `transformers`.
         name, layers, options: as `attention`, `attention.layers` and the variant's other `attention.*` keys.
-        share_qk: true ties q to k in every layer. By default the other layers keep their queries.
+        share_qk: true ties q to k in every layer. By default the other layers stay as they were trained.
 
     Returns:
         The names of the tensors that were `kept`, `dropped` and `added`.
     """
     host: Any = model.network if isinstance(model, Model) else model
-    require_swappable(host)
-    plan = AttentionPlan(len(host.blocks), name, layers, share_qk, **options)
-    blocks = []
-    for layer, block in enumerate(host.blocks):
-        weight = block.attn.proj.weight
-        variant = plan.build(site_in(host, layer))
-        is_other = layer not in plan.layers
-        tied = not variant.uses_queries or (bool(share_qk) if is_other else plan.share_qk)
-        variant.to(weight.device, weight.dtype).train(block.training)
-        blocks.append(SwappedBlock(block, SwappedAttention(block.attn, variant, tied, is_other)))
-
-    before = {name: tensor.shape for name, tensor in host.state_dict().items()}
-    swapped = SwappedBlocks(*blocks)
-    swapped.training = host.blocks.training
-    swapped.set_checkpointing(host.grad_checkpointing)
-    # timm would checkpoint the blocks one by one, and lose the values between them.
-    host.blocks, host.grad_checkpointing, host.set_grad_checkpointing = swapped, False, swapped.set_checkpointing
-    after = {name: tensor.shape for name, tensor in host.state_dict().items()}
-    return Transfer(
-        kept=[name for name in after if name in before],
-        dropped=[f"{name}[q]" if name in after else name for name in before if before[name] != after.get(name)],
-        added=[name for name in after if name not in before],
-    )
+    attention = {"name": name, "layers": layers, "share_qk": share_qk, **options}
+    if isinstance(host, Backbone):
+        return _swap_backbone(host, _tied_as_trained(host, attention))
+    return swap_hf_attention(host, attention) if is_hf_model(host) else swap_timm_attention(host, attention)
 
 
-def site_in(host: Any, layer: int) -> Site:
-    attention, tokens = host.blocks[layer].attn, host.patch_embed.num_patches + host.num_prefix_tokens
-    return Site(attention.num_heads, attention.head_dim, tokens, layer)
+def _tied_as_trained(network: Backbone, attention: Mapping[str, Any]) -> dict[str, Any]:
+    """Unless the user says otherwise, no layer gains or loses queries that its variant does not force it to."""
+    trained, filled = network.plan.settings(), dict(attention)
+    if "decoder_share_qk" in trained and filled.get("decoder_share_qk") is None:
+        filled["decoder_share_qk"] = trained["decoder_share_qk"]
+    if filled.get("share_qk") is None:
+        plan = network.shape.plan(filled | {"share_qk": True})
+        has_other_layers = len(plan.layers) < plan.depth
+        if trained["share_qk"] or (has_other_layers and (plan.others is None or plan.others.uses_queries)):
+            filled["share_qk"] = trained["share_qk"]
+    return filled
 
 
-def require_swappable(host: nn.Module) -> None:
-    """Exact classes, since a subclass may compute anything."""
-    if not isinstance(host, VisionTransformer):
-        raise UserError(
-            f"swap_attention takes a timm VisionTransformer, not a {type(host).__module__}.{type(host).__name__}; "
-            "to change the attention of a trained run, train with init_from=<run>."
-        )
-    if isinstance(host.blocks, SwappedBlocks):
-        raise UserError("This model's attention has been swapped before; create the model again, and swap once.")
-    replaced: list[tuple[str, Any, Any]] = [("blocks", host.blocks, nn.Sequential)]
-    for index, block in enumerate(host.blocks):
-        attention = getattr(block, "attn", None)
-        replaced += [(f"blocks.{index}", block, Block), (f"blocks.{index}.attn", attention, Attention)]
-        replaced += [(f"blocks.{index}.attn.qkv", getattr(attention, "qkv", None), nn.Linear)]
-    for name, module, known in replaced:
-        if type(module) is not known:
-            raise UserError(
-                f"The model's {name} is a {type(module).__name__}, whose mathematics swap_attention does not know; "
-                f"choose a model in which it is a plain {known.__name__}."
-            )
-        if known is Attention and not math.isclose(module.scale, module.head_dim**-0.5):
-            raise UserError(
-                f"The model's {name} has a scale of its own, {module.scale:g}; fold it into the queries' weights."
-            )
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-            raise UserError(
-                f"The model's {name} has hooks or a patched forward, which would be lost; add them afterwards."
-            )
+def _swap_backbone(network: Backbone, attention: Mapping[str, Any]) -> Transfer:
+    plan = network.shape.plan(attention)
+    if isinstance(network, HFBackbone):
+        transfer = swap_hf_attention(network.hf, plan.settings())
+        network.plan = plan
+        return transfer
+    for name, module in network.named_modules():
+        if name and (module._forward_hooks or module._forward_pre_hooks):
+            raise UserError(f"The model's {name} has hooks, which would be lost; add them afterwards.")
+    weight = next(network.parameters())
+    twin = type(network)(network.shape, network.outputs, attention).to(weight.device, weight.dtype)
+    transfer = transfer_weights(network, twin, list(range(network.outputs)))
+    frozen = {name for name, weight in network.named_parameters() if not weight.requires_grad}
+    for name, weight in twin.named_parameters():
+        if name in frozen:
+            weight.requires_grad_(False)
+    if any(getattr(module, "recompute", False) for module in network.modules()):
+        twin.set_activation_checkpointing()
+    twin.train(network.training)
+    for name, part in [*twin.named_children(), *twin.named_parameters(recurse=False), ("plan", twin.plan)]:
+        setattr(network, name, part)
+    return transfer
+
+
+def change_attention(model: Model, changes: Mapping[str, Any], *, trained_here: bool) -> tuple[Any, list[str]]:
+    """Applies `attention=` and `attention.*` at test time. New parameters start alike in every process.
+
+    Args:
+        changes: options alone, or with the trained variant's name, change its settings. Another name starts from
+            its own defaults.
+        trained_here: false for a published model, whose own attention is not our `softmax`.
+
+    Returns:
+        The new plan, or None if the changes are none. And a sentence on each kind of tensor that is lost or untrained.
+    """
+    trained = model.backbone.plan.settings() if model.backbone else {"name": "softmax"}
+    attention = dict(changes)
+    if attention.get("name") in (None, trained["name"]):
+        # The trained tying is decided anew, since other layers or options may need another.
+        kept = {key: value for key, value in trained.items() if key != "share_qk"}
+        if isinstance(kept.get("others"), dict) and isinstance(others := attention.get("others"), dict):
+            is_same = others.get("name", kept["others"]["name"]) == kept["others"]["name"]
+            attention["others"] = kept["others"] | others if is_same else others
+        attention = kept | attention | {"name": trained["name"]}
+    if model.backbone is not None and trained_here:
+        wanted = model.backbone.shape.plan(_tied_as_trained(model.backbone, attention))
+        if not differences(wanted.hashed_settings(), model.backbone.plan.hashed_settings()):
+            return None, []
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        transfer = swap_attention(model, **attention)
+    plan = model.backbone.plan if model.backbone else _timm_plan(model.network, attention)
+    return plan, _losses(transfer)
+
+
+def _timm_plan(host: nn.Module, attention: Mapping[str, Any]) -> AttentionPlan:
+    return AttentionPlan(sum(isinstance(module, Variant) for module in host.modules()), **attention)
+
+
+def _losses(transfer: Transfer) -> list[str]:
+    queries = [name for name in transfer.dropped if name.endswith("[q]")]
+    kinds = {
+        "drops trained queries": queries,
+        "drops trained parameters": [name for name in transfer.dropped if name not in queries],
+        "adds untrained parameters": transfer.added,
+    }
+    return [
+        f"The swap {what} ({some_of(name_patterns(names))}), so the model may need fine-tuning."
+        for what, names in kinds.items()
+        if names
+    ]

@@ -26,7 +26,7 @@ from robust_attention.models.pretrained import (
     timm_classes,
     timm_preprocessing,
 )
-from robust_attention.models.swap import require_swappable, site_in, swap_attention
+from robust_attention.models.timm_attention import require_swappable, site_in, swap_timm_attention
 
 # Arguments of `timm.create_model` that we set, or that would make loading a checkpoint read other files.
 _RESERVED = re.compile(r"pretrained.*|checkpoint_path|cache_dir|num_classes|in_chans|features_only|device|dtype")
@@ -164,7 +164,7 @@ class TimmClassifier(Backbone):
         super().__init__(shape, num_classes, attention)
         self.timm: Any = shape.create(num_classes) if host is None else host
         if host is None and shape.takes_variants:
-            swap_attention(self.timm, **self.plan.settings())
+            swap_timm_attention(self.timm, self.plan.settings())
 
     def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
         return self.timm(images), Extras({}, None)

@@ -29,11 +29,11 @@ class Transfer:
 
     def __str__(self) -> str:
         groups = {"not loaded": self.dropped, "new": self.added}
-        parts = [f"{title}: {some_of(_patterns(names), 6)}" for title, names in groups.items() if names]
+        parts = [f"{title}: {some_of(name_patterns(names), 6)}" for title, names in groups.items() if names]
         return "; ".join([f"{len(self.kept)} tensors loaded", *dict.fromkeys(self.changes), *parts])
 
 
-def _patterns(names: Iterable[str]) -> list[str]:
+def name_patterns(names: Iterable[str]) -> list[str]:
     shortened = (re.sub(r"^(decoder|head)\..*|(?<=\.)(\d+|weight|bias)\b", _wildcard, name) for name in names)
     return list(dict.fromkeys(shortened))
 
@@ -72,6 +72,8 @@ def transfer_weights(source: Backbone, target: Backbone, head_rows: list[int] | 
             continue
         # The source's layer may be timm's own, which has queries and no variant.
         fit_queries(usable, name, getattr(layers[name], "share_qk", False), bool(layer.share_qk), transfer)
+        if layer.share_qk and f"{name}.qkv.weight" not in wanted:
+            transfer.changes.append("where q is tied to k, the queries go unused")
         variant: Any = layer.variant
         before: Any = getattr(layers[name], "variant", nn.Identity())
         # A variant's parameters mean nothing to another variant, nor a table of positions to other tokens.

@@ -31,9 +31,9 @@ def weights_name(record: Record) -> str:
 def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
     """The usable runs, and a sentence on everything that is left out."""
     for pattern in patterns:
-        if not find_runs(expand(pattern)):
+        if not find_runs(expand(pattern), with_swaps=True):
             raise UserError(f"There is no run in {pattern}; give run folders, or a folder or glob that has some.")
-    folders = find_runs(path for pattern in patterns for path in expand(pattern))
+    folders = find_runs((path for pattern in patterns for path in expand(pattern)), with_swaps=True)
     paths = [os.path.abspath(folder.path) for folder in folders]  # noqa: PTH100  (links keep their names)
     top = os.path.commonpath([Path(path).parent for path in paths])
     runs, left_out = [], []
@@ -95,13 +95,19 @@ def _split_by_weights(
     """Current scores, and superseded ones. Where the checkpoint is absent, the latest weights are current."""
     latest = {weights_name(one): one["weights"] for one in sorted(records, key=lambda r: r["weights"].get("step", 0))}
     hashes: dict[str, str | None] = {}
+    run = RunFolder(folder.path.absolute().parents[1]) if folder.is_swap else folder
     for name, weights in latest.items():
-        file = folder.last_checkpoint.with_stem(kept_as(weights) or "last")
-        hashes[name] = weights["hash"]
+        file = run.last_checkpoint.with_stem(kept_as(weights) or "last")
+        hashes[name] = _trained_hash(weights)
         if file.is_file():
             try:
                 hashes[name] = checkpoint_hashes(file).get(weights["kind"])
             except DamagedFile as error:
                 damaged.append(str(error))
-    current = [one for one in records if one["weights"]["hash"] == hashes[weights_name(one)]]
-    return current, [one for one in records if one["weights"]["hash"] != hashes[weights_name(one)]]
+    current = [one for one in records if _trained_hash(one["weights"]) == hashes[weights_name(one)]]
+    return current, [one for one in records if _trained_hash(one["weights"]) != hashes[weights_name(one)]]
+
+
+def _trained_hash(weights: dict[str, Any]) -> str:
+    """That of the checkpoint's weights, whatever attention they were scored with."""
+    return weights.get("trained_hash", weights["hash"])

@@ -100,7 +100,10 @@ class Comparison:
         self.other_baselines = [
             row
             for row in self.rows
-            if row is not self.baseline and not row.weights and _variant(row) == _variant(self.baseline)
+            if row is not self.baseline
+            and not row.weights
+            and "swap" not in row.settings
+            and _variant(row) == _variant(self.baseline)
         ]
 
     def choose_baseline(self, wanted: str) -> bool:
@@ -108,6 +111,7 @@ class Comparison:
         fitting = [row for row in self.rows if row.label == wanted] or [
             row for row in self.rows if not row.weights and _fits(row, wanted)
         ]
+        fitting = [row for row in fitting if "swap" not in row.settings] or fitting
         if len(fitting) > 1:
             labels = "; ".join(row.label for row in fitting)
             raise UserError(f"The baseline '{wanted}' fits several rows ({labels}); give one of those labels.")
@@ -190,7 +194,8 @@ class Comparison:
 
 
 def _variant(row: Row) -> str | None:
-    return row.settings.get("attention", {}).get("name")
+    """None for a published model, and for one whose attention was changed after training."""
+    return None if "swap" in row.settings else row.settings.get("attention", {}).get("name")
 
 
 def _fits(row: Row, wanted: str) -> bool:

@@ -163,7 +163,8 @@ def statistics_table(comparison: Comparison) -> Table:
     for row in comparison.rows:
         for run in () if row.weights else row.one_run_per_seed():
             layers = defaultdict(list)
-            for key, value in (run.results.get("training", {}).get("history") or [{}])[-1].items():
+            history = [] if "swap" in row.settings else run.results.get("training", {}).get("history")
+            for key, value in (history or [{}])[-1].items():
                 if logged := _LAYER_STATISTIC.fullmatch(key):
                     layers[logged[1]].append(float(value))
             for name, values in layers.items():

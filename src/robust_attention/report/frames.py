@@ -32,7 +32,7 @@ def load_results(*runs: str | os.PathLike[str]) -> pd.DataFrame:
         The columns `run` (its folder), `seed`, `suite`, `metric`, `value` and `samples`. A suite has a row for each
         protocol, such as each budget of an attack: `score` is its title, and `protocol` its hash. `weights` is `last`,
         `best`, `EMA` or the like. `partial`, `lower_is_better` and `warnings` follow, and then the run's settings
-        under their keys, such as `attention.name`.
+        under their keys, such as `attention.name`; `swap.name` is the variant that `eval` put in its place.
     """
     if not all(isinstance(run, str | os.PathLike) for run in runs):
         raise UserError('load_results takes folders or globs; write load_results("runs"), or load_results(*folders).')

@@ -1,7 +1,7 @@
 """Names rows and columns by what sets them apart from the others."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from robust_attention.core.settings import flatten, settings_hash, spell
@@ -9,7 +9,17 @@ from robust_attention.report.old_runs import changed_attention
 from robust_attention.robustness.titles import score_title
 
 # Hashes, which tell a reader nothing: shown only where nothing else differs.
-_OPAQUE = ("data", "class_list", "parts", "data.fingerprint", "data.vocabulary", "vocabulary", "validation_data")
+_OPAQUE = (
+    "data",
+    "class_list",
+    "parts",
+    "data.fingerprint",
+    "data.vocabulary",
+    "vocabulary",
+    "validation_data",
+    "model.config",
+    "tokenizer",
+)
 
 
 def differing_keys(entries: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -18,7 +28,31 @@ def differing_keys(entries: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def row_labels(all_results: Sequence[Mapping[str, Any]]) -> list[str]:
-    """`all_results` has the `results.json` of one run of each row."""
+    """`all_results` has the `results.json` of one run of each row. A swap reads as `softmax → pro`."""
+    unswapped = [
+        {**results, "settings": {key: value for key, value in results["settings"].items() if key != "swap"}}
+        for results in all_results
+    ]
+    labels = _trained_labels(unswapped)
+    swaps = [flatten(results["settings"].get("swap", {})) for results in all_results]
+    for index, (results, swap) in enumerate(zip(all_results, swaps, strict=True)):
+        if swap:
+            siblings = [
+                one
+                for one, label in zip(swaps, labels, strict=True)
+                if one.get("name") == swap["name"] and label.partition(" → ")[0] == labels[index]
+            ]
+            keys = dict.fromkeys([*results.get("changed_swap", ()), *differing_keys(siblings)])
+            labels[index] += " → " + " ".join([swap["name"], *_option_words(swap, keys)])
+    return labels
+
+
+def _option_words(options: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+    words = (f"{key}={spell(options.get(key))}" for key in keys)
+    return [word.replace("others.name=", "others=") for word in words if not _is_unset_other(word)]
+
+
+def _trained_labels(all_results: Sequence[Mapping[str, Any]]) -> list[str]:
     all_settings = [results["settings"] for results in all_results]
     trained = [flatten(settings) for settings in all_settings if "pretrained" not in settings]
     shown = [key for key in differing_keys(trained) if not key.startswith("attention.")]
@@ -48,8 +82,7 @@ def _labels(all_results: Sequence[Mapping[str, Any]], shown: list[str]) -> list[
             flatten(other["attention"]) for other in all_settings if other.get("attention", {}).get("name") == name
         ]
         options = dict.fromkeys([*changed_attention(results), *differing_keys(siblings)])
-        words = [f"{key}={spell(flat.get(f'attention.{key}'))}" for key in options]
-        words = [word.replace("others.name=", "others=") for word in words if not _is_unset_other(word)]
+        words = _option_words(flatten(settings["attention"]), options)
         words += [f"{key}={spell(flat.get(key))}" for key in shown if key in flat or not key.startswith("init_from.")]
         if "init_from" not in settings and any("init_from" in other for other in all_settings):
             words.append("init_from=null")

@@ -1,29 +1,33 @@
 """The weights that an evaluation scores, with what is known of how they were made."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from robust_attention.attention import variant_class
+from robust_attention.attention import AttentionPlan, variant_class
 from robust_attention.core.code_hash import code_hash
 from robust_attention.core.plugins import has_changed, plugin_of
 from robust_attention.core.runs import RunFolder
+from robust_attention.core.settings import canonical, flatten, folder_name, spell
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.models import Backbone, Model, load_model
 from robust_attention.models.checkpoints import (
     checkpoint_file,
     model_from_checkpoint,
-    names_timm_model,
     read_checkpoint,
     weights_hash,
     with_backends,
 )
 from robust_attention.models.exports import WEIGHTS_NAME, state_hash
-from robust_attention.models.pretrained import pretrained_name
+from robust_attention.models.hf.backbones import HFBackbone
+from robust_attention.models.pretrained import names_published_model, pretrained_name
+from robust_attention.models.swap import change_attention
 
 
 @dataclass(frozen=True)
@@ -32,21 +36,55 @@ class LoadedCheckpoint:
     file: Path | None
     weights: dict[str, Any]  # which weights these are
     run: dict[str, Any]  # the head of `results.json`
-    config: dict[str, Any]  # of the training run; empty for a timm model
+    config: dict[str, Any]  # of the training run; empty for a published model
     backend: str = "auto"
     reuses_scores: bool = True
+    remarks: Sequence[str] = ()  # what a swap of its attention has lost or added
 
     @classmethod
-    def load(cls, checkpoint: str, weights: str = "raw", backend: str = "auto", *, in_sweep: bool = False) -> Self:
-        """In a sweep, `backend` applies to the models that have backends."""
-        if names_timm_model(checkpoint):
+    def load(
+        cls,
+        checkpoint: str,
+        weights: str = "raw",
+        backend: str = "auto",
+        *,
+        in_sweep: bool = False,
+        attention: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """`attention` has the `attention.*` keys to change. In a sweep, `backend` applies where there is one."""
+        loaded = cls._as_trained(checkpoint, weights, "auto" if attention else backend, in_sweep)
+        loaded.model.load_unchanged = partial(load_model, checkpoint, weights=weights)
+        if not attention:
+            return loaded
+        changes = {**attention, **({} if backend == "auto" else {"backend": backend})}
+        plan, remarks = change_attention(loaded.model, changes, trained_here=loaded.file is not None)
+        if plan is None:
+            return cls.load(checkpoint, weights, backend, in_sweep=in_sweep)
+        return replace(loaded._swapped(plan, remarks), backend=backend)
+
+    def _swapped(self, plan: AttentionPlan, remarks: list[str]) -> Self:
+        """With a hash and settings of its own, so that its scores are never taken for the trained model's."""
+        sources = [choice.plugin_source() for choice in plan.choices]
+        code = digest([sources, plan.plugin_helpers()], 10) if any(sources) else None
+        swap = canonical(plan.hashed_settings() | {"plugin_source": code})
+        which = self.weights | {"hash": digest([self.weights["hash"], swap]), "trained_hash": self.weights["hash"]}
+        changed = [key for key in plan.changed_settings() if key != "backend"]
+        run = self.run | {"settings": self.run["settings"] | {"swap": swap}, "changed_swap": changed}
+        self.model.is_swapped = True
+        return replace(self, weights=which, run=run, remarks=remarks)
+
+    @classmethod
+    def _as_trained(cls, checkpoint: str, weights: str, backend: str, in_sweep: bool) -> Self:
+        if names_published_model(checkpoint):
             if backend != "auto" and not in_sweep:
                 raise UserError(f"{checkpoint} has no backends to choose from; leave attention.backend out.")
             model = load_model(checkpoint, weights=weights)
             state = weights_hash(model.network)
+            if isinstance(model.network, HFBackbone):  # Its config and a saved variant also decide what it computes.
+                state = digest([state, model.network.shape.settings(), model.network.plan.plugin_source()])
             name = pretrained_name(checkpoint, state)
             run: dict[str, Any] = {
-                "task": "imagenet",
+                "task": model.default_task,
                 "attention": None,
                 "seed": None,
                 "settings": {"pretrained": name},
@@ -99,8 +137,15 @@ class LoadedCheckpoint:
     def plugin_helpers(self) -> dict[str, str]:
         return self.model.backbone.plugin_helpers() if self.model.backbone else {}
 
+    def scores_folder(self, runs_root: Path, run_dir: Path | None) -> RunFolder:
+        folder = self.own_folder(runs_root) if run_dir is None else RunFolder(run_dir)
+        if (swap := self.run["settings"].get("swap")) is None:
+            return folder
+        options = (f"{key.removesuffix('.name')}{spell(flatten(swap).get(key))}" for key in self.run["changed_swap"])
+        return folder.swap(folder_name([swap["name"], *options], swap))
+
     def own_folder(self, runs_root: Path) -> RunFolder:
-        """Where its scores go unless the user says otherwise."""
+        """Where the scores of its unchanged model go, unless the user says otherwise."""
         if self.file is None:
             return RunFolder(runs_root / self.run["task"] / self.weights["checkpoint"].replace("/", "-"))
         file = self.file.absolute()

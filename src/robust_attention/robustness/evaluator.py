@@ -141,7 +141,7 @@ class Evaluator:
             "protocol": protocol,
             "partial": bool(trial.missing),
             "missing": trial.missing,
-            "notes": trial.notes,
+            "notes": [*trial.notes, *self._loaded.remarks],
             "warnings": [*trial.warnings, *dict.fromkeys(warnings), *_chance_warnings(trial, outcomes)],
             **({"class_guess": trial.class_guess} if trial.class_guess else {}),
             "weights": weights | {"chosen_on_scored_split": bool(weights.get("chosen_by")) and trial.on_chosen_split},

@@ -35,9 +35,14 @@ _BUILT_IN = {
     "mean_accuracy": Metric("mean accuracy", False, headline=False),
     "pixel_accuracy": Metric("pixel accuracy", False),
     "perplexity": Metric("perplexity", True, usual_split="test", shown_with=("context", "stride", "vocabulary_size")),
+    "word_perplexity": Metric("perplexity per word", True),
+    "success_rate": Metric("attack's success rate", True),
+    "queries": Metric("queries", False, headline=False),
+    "clean_top1": Metric("clean top-1", False, headline=False),
     "validation_perplexity": Metric("validation perplexity", True),
     "clean_perplexity": Metric("clean perplexity", True, headline=False),
 }
+_NEWER = ("word_perplexity", "success_rate", "queries", "clean_top1")  # A plug-in may have had these names first.
 _registered: dict[str, Metric] = {}
 
 
@@ -51,14 +56,18 @@ def register_metric(name: str, *, title: str | None = None, lower_is_better: boo
         headline: whether `report` tabulates it without `--metrics`.
     """
     require_flag(f"lower_is_better of the metric '{name}'", lower_is_better)
-    if name in _BUILT_IN and _BUILT_IN[name].lower_is_better != lower_is_better:
+    if name in _BUILT_IN and name not in _NEWER and _BUILT_IN[name].lower_is_better != lower_is_better:
         raise UserError(f"The built-in metric '{name}' has the opposite direction; rename yours.")
     _registered[name] = Metric(str(title or name), lower_is_better, require_flag("headline", headline))
 
 
 def declarations(names: Sequence[str]) -> dict[str, dict[str, Any]]:
     """What a record stores of those metrics that plug-ins have declared."""
-    return {name: asdict(_registered[name]) for name in names if name in _registered and name not in _BUILT_IN}
+    return {
+        name: asdict(_registered[name])
+        for name in names
+        if name in _registered and (name in _NEWER or name not in _BUILT_IN)
+    }
 
 
 def metric_of(record: Mapping[str, Any], name: str) -> Metric:

@@ -10,11 +10,12 @@ from robust_attention.data.images.classes import imagenet_classes
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.images.transforms import Crop, evaluation_crop
+from robust_attention.data.labelled_texts import TextData
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
-from robust_attention.models import ImageClassifier, LanguageModel, SegmentationModel
+from robust_attention.models import ImageClassifier, LanguageModel, SegmentationModel, TextClassifier
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,18 @@ class TextSubject:
     data: Corpus
     chosen_split: str | None = None  # the training run's `data.val_split`
     trained_on: str | None = None  # the fingerprint of its training text
+
+
+@dataclass(frozen=True)
+class SentenceSubject:
+    model: TextClassifier
+    data: TextData
+    same_split: bool = True  # whether `data` validates on what the training run did
+    trained_on: str | None = None  # the fingerprint of its training samples
+
+    @property
+    def max_tokens(self) -> int:
+        return self.data.max_tokens or self.model.max_tokens
 
 
 @dataclass(frozen=True)

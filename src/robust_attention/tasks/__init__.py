@@ -4,6 +4,7 @@ from robust_attention.tasks.base import Task, register_task, task_class, task_na
 from robust_attention.tasks.classification import ImageClassification
 from robust_attention.tasks.language import LanguageModelling
 from robust_attention.tasks.segmentation import Segmentation
+from robust_attention.tasks.text_classification import TextClassification
 from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
 
@@ -14,6 +15,7 @@ __all__ = [
     "Task",
     "TaskDataModule",
     "TaskModule",
+    "TextClassification",
     "register_task",
     "task_class",
     "task_names",

@@ -42,6 +42,7 @@ class TaskDataModule(LightningDataModule):
     takes_seeds: ClassVar[bool] = False  # if true, `train` is indexed by (index, seed), and seeds itself
     validation_batch: ClassVar[int | None] = None  # None: as in training
     collate: Callable[[Any], Any] | None = None  # makes a training batch, in a worker
+    validation_collate: Callable[[Any], Any] | None = None
     pipeline_name: str | None = None  # for a task that has several
     keeps_repeats = False  # whether a sample's repeats go to one micro-batch
 
@@ -106,7 +107,9 @@ class TaskDataModule(LightningDataModule):
         # Not DistributedSampler, which repeats samples to even out the ranks.
         own = range(self.config.devices.rank, self.validation_count, self.config.devices.ranks)
         order = _UntilSignalled(own) if self.signals_end_validation else own
-        self._validation_loader = self._loader(ValidationLoader, self.validation_samples, order, self.validation_batch)
+        self._validation_loader = self._loader(
+            ValidationLoader, self.validation_samples, order, self.validation_batch, self.validation_collate
+        )
         return self._validation_loader
 
     def _loader(

@@ -74,7 +74,7 @@ class TaskModule(LightningModule):
             "attention": self.network.plan.hashed_settings(),
             "plugin_source": self.network.plan.plugin_source(),
             **({"others_source": others.plugin_source()} if (others := self.network.plan.others) else {}),
-            "model": asdict(self.network.shape),
+            "model": self.network.shape.settings(),
             "optim": optimiser.settings(),
             "ema": {"decay": ema.decay} if ema.enabled else None,
             "init_from": parent and parent.settings,

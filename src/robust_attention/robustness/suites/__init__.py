@@ -9,6 +9,7 @@ from robust_attention.robustness.suites import (  # noqa: F401  (they register t
     perplexity,
     published,
     segmentation,
+    sentences,
 )
 from robust_attention.robustness.suites.base import (
     Suite,

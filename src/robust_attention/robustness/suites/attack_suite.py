@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
 
+_UNCHANGED = "unchanged"  # as a `source`: the scored checkpoint, with the attention that it was trained with
 _NOT_ARGUMENTS = ("samples", "seed", "eps", "radius", "protocol", "source", "stride", "scales", "flip")
 _NORMALISED_NOTE = (
     "The budget is in normalised space, as the RPC authors have it: about 4.4 times weaker than in pixels, "
@@ -81,7 +82,8 @@ class AttackSuite(ImageSuite):
         if self.norm != "Linf":
             protocol["image_size"] = subject.image_size
         if source is not None:
-            protocol["source"] = weights_hash(source.network)
+            # By name, so that the seeds of an experiment share one protocol.
+            protocol["source"] = _UNCHANGED if self.source == _UNCHANGED else weights_hash(source.network)
         attack = AttackRunner(
             perturb=self.perturb,
             norm=self.norm,
@@ -97,14 +99,20 @@ class AttackSuite(ImageSuite):
         ]
         notes = [_NORMALISED_NOTE] if normalised else []
         if source is not None:
-            notes.append(f"Transferred from {self.source}.")
+            notes.append(f"Transferred from {'the unchanged model' if self.source == _UNCHANGED else self.source}.")
         return replace(self.validation_trial(subject, protocol, cells, notes), source=source)
 
     def _load_source(self, subject: Subject) -> ImageClassifier | SegmentationModel:
+        if self.source == _UNCHANGED:
+            if subject.model.load_unchanged is None:
+                raise UserError(
+                    f"{self.key('source')}=unchanged is for eval of a checkpoint; give a checkpoint's path."
+                )
+            return cast(ImageClassifier, subject.model.load_unchanged())
         source: Any = load_model(str(self.source))
         if source.default_task != subject.model.default_task:
             raise UserError(f"{self.source} is no {self.model_title}; transfer from one that is.")
-        if weights_hash(source.network) == weights_hash(subject.model.network):
+        if not subject.model.is_swapped and weights_hash(source.network) == weights_hash(subject.model.network):
             raise UserError(f"{self.key('source')} is the scored model itself, which is no transfer; give another.")
         self.check_source(source, subject)
         return source

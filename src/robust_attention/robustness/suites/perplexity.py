@@ -1,110 +1,24 @@
 """A language model's perplexity on the test split, as it is and under Word Swap."""
 
-import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
-from robust_attention.core.text import END, UNKNOWN, Vocabulary, Windows, tokenise, whole_lines
+from robust_attention.core.text import UNKNOWN
 from robust_attention.core.validation import require_integer, require_number
 from robust_attention.data.hub import split_name
-from robust_attention.data.sampling import fixed_order
 from robust_attention.data.tokens import encode, fingerprint
 from robust_attention.data.wikitext import why_not_comparable
 from robust_attention.errors import UserError
-from robust_attention.models import LanguageModel
+from robust_attention.models import SubwordLanguageModel
+from robust_attention.robustness.attacks.word_swap import REPLACEMENT, swap_words, swap_words_in_text
 from robust_attention.robustness.subject import TextSubject
 from robust_attention.robustness.suites.base import Suite, register_suite
-from robust_attention.robustness.trials import Cell, EvalContext, Outcome, Trial
-
-# The Word Swap attack of the Elliptical Attention paper (arXiv:2406.13770), with a seed.
-
-
-REPLACEMENT = "AAA"
-
-
-class Swapped(NamedTuple):
-    """For each token: its id, whether it is a word, and whether it was swapped."""
-
-    ids: np.ndarray
-    words: np.ndarray
-    swapped: np.ndarray
-
-
-def swap_words(lines: Iterable[str], vocabulary: Vocabulary, rate: float, seed: int) -> Swapped:
-    """Each line loses max(1, ⌊rate × words⌋) of its words that are no stop words. Punctuation is no word."""
-    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
-    spared = ENGLISH_STOP_WORDS | {UNKNOWN, REPLACEMENT.lower()}
-    ids: list[int] = []
-    words: list[bool] = []
-    swapped: list[bool] = []
-    for number, tokens in enumerate(map(tokenise, whole_lines(lines))):
-        is_word = [token != END and any(map(str.isalnum, token)) for token in tokens]
-        open_to_it = [place for place, token in enumerate(tokens) if is_word[place] and token.lower() not in spared]
-        order = fixed_order(len(open_to_it), "word_swap", seed, number)
-        chosen = {open_to_it[index] for index in order[: max(1, int(rate * sum(is_word)))]}
-        ids += vocabulary.encode(REPLACEMENT if place in chosen else token for place, token in enumerate(tokens))
-        words += is_word
-        swapped += (place in chosen for place in range(len(tokens)))
-    return Swapped(np.array(ids, np.int32), np.array(words), np.array(swapped))
-
-
-# Windows are cheap to cut, but their logits are large: 128 of 256 tokens would take 2.6 GB for the head alone.
-_MOST_TARGETS_AT_ONCE = 8192
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextOutcome(Outcome):
-    main_metric = "perplexity"
-
-    tokens: int
-    loss: float  # summed, in nats
-
-    @property
-    def samples(self) -> int:
-        return self.tokens
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return {"perplexity": math.exp(self.loss / self.tokens)}
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class TextCell(Cell):
-    outcome_type = TextOutcome
-    unit = "tokens"
-
-    ids: np.ndarray
-    context: int
-    stride: int
-
-    def identity(self, model: LanguageModel) -> Any:
-        return [fingerprint(self.ids), self.context, self.stride]
-
-    def score(self, model: LanguageModel, eval_context: EvalContext, title: str) -> TextOutcome:
-        shares = eval_context.ranks.all_gather(lambda: self._run(model, eval_context, title))
-        tokens, loss = sum(count for count, _ in shares), sum(total for _, total in shares)
-        if not loss / tokens < math.log(np.finfo(float).max):
-            raise UserError(
-                f"The loss on {title} is not finite; score other weights, or use trainer.precision=32-true."
-            )
-        return TextOutcome(data=fingerprint(self.ids), non_finite=0, tokens=tokens, loss=loss)
-
-    @torch.no_grad()
-    def _run(self, model: LanguageModel, eval_context: EvalContext, title: str) -> tuple[int, float]:
-        windows, device = Windows(self.ids, self.context, self.stride), eval_context.ranks.device
-        at_once = max(1, _MOST_TARGETS_AT_ONCE // self.stride)
-        tokens, loss = 0, 0.0
-        for inputs, targets in eval_context.own_batches(windows, range(len(windows)), title):
-            for part in zip(inputs.to(device).split(at_once), targets.to(device).split(at_once), strict=True):
-                with torch.autocast(device.type, eval_context.dtype, enabled=eval_context.dtype != torch.float32):
-                    losses, _ = model.network.losses(*part)
-                tokens, loss = tokens + len(losses), loss + losses.cpu().double().sum().item()
-        return tokens, loss
+from robust_attention.robustness.suites.subwords import subword_trial
+from robust_attention.robustness.text_cells import TextCell
+from robust_attention.robustness.trials import Outcome, Trial
 
 
 class _Perplexities(Trial):
@@ -130,8 +44,8 @@ class TextSuite(Suite):
                 require_integer(self.key(option), getattr(self, option))
 
     def cell(self, subject: TextSubject, name: str, ids: np.ndarray, reference: bool = False) -> TextCell:
-        longest = subject.model.network.shape.context
-        context = self.context or longest
+        shape = subject.model.network.shape
+        context, longest = self.context or shape.context, getattr(shape, "longest_context", shape.context)
         if context > longest:
             raise UserError(f"{self.key('context')} is {context}, but the model's is {longest}; give at most that.")
         if (self.stride or context) > context:
@@ -172,6 +86,8 @@ class TextSuite(Suite):
 @register_suite("clean")
 class CleanText(TextSuite):
     def trials(self, subject: TextSubject) -> list[Trial]:
+        if isinstance(subject.model, SubwordLanguageModel):
+            return [subword_trial(self, subject, {"test": subject.data.test().lines()}, {})]
         test, validation = (
             encode(text, subject.model.vocabulary) for text in (subject.data.test(), subject.data.validation())
         )
@@ -198,6 +114,8 @@ class WordSwap(TextSuite):
         return self.each("rate", lambda key, rate: require_number(key, rate, "(0, 1)"))
 
     def trials(self, subject: TextSubject) -> list[Trial]:
+        if isinstance(subject.model, SubwordLanguageModel):
+            return [self._subword_trial(subject, rate) for rate in self._rates()]
         text, vocabulary, trials = subject.data.test(), subject.model.vocabulary, []
         clean = self.cell(subject, "clean", encode(text, vocabulary).ids, reference=True)
         for rate in self._rates():
@@ -211,3 +129,8 @@ class WordSwap(TextSuite):
             protocol = {"rate": rate, "rate_reached": reached, "swapped": swapped, "seed": self.seed}
             trials.append(self.trial(subject, [cell, clean], protocol, notes))
         return trials
+
+    def _subword_trial(self, subject: TextSubject, rate: float) -> Trial:
+        text = subject.data.test()
+        texts = {"swapped": swap_words_in_text(text.lines(), rate, self.seed), "clean": text.lines()}
+        return subword_trial(self, subject, texts, {"rate": rate, "seed": self.seed})

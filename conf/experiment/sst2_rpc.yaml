@@ -1,0 +1,12 @@
+# @package _global_
+# DistilBERT on SST-2, with RPC switched on for fine-tuning as in its paper: 2 iterations in every layer.
+defaults:
+  - override /task: text_classification
+  - override /attention: rpc
+
+data:
+  root: ${oc.env:DATA_ROOT,data}/sst2
+attention:
+  layers: all
+  iterations: 2
+  queries: true

@@ -1,0 +1,142 @@
+"""Finds a split's file, and reads its rows: TSV, CSV, JSON Lines, parquet, fastText's form, or a set on the Hub."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from robust_attention.core.text import split_lines
+from robust_attention.data.hub import HUB_PREFIX, DatasetSplits
+from robust_attention.errors import UserError, first_line, some_of
+from robust_attention.files import read_text, visible_files
+
+_FILE = re.compile(r"(?P<stem>.*?)\.(?P<kind>(tsv|csv|jsonl|json|txt)(?=(\.gz)?$)|parquet$)(\.gz)?", re.IGNORECASE)
+_FASTTEXT = "__label__"
+Row = tuple[str, Mapping[str, Any]]  # where it stands, and its fields
+
+
+def open_split(root: str, names: Sequence[str], key: str) -> tuple[str, Iterator[Row], dict[str, list[str]]]:
+    """Its name for messages, its rows, and the names of the labels in each column that has some."""
+    if HUB_PREFIX.match(root):
+        splits = DatasetSplits(root)
+        split = splits.find(sorted(names, key="validation".__ne__), key)
+        dataset = splits.open(split)
+        return splits.origin(split), numbered(dataset, "row"), _label_names(dataset.features)
+    files = _find_files(Path(root), names, key)
+    if files[0].suffix.lower() != ".parquet":
+        return str(files[0]), _read_rows(files[0]), {}
+    import datasets
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.concat_tables(pyarrow.parquet.ParquetFile(file).read() for file in files)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{files[0]} cannot be read ({first_line(error)}); fetch it again.") from error
+    features = datasets.Features.from_arrow_schema(table.schema)
+    return str(files[0]), numbered(table.to_pylist(), "row"), _label_names(features)
+
+
+def _label_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
+    return {column: list(kind.names) for column, kind in features.items() if hasattr(kind, "names")}
+
+
+def numbered(rows: Any, unit: str) -> Iterator[Row]:
+    return ((f"{unit} {number:,}", row) for number, row in enumerate(rows, 1))
+
+
+def _find_files(root: Path, names: Sequence[str], key: str) -> list[Path]:
+    """The file whose name is the split's, or else has it as a word. Only parquet comes in several shards."""
+    if root.is_file():
+        return [root]
+    if not root.is_dir():
+        raise UserError(f"There is no folder {root}; set data.root to the splits' folder, or to hf:<name>.")
+    stems = {
+        file: found["stem"].lower() for file in sorted(visible_files(root)) if (found := _FILE.fullmatch(file.name))
+    }
+    for pattern in ("{}", r"(.*[^a-z])?{}([^a-z].*)?"):
+        for name in names:
+            files = [
+                file for file, stem in stems.items() if re.fullmatch(pattern.format(re.escape(name.lower())), stem)
+            ]
+            files = [file for file in files if len(file.parts) == min(len(one.parts) for one in files)]
+            if files:
+                return _one_split(files, root, key)
+    raise UserError(
+        f"{root} has no split '{names[0]}' (a .tsv, .csv, .jsonl, .parquet or .txt file with that in its name); "
+        f"add it, or name another with data.{key}."
+    )
+
+
+def _one_split(files: list[Path], root: Path, key: str) -> list[Path]:
+    shards = [re.fullmatch(r"(.*)-\d+-of-(\d+).*\.parquet", str(file)) for file in files]
+    if shards[0] is not None and all(shard and shard.groups() == shards[0].groups() for shard in shards):
+        if len(files) != (total := int(shards[0][2])):
+            raise UserError(f"Of the {total} shards of {shards[0][1]}, {len(files)} are there; fetch all.")
+    elif len(files) > 1:
+        listed = some_of([str(file.relative_to(root)) for file in files])
+        raise UserError(
+            f"{root} has several files of one split ({listed}); set data.{key} to the name of one, without its "
+            "suffix, or keep one in data.root."
+        )
+    return files
+
+
+def _read_rows(file: Path) -> Iterator[Row]:
+    found, text = _FILE.fullmatch(file.name), read_text(file)
+    if found is None:
+        raise UserError(f"{file} has no suffix that says what it is; end it in .tsv, .csv, .jsonl, .parquet or .txt.")
+    if "\0" in text:  # UTF-16 without a byte-order mark is valid UTF-8.
+        raise UserError(f"{file} is not UTF-8 text; save it as UTF-8.")
+    kind = found["kind"].lower()
+    if text.lstrip().startswith(_FASTTEXT):
+        return _fasttext_rows(file, text)
+    return _json_rows(file, text) if kind.startswith("json") else _table_rows(file, text, kind)
+
+
+def _filled_lines(text: str) -> Iterator[tuple[str, str]]:
+    return ((f"line {number:,}", line.strip()) for number, line in enumerate(split_lines(text), 1) if line.strip())
+
+
+def _fasttext_rows(file: Path, text: str) -> Iterator[Row]:
+    for place, line in _filled_lines(text):
+        label, sentence, *_ = [*line.split(maxsplit=1), ""]
+        if not label.startswith(_FASTTEXT) or sentence.startswith(_FASTTEXT):
+            raise UserError(f"In {file}, {place} must start with one {_FASTTEXT}<name>; mend it.")
+        yield place, {"label": label.removeprefix(_FASTTEXT), "text": sentence}
+
+
+def _json_rows(file: Path, text: str) -> Iterator[Row]:
+    for place, line in _filled_lines(text):
+        try:
+            yield place, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"In {file}, {place} is no JSON ({first_line(error)}); give an object on each line."
+            ) from error
+
+
+def _table_rows(file: Path, text: str, kind: str) -> Iterator[Row]:
+    """A TSV is unquoted, as GLUE's are: a quote in it is text. Spreadsheets in much of Europe put `;` into a CSV."""
+    first = text.lstrip().partition("\n")[0]
+    if kind == "csv":
+        reader = csv.reader(
+            io.StringIO(text), delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True
+        )
+        fix = "put a text with a comma into quotes"
+    else:
+        reader = csv.reader(io.StringIO(text), delimiter="\t", quoting=csv.QUOTE_NONE)
+        fix = "keep tabs and line breaks out of the texts, or save it as CSV"
+    try:
+        rows = (fields for fields in reader if any(map(str.strip, fields)))
+        header = [name.strip() for name in next(rows, [])]
+        for fields in rows:
+            if any(map(str.strip, fields[len(header) :])) or any(header[len(fields) :]):
+                counts = f"{len(fields)} field(s), and the header {len(header)}"
+                raise UserError(f"In {file}, line {reader.line_num:,} has {counts}; {fix}.")
+            yield f"line {reader.line_num:,}", dict(zip(header, fields, strict=False))
+    except csv.Error as error:
+        raise UserError(f"In {file}, line {reader.line_num:,} cannot be read ({error}); mend it.") from error

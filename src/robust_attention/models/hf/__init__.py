@@ -1,0 +1,1 @@
+"""Models of Hugging Face's `transformers`, which is imported on first use."""

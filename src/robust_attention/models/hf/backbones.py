@@ -1,0 +1,308 @@
+"""Models of `transformers` as backbones, which `init_from=hf/…` fine-tunes and `checkpoint=hf/…` scores."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from robust_attention.attention import AttentionPlan, Site, Variant
+from robust_attention.core.text import NOT_SCORED
+from robust_attention.errors import UserError, first_line, some_of
+from robust_attention.hashing import digest
+from robust_attention.models.base import Backbone, BackboneConfig, Model, register_backbone
+from robust_attention.models.blocks import Extras
+from robust_attention.models.classifier import ImageClassifier
+from robust_attention.models.hf import loading
+from robust_attention.models.hf.attention import NAME, Call, sites_of, swap_hf_attention
+from robust_attention.models.hf.images import image_classes, read_preprocessing
+from robust_attention.models.hf.text_models import SubwordLanguageModel, TextClassifier
+from robust_attention.models.hf.tokenizer import TokenBatch, Tokenizer
+
+_LONGEST_CONTEXT = 2048  # of a language model, unless a suite asks for more
+_LOGITS_AT_ONCE = 2**26
+# The parts that a model without a head may lack.
+_HEAD = re.compile(r"(.*\.)?(pre_classifier|classifier|score|pooler)\..*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HFConfig(BackboneConfig):
+    """`source` is read once. The other fields then hold what it said, so that a checkpoint needs no download."""
+
+    source: str | None = None
+    config: str | None = field(default=None, repr=False)  # the text of its config.json
+
+    def __post_init__(self) -> None:
+        if self.config is None:
+            for name, value in self._read_source().items():
+                object.__setattr__(self, name, value)
+        object.__setattr__(self, "source", None)
+
+    def _read_source(self) -> dict[str, Any]:
+        if self.source is not None and loading.names_hf_model(self.source):
+            content = loading.read_config(self.source)
+            return {"config": json.dumps(content, sort_keys=True), **self._read_inputs(self.source, content)}
+        from robust_attention.models.checkpoints import checkpoint_file, read_checkpoint
+
+        advice = "give init_from=hf/<name>; or beside a folder of runs, model.source=hf/<name>"
+        if self.source is None:
+            raise UserError(f"A Hugging Face model takes its architecture from a published one; {advice}.")
+        try:
+            shape = read_checkpoint(checkpoint_file(Path(self.source)))["model"]["shape"]
+        except UserError as error:
+            raise UserError(f"{str(error).partition(';')[0]}; {advice}.") from error
+        if shape.keys() != asdict(self).keys():
+            raise UserError(f"{self.source} is no Hugging Face model of this task's input; {advice}.")
+        return shape
+
+    def _read_inputs(self, source: str, content: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @cached_property
+    def content(self) -> dict[str, Any]:
+        return json.loads(str(self.config))
+
+    def settings(self) -> dict[str, Any]:
+        return {"type": self.content["model_type"], "config": digest(self.content, 10)}
+
+    @cached_property
+    def _sites(self) -> list[Site] | UserError:
+        """Those of its layers, or why its attention cannot be changed."""
+        config = loading.build_config(self.content)
+        try:
+            return sites_of(config, getattr(self, "image_size", None))
+        except UserError as error:
+            return error
+
+    @property
+    def takes_variants(self) -> bool:
+        return not isinstance(self._sites, UserError)
+
+    def plan(self, attention: Mapping[str, Any]) -> AttentionPlan:
+        if not isinstance(self._sites, UserError):
+            return AttentionPlan(len(self._sites), **attention)
+        plan = AttentionPlan(1, **attention) if attention["name"] == "softmax" else None
+        if plan is None or plan.changed_settings():
+            raise self._sites
+        return plan
+
+    def variants(self, attention: Mapping[str, Any]) -> list[Variant]:
+        plan, sites = self.plan(attention), self._sites
+        return [] if isinstance(sites, UserError) else plan.variants(sites.__getitem__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HFImageConfig(HFConfig):
+    image_size: int | None = None
+
+    def _read_inputs(self, source: str, content: dict[str, Any]) -> dict[str, Any]:
+        HFImageClassifier.require_kind(content, source)
+        return {"image_size": read_preprocessing(source).image_size}
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"image_size": self.image_size}
+
+    def load_pretrained(self, source: str) -> ImageClassifier:
+        network = HFImageClassifier.load(source)
+        return ImageClassifier(network, image_classes(network.labels), read_preprocessing(source)).eval()
+
+
+@dataclass(frozen=True, kw_only=True)
+class HFTextConfig(HFConfig):
+    tokenizer: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def _read_inputs(self, source: str, content: dict[str, Any]) -> dict[str, Any]:
+        config = loading.build_config(content)
+        if hasattr(config, "num_channels"):
+            raise UserError(f"{source} reads images; give it a task of images, such as task=imagenet.")
+        return {"tokenizer": asdict(Tokenizer.read(source, config))}
+
+    @cached_property
+    def text_tokenizer(self) -> Tokenizer:
+        return Tokenizer(**self.tokenizer or {})
+
+    @property
+    def longest_context(self) -> int:
+        return self.text_tokenizer.longest
+
+    @property
+    def context(self) -> int:
+        return min(self.longest_context, _LONGEST_CONTEXT)
+
+    def load_pretrained(self, source: str) -> TextClassifier:
+        network = HFTextClassifier.load(source)
+        return TextClassifier(network, network.labels, network.shape.longest_context).eval()
+
+
+class HFBackbone(Backbone):
+    """Holds the model of transformers as `hf`.
+
+    Args:
+        host: a loaded model to hold as it is, in place of a new one with the variant swapped in.
+    """
+
+    auto_class: ClassVar[str]
+    title: ClassVar[str]
+    weights_prefix = "hf."
+
+    def __init__(self, shape: Any, outputs: int, attention: Mapping[str, Any], host: nn.Module | None = None) -> None:
+        super().__init__(shape, outputs, attention)
+        self.hf: Any = self._create() if host is None else host
+        self.lacking: list[str] = []  # the tensors that a loaded model's files do not have
+        if host is None and shape.takes_variants:
+            swap_hf_attention(self.hf, self.plan.settings(), getattr(shape, "image_size", None))
+
+    def _create(self) -> Any:
+        config = loading.build_config(self._content(self.shape))
+        config.num_labels = self.outputs
+        try:
+            return getattr(loading.library(), self.auto_class).from_config(config, dtype=torch.float32)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"This model is no {self.title} ({first_line(error)[:100]}); choose another.") from error
+
+    @classmethod
+    def _content(cls, shape: Any) -> dict[str, Any]:
+        return {key: value for key, value in shape.content.items() if key != NAME}
+
+    @classmethod
+    def require_kind(cls, content: Mapping[str, Any], source: str) -> None:
+        if type(loading.build_config(content)) not in getattr(loading.library(), cls.auto_class)._model_mapping:
+            raise UserError(f"{source} is a {content['model_type']} model, which is no {cls.title}; choose another.")
+
+    @classmethod
+    def load(cls, source: str) -> "HFBackbone":
+        """A head that the files lack is all zeros, and has no `labels`."""
+        if not loading.names_hf_model(source):
+            raise UserError(f"{source} is no Hugging Face model; leave model=hf out, or give init_from=hf/<name>.")
+        shape: Any = cls.config_class(source=source)  # type: ignore[call-arg]
+        cls.require_kind(shape.content, source)
+        kind, content = getattr(loading.library(), cls.auto_class), shape.content | cls._content(shape)
+        host, missing = loading.load_network(source, kind, content, dtype=torch.float32)
+        if body := [name for name in missing if not _HEAD.fullmatch(name)]:
+            raise UserError(f"{source} has no weights for {some_of(body)}; fetch it again, or choose another model.")
+        state = host.state_dict()
+        for name in missing:
+            state[name].zero_()
+        network = cls(shape, host.config.num_labels, loading.saved_attention(content) or {"name": "softmax"}, host)
+        network.lacking = [f"hf.{name}" for name in missing]
+        return network
+
+    @property
+    def labels(self) -> list[str]:
+        """The name of each logit. `LABEL_3`, which transformers makes up, becomes `3`."""
+        names = self.hf.config.id2label
+        return [] if self.lacking else [re.sub(r"^LABEL_(?=\d+$)", "", str(names[row])) for row in range(len(names))]
+
+    def _run(self, **inputs: Any) -> tuple[Tensor, Extras]:
+        if self.hf.config._attn_implementation != NAME:
+            return self.hf(**inputs).logits, Extras({}, None)
+        call = Call(returns_extras=True)
+        logits = self.hf(**inputs, variant_call=call).logits
+        losses = list(call.auxiliary_losses.values())
+        return logits, Extras(call.statistics, torch.stack(losses).sum() if losses else None)
+
+    @property
+    def label(self) -> str:
+        return self.shape.content["model_type"]
+
+    def no_weight_decay(self) -> set[str]:
+        return {name for name, _ in self.named_parameters() if name.endswith(("cls_token", "position_embeddings"))}
+
+    def set_activation_checkpointing(self) -> None:
+        # transformers 5 renames the method in one of its releases.
+        enable = getattr(self.hf, "activation_checkpointing_enable", None) or self.hf.gradient_checkpointing_enable
+        try:
+            enable({"use_reentrant": False})
+        except ValueError as error:
+            raise UserError(f"A {self.label} model has no activation_checkpointing; leave it out.") from error
+
+    def head_names(self) -> list[str]:
+        name, last = [(name, one) for name, one in self.named_modules() if isinstance(one, nn.Linear)][-1]
+        return list(dict.fromkeys([*(f"{name}.{key}" for key in last.state_dict()), *self.lacking]))
+
+    def require_loaded(self, added: list[str]) -> None:
+        if missing := [name for name in added if not _HEAD.fullmatch(name) and ".variant." not in name]:
+            raise UserError(f"The weights of init_from lack {some_of(missing)}; leave model.source out.")
+
+
+@register_backbone("hf")
+class HFImageClassifier(HFBackbone):
+    config_class = HFImageConfig
+    model_class = ImageClassifier
+    auto_class = "AutoModelForImageClassification"
+    title = "image classifier"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        for name, weight in self.named_parameters():
+            if name.endswith("mask_token"):  # It is for pretraining, and gets no gradient.
+                weight.requires_grad_(False)
+
+    def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
+        return self._run(pixel_values=images)
+
+
+@register_backbone("hf_text")
+class HFTextClassifier(HFBackbone):
+    config_class = HFTextConfig
+    model_class = TextClassifier
+    auto_class = "AutoModelForSequenceClassification"
+    title = "text classifier"
+
+    @classmethod
+    def _content(cls, shape: Any) -> dict[str, Any]:
+        """A decoder finds a sentence's last token by the padding's id."""
+        return super()._content(shape) | {"pad_token_id": shape.text_tokenizer.pad_id, "use_cache": False}
+
+    def forward_with_extras(self, tokens: TokenBatch) -> tuple[Tensor, Extras]:  # type: ignore[override]
+        types = {"token_type_ids": tokens.types} if self.shape.text_tokenizer.has_types else {}
+        return self._run(input_ids=tokens.ids, attention_mask=tokens.real, **types)
+
+
+class HFLanguageModel(HFBackbone):
+    """It is scored, and not trained here."""
+
+    config_class = HFTextConfig
+    model_class = SubwordLanguageModel
+    auto_class = "AutoModelForCausalLM"
+    title = "causal language model"
+
+    def forward_with_extras(self, tokens: Tensor) -> tuple[Tensor, Extras]:
+        return self._run(input_ids=tokens, use_cache=False)
+
+    def losses(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Extras]:
+        """−log p of each target that is scored, as one flat tensor."""
+        windows = max(1, _LOGITS_AT_ONCE // (tokens.shape[1] * self.hf.config.vocab_size))
+        parts = []
+        for inputs, wanted in zip(tokens.split(windows), targets.split(windows), strict=True):
+            scored = wanted != NOT_SCORED
+            parts.append(cross_entropy(self(inputs)[scored].float(), wanted[scored], reduction="none"))
+        return torch.cat(parts), Extras({}, None)
+
+
+def load_hf_model(path: str) -> Model:
+    """An image classifier, a text classifier or a causal language model, as its config says."""
+    content = loading.read_config(path)
+    loading.build_config(content)
+    saved_as = next(iter(content.get("architectures") or ()), content["model_type"])
+    if saved_as.endswith(("ForCausalLM", "LMHeadModel")):
+        return SubwordLanguageModel(HFLanguageModel.load(path)).eval()
+    if not saved_as.endswith(("ForImageClassification", "ForSequenceClassification")):
+        raise UserError(
+            f"{path} is a {saved_as}, which is neither a classifier nor a causal language model; "
+            f"fine-tune it first, with init_from={path}."
+        )
+    if content.get("problem_type") in ("regression", "multi_label_classification"):
+        raise UserError(f"{path} is made for {content['problem_type']}; choose a model that picks one class.")
+    model: Any = (HFImageConfig if "Image" in saved_as else HFTextConfig)(config="{}").load_pretrained(path)
+    if model.network.lacking:
+        raise UserError(f"{path} has no weights for {some_of(model.network.lacking)}; fine-tune it, with init_from.")
+    if len(set(model.classes)) < max(len(model.classes), 2):
+        raise UserError(f"{path} has fewer than two labels, or one label twice; mend id2label in its config.json.")
+    return model

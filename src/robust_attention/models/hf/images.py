@@ -1,0 +1,64 @@
+"""A Hugging Face image model's preprocessing and classes, in our terms."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.data import ImageNetInfo, create_transform
+
+from robust_attention.errors import UserError
+from robust_attention.models.classifier import Preprocessing
+from robust_attention.models.hf.loading import location, reading
+
+_MOST_GREY_LEVELS = 1.0  # of the mean difference from the model's own processor
+
+
+def read_preprocessing(path: str) -> Preprocessing:
+    """It is checked against the model's own processor, on a wide and a tall image."""
+    with reading(path, "image processor") as transformers:
+        processor = transformers.AutoImageProcessor.from_pretrained(location(path), trust_remote_code=False)
+        noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8))
+        images = [noise.resize(size, Image.Resampling.BICUBIC) for size in ((512, 384), (384, 512))]
+        expected = [processor(image, return_tensors="pt")["pixel_values"][0] for image in images]
+    view = _preprocessing_of(processor, expected[0].shape[-1])
+    crop = create_transform(
+        view.image_size,
+        crop_pct=view.crop_fraction,
+        interpolation=view.interpolation,
+        crop_mode=view.crop_mode,
+        mean=view.mean,
+        std=view.std,
+    )
+    for image, theirs in zip(images, expected, strict=True):
+        ours, levels = crop(image), 255 * torch.tensor(view.std)[:, None, None]
+        if ours.shape != theirs.shape or ((ours - theirs) * levels).abs().mean() > _MOST_GREY_LEVELS:
+            raise UserError(
+                f"The image processor of {path} does more than resize, crop a square and normalise; "
+                "wrap the model in a module of your own, and give that to robust_attention.evaluate."
+            )
+    return view
+
+
+def _preprocessing_of(processor: Any, side: int) -> Preprocessing:
+    shorter, height = processor.size.get("shortest_edge"), processor.size.get("height")
+    resized, mode = shorter or height or side, "center" if shorter else "squash"
+    if shorter and getattr(processor, "crop_pct", None):  # ConvNeXt's and ResNet's
+        resized, mode = (int(side / processor.crop_pct), "center") if side < 384 else (side, "squash")
+    fraction = side / resized
+    if int(side / fraction) < resized:  # timm rounds down.
+        fraction = side / (resized + 0.5)
+    interpolation = Image.Resampling(int(processor.resample)).name.lower()
+    levels = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+    mean, std = (tuple(np.broadcast_to(level, 3).tolist()) for level in levels)
+    return Preprocessing(side, fraction, interpolation, mode, mean, std)
+
+
+def image_classes(labels: list[str]) -> list[str]:
+    """WordNet ids if the labels are ImageNet's in words, and else the labels."""
+    imagenet = ImageNetInfo()
+    if len(labels) != imagenet.num_classes():
+        return labels
+    firsts = ([name.split(",")[0].lower() for name in names] for names in (labels, imagenet.label_descriptions()))
+    agreeing = sum(ours == theirs for ours, theirs in zip(*firsts, strict=True))
+    return imagenet.label_names() if agreeing > 0.9 * len(labels) else labels

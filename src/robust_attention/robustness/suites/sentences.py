@@ -1,0 +1,123 @@
+"""A text classifier's accuracy: on the validation split, under DeepWordBug, and on AdvGLUE."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from robust_attention.core.validation import require_choice, require_integer
+from robust_attention.data.labelled_texts import LabelledTexts, from_rows, require_labels
+from robust_attention.data.text_tables import numbered
+from robust_attention.errors import UserError, first_line
+from robust_attention.files import read_text
+from robust_attention.robustness.passes import Subset
+from robust_attention.robustness.sentence_cells import SentenceCell
+from robust_attention.robustness.subject import SentenceSubject
+from robust_attention.robustness.suites.base import Suite, register_suite
+from robust_attention.robustness.trials import Trial
+
+# GLUE's names for the labels 0, 1, … of each part of AdvGLUE.
+_ADVGLUE = {
+    "sst2": ("negative", "positive"),
+    "qqp": ("not_duplicate", "duplicate"),
+    "mnli": ("entailment", "neutral", "contradiction"),
+    "mnli-mm": ("entailment", "neutral", "contradiction"),
+    "qnli": ("entailment", "not_entailment"),
+    "rte": ("entailment", "not_entailment"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SentenceSuite(Suite):
+    tasks: ClassVar[Collection[str]] = ("text_classification",)
+
+    def trial(
+        self,
+        subject: SentenceSubject,
+        data: LabelledTexts,
+        labels: tuple[Any, str],
+        attack: dict[str, int] | None = None,
+    ) -> Trial:
+        """`labels` is the value and the key of the option that says which label each of the model's classes has."""
+        rows, order = data.rows_in(subject.model.classes, *labels)
+        indices, missing = list(range(len(data))), []
+        protocol: dict[str, Any] = {"classes": len(subject.model.classes), **(attack or {})}
+        if self.samples is not None and self.samples < len(data):
+            subset = Subset(self.samples, self.seed)
+            indices, protocol["subset"] = subset.indices(len(data)).tolist(), subset._asdict()
+            missing = [f"a limit of {self.samples:,} of {len(data):,} samples"]
+        notes = [order] if order else []
+        encoded = subject.model.tokenizer.encode([data.texts[index] for index in indices], subject.max_tokens)
+        if cut := sum(sample.is_truncated for sample in encoded):
+            protocol["max_tokens"] = subject.max_tokens
+            notes.append(f"{cut:,} of {len(indices):,} samples are cut to data.max_tokens={subject.max_tokens}.")
+        cell = SentenceCell(
+            name=self.name, data=data, rows=rows, indices=indices, max_tokens=subject.max_tokens, attack=attack
+        )
+        warnings = ["The scored split is the training data."] if data.fingerprint == subject.trained_on else []
+        return Trial(suite=self.name, protocol=protocol, cells=[cell], missing=missing, notes=notes, warnings=warnings)
+
+    def validation_trial(self, subject: SentenceSubject, attack: dict[str, int] | None = None) -> Trial:
+        trial = self.trial(subject, subject.data.validation(), (subject.data.labels, "data.labels"), attack)
+        protocol = {"split": subject.data.split_title, **trial.protocol}
+        return replace(trial, protocol=protocol, on_chosen_split=subject.same_split)
+
+
+@register_suite("clean")
+class CleanSentences(SentenceSuite):
+    def trials(self, subject: SentenceSubject) -> list[Trial]:
+        return [self.validation_trial(subject)]
+
+
+@register_suite("deepwordbug")
+@dataclass(frozen=True, kw_only=True)
+class DeepWordBug(SentenceSuite):
+    max_edits: int | Sequence[int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.each("max_edits", require_integer)
+
+    def trials(self, subject: SentenceSubject) -> list[Trial]:
+        limits = self.each("max_edits", require_integer)
+        return [self.validation_trial(subject, {"max_edits": edits, "seed": self.seed}) for edits in limits]
+
+
+@register_suite("advglue")
+@dataclass(frozen=True, kw_only=True)
+class AdvGLUE(SentenceSuite):
+    """Wang et al., arXiv:2111.02840. Its sentences were made against other models, so it measures transfer."""
+
+    root: str | None
+    part: str
+    labels: Sequence[Any] | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice(self.key("part"), self.part, _ADVGLUE)
+        if self.labels is not None:
+            require_labels(self.key("labels"), self.labels)
+
+    def trials(self, subject: SentenceSubject) -> list[Trial]:
+        data, classes = self._read(), subject.model.classes
+        if len(classes) != len(data.names):
+            raise UserError(
+                f"AdvGLUE's {self.part} has {len(data.names)} classes, and the model {len(classes)}; "
+                f"set {self.key('part')} to the model's task."
+            )
+        trial = self.trial(subject, data, (self.labels, self.key("labels")))
+        return [replace(trial, protocol={"part": self.part, **trial.protocol})]
+
+    def _read(self) -> LabelledTexts:
+        root = Path(str(self.root)).expanduser()
+        file = next(filter(Path.is_file, (root, root / "dev.json", root / "dev" / "dev.json")), None)
+        if self.root is None or file is None:
+            raise UserError(f"AdvGLUE's dev.json is not in {self.key('root')} ({self.root}); set that to its folder.")
+        try:
+            content = json.loads(read_text(file))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise UserError(f"{file} is no JSON ({first_line(error)}); fetch it again.") from error
+        if not isinstance(content, dict) or not isinstance(content.get(self.part), list):
+            raise UserError(f"{file} has no list of items under '{self.part}'; give AdvGLUE's dev.json.")
+        return from_rows(str(file), numbered(content[self.part], "item"), {"label": _ADVGLUE[self.part]})
