@@ -123,7 +123,7 @@ def test_fine_tuning_learns_and_the_attacks_break_it(tuned):
 
 def test_a_run_is_a_parent_without_the_published_model(tuned):
     data = f"data.root={tuned.parent}/sst", "data.max_tokens=16", "trainer.max_steps=1", "batch_size=8"
-    run("train", *CPU, "task=text_classification", *data, "attention=pro", init_from=tuned, run_dir="child")
+    run("train", *CPU, "task=text_classification", *data, "attention=softmax", init_from=tuned, run_dir="child")
     assert suites("child")["clean"]["metrics"]["top1"] > 90
 
 
@@ -134,10 +134,11 @@ def test_fine_tuning_resumes_exactly(inputs):
     else:
         parent = saved("parent", "dinov2", scale=0.05)
         job = *CPU, "task=digits", f"init_from={parent}", "attention=scaled", "suites.clean.samples=8", "batch_size=8"
-    job = *job, "trainer.max_steps=4", "trainer.limit_val_batches=1"
+    job = *job, "trainer.max_epochs=2", "trainer.limit_train_batches=2", "trainer.limit_val_batches=1", "keep_every=1"
     run("train", *job, run_dir="whole")
-    assert "Stopped at step 1" in run("train", *job, "trainer.max_time=00:00:00:00", run_dir="broken")
-    run("train", *job, run_dir="broken")
+    Path("broken/checkpoints").mkdir(parents=True)
+    shutil.copy(min(Path("whole/checkpoints").glob("epoch*.ckpt")), "broken/checkpoints/last.ckpt")
+    assert "step 2" in run("train", *job, run_dir="broken")
     torch.testing.assert_close(stored("broken")["state_dict"], stored("whole")["state_dict"], atol=0, rtol=0)
     parent = read("whole/results.json")["parent"]
     assert all("classifier" in name or ".variant." in name for name in parent["added"])

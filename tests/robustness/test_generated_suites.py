@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from robust_attention.core.cropping import evaluation_crop
 from robust_attention.data.images.folders import read_class_folders
-from robust_attention.data.images.transforms import evaluation_crop
 from robust_attention.robustness.corruptions.generators import Corrupt
 from robust_attention.robustness.suites.grid import EXTRA, STANDARD
 from robust_attention.robustness.suites.patch_corruption import ReplacePatches

@@ -50,7 +50,7 @@ def test_each_swap_has_its_own_scores_and_row(rpc):
 def test_the_scores_are_those_of_the_changed_model(rpc):
     model = load_model(rpc)
     model.network.blocks[0].attn.variant.iterations = 1
-    images = torch.rand(4, 3, 8, 8)
+    images = torch.rand(4, 3, 32, 32)
     assert torch.equal(load_model(rpc, attention={"iterations": 1})(images), model(images))
     swapped, unchanged = (evaluate(rpc, *more).value[0] for more in (["attention.iterations=1"], []))
     assert swapped == evaluate(model, "task=digits").value[0] != unchanged
@@ -80,10 +80,10 @@ def test_it_says_what_a_swap_loses_or_adds(softmax, name, remark):
     assert (remark in notes and remark in printed) if remark else "The swap" not in notes + printed
 
 
-def test_the_unchanged_model_is_a_source_of_transfer(softmax):
-    attack = "attention=quest", "suite=fgsm", "suites.fgsm.samples=64", "suites.fgsm.eps=16/255", "run_dir=scores"
-    for source in ("null", "unchanged", softmax):
-        run("eval", *attack, f"suites.fgsm.source={source}", checkpoint=softmax)
+def test_the_unchanged_model_is_a_source_of_transfer(rpc):
+    attack = "attention=twicing", "suite=fgsm", "suites.fgsm.eps=4/255", "run_dir=scores"
+    for source in ("null", "unchanged", rpc):
+        run("eval", *attack, f"suites.fgsm.source={source}", checkpoint=rpc)
     own, by_name, by_path = records(next(Path("scores").glob("swaps/*")), "fgsm")
     assert by_name["protocol"]["source"] == "unchanged"
     assert by_name["per_sample"] == by_path["per_sample"] != own["per_sample"]

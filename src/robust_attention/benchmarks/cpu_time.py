@@ -21,10 +21,11 @@ from torchvision.transforms.functional import pil_to_tensor
 from robust_attention.benchmarks import operators, synthetic
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import CannotRun, Comparison, Implementation, compare
+from robust_attention.core.cropping import evaluation_crop
 from robust_attention.core.runs import RunFolder
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
-from robust_attention.data.images.transforms import Augmentation, evaluation_crop
+from robust_attention.data.images.transforms import Augmentation
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer

@@ -89,7 +89,7 @@ def change_attention(model: Model, changes: Mapping[str, Any], *, trained_here: 
     Returns:
         The new plan, or None if the changes are none. And a sentence on each kind of tensor that is lost or untrained.
     """
-    trained = model.backbone.plan.settings() if model.backbone else {"name": "softmax"}
+    trained: dict[str, Any] = model.backbone.plan.settings() if model.backbone else {"name": "softmax"}
     attention = dict(changes)
     if attention.get("name") in (None, trained["name"]):
         # The trained tying is decided anew, since other layers or options may need another.

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from robust_attention.core.caching import cached_json
+from robust_attention.core.cropping import Crop
 from robust_attention.data.images.dataset import LabelledImages, reading_threads, warn_of_exif_rotation
-from robust_attention.data.images.transforms import Crop
 from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.passes import Attack, PixelCell

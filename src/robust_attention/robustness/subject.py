@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from robust_attention.core.cropping import Crop, evaluation_crop
 from robust_attention.data.corpus import Corpus
 from robust_attention.data.images.classes import imagenet_classes
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.splits import ImageData
-from robust_attention.data.images.transforms import Crop, evaluation_crop
 from robust_attention.data.labelled_texts import TextData
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.dataset import SegmentationDataset

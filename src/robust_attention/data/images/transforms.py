@@ -7,24 +7,15 @@ from typing import Any
 
 import torch
 from PIL import Image
-from timm.data import create_transform
 from timm.data.mixup import Mixup, mixup_target
 from timm.data.transforms_factory import transforms_imagenet_train
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from robust_attention.core.cropping import Crop
 from robust_attention.core.validation import require_integer, require_number, require_range
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError
-
-Crop = Callable[[Image.Image], Tensor]
-
-
-def evaluation_crop(size: int, crop_fraction: float, interpolation: str, crop_mode: str) -> Crop:
-    """From an image to uint8 [3, size, size]."""
-    return create_transform(
-        size, crop_pct=crop_fraction, interpolation=interpolation, crop_mode=crop_mode, normalize=False
-    )
 
 
 def distorted(distort: Callable[[Tensor, int], Tensor], pixels: Tensor, index: int) -> Tensor:

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from timm.data import ImageNetInfo, create_transform
+from timm.data import ImageNetInfo
 
+from robust_attention.core.cropping import evaluation_crop
 from robust_attention.errors import UserError
 from robust_attention.models.classifier import Preprocessing
 from robust_attention.models.hf.loading import location, reading
@@ -22,17 +23,11 @@ def read_preprocessing(path: str) -> Preprocessing:
         images = [noise.resize(size, Image.Resampling.BICUBIC) for size in ((512, 384), (384, 512))]
         expected = [processor(image, return_tensors="pt")["pixel_values"][0] for image in images]
     view = _preprocessing_of(processor, expected[0].shape[-1])
-    crop = create_transform(
-        view.image_size,
-        crop_pct=view.crop_fraction,
-        interpolation=view.interpolation,
-        crop_mode=view.crop_mode,
-        mean=view.mean,
-        std=view.std,
-    )
+    crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
+    mean, std = (torch.tensor(levels)[:, None, None] for levels in (view.mean, view.std))
     for image, theirs in zip(images, expected, strict=True):
-        ours, levels = crop(image), 255 * torch.tensor(view.std)[:, None, None]
-        if ours.shape != theirs.shape or ((ours - theirs) * levels).abs().mean() > _MOST_GREY_LEVELS:
+        ours = crop(image)
+        if ours.shape != theirs.shape or (ours - 255 * (theirs * std + mean)).abs().mean() > _MOST_GREY_LEVELS:
             raise UserError(
                 f"The image processor of {path} does more than resize, crop a square and normalise; "
                 "wrap the model in a module of your own, and give that to robust_attention.evaluate."
@@ -45,13 +40,10 @@ def _preprocessing_of(processor: Any, side: int) -> Preprocessing:
     resized, mode = shorter or height or side, "center" if shorter else "squash"
     if shorter and getattr(processor, "crop_pct", None):  # ConvNeXt's and ResNet's
         resized, mode = (int(side / processor.crop_pct), "center") if side < 384 else (side, "squash")
-    fraction = side / resized
-    if int(side / fraction) < resized:  # timm rounds down.
-        fraction = side / (resized + 0.5)
     interpolation = Image.Resampling(int(processor.resample)).name.lower()
     levels = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
     mean, std = (tuple(np.broadcast_to(level, 3).tolist()) for level in levels)
-    return Preprocessing(side, fraction, interpolation, mode, mean, std)
+    return Preprocessing(side, side / resized, interpolation, f"hf_{mode}", mean, std)
 
 
 def image_classes(labels: list[str]) -> list[str]:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robust_attention.core.cropping import Crop
 from robust_attention.core.validation import as_list, require_choice, require_integer, require_number
 from robust_attention.data.images.dataset import LabelledImages
-from robust_attention.data.images.transforms import Crop
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.robustness.subject import Subject

@@ -10,6 +10,7 @@ import numpy as np
 from robust_attention.core.text import whole_lines
 from robust_attention.data.hub import split_name
 from robust_attention.errors import UserError
+from robust_attention.robustness.text_cells import TextCell
 from robust_attention.robustness.trials import Trial
 
 
@@ -28,7 +29,8 @@ class _SubwordTrial(Trial):
 
 def subword_trial(suite: Any, subject: Any, texts: Mapping[str, Iterable[str]], protocol: dict[str, Any]) -> Trial:
     """`texts` has the lines of each cell. The first is scored, and the others are references."""
-    tokenizer, split, cells, words, tokens = subject.model.tokenizer, split_name(subject.data.test_split), [], 0, 0
+    tokenizer, split, words, tokens = subject.model.tokenizer, split_name(subject.data.test_split), 0, 0
+    cells: list[TextCell] = []
     for name, lines in texts.items():
         text = "".join(line.removesuffix("\n") + "\n" for line in whole_lines(lines))
         ids, ends = tokenizer.encode_text(text)
@@ -36,7 +38,7 @@ def subword_trial(suite: Any, subject: Any, texts: Mapping[str, Iterable[str]], 
             raise UserError(f"The {split} split has fewer than two tokens; give a longer text.")
         cells.append(suite.cell(subject, name, np.array(ids, np.int32), reference=bool(cells)))
         if len(cells) == 1:
-            scored = text[: max(ends[: len(cells[0].ids)])]
+            scored = text if len(cells[0].ids) == len(ids) else text[: ends[len(cells[0].ids) - 1]]
             words, tokens = max(len(scored.split()) + scored.count("\n"), 1), len(ids)
     return _SubwordTrial(
         suite=suite.name,

@@ -1,0 +1,28 @@
+"""The crop that a model's images are scored on."""
+
+from collections.abc import Callable
+from functools import partial
+
+from PIL import Image
+from timm.data import create_transform
+from torch import Tensor
+from torchvision.transforms.functional import InterpolationMode, pil_to_tensor, resize
+
+Crop = Callable[[Image.Image], Tensor]
+
+
+def evaluation_crop(size: int, crop_fraction: float, interpolation: str, crop_mode: str) -> Crop:
+    """From an image to uint8 [3, size, size]. `crop_mode` is one of timm's, or `hf_center` or `hf_squash`."""
+    if crop_mode.startswith("hf_"):
+        side = round(size / crop_fraction)
+        return partial(_as_transformers, size, [side] if crop_mode == "hf_center" else [side, side], interpolation)
+    return create_transform(
+        size, crop_pct=crop_fraction, interpolation=interpolation, crop_mode=crop_mode, normalize=False
+    )
+
+
+def _as_transformers(size: int, resized: list[int], interpolation: str, image: Image.Image) -> Tensor:
+    """It resizes a tensor, and rounds the crop's corner down, where timm rounds it to the nearest pixel."""
+    pixels = resize(pil_to_tensor(image), resized, InterpolationMode(interpolation))
+    top, left = ((length - size) // 2 for length in pixels.shape[1:])
+    return pixels[:, top : top + size, left : left + size]
