@@ -1,3 +1,4 @@
+import re
 from dataclasses import asdict, fields
 
 import hydra
@@ -15,6 +16,7 @@ from robust_attention.models.vit import ViTConfig
 from robust_attention.robustness.suites import suite_class, suite_names
 from robust_attention.tasks import task_class
 from robust_attention.training.optimiser import OptimiserConfig
+from tests.hf_models import saved
 
 
 def build_task(config):
@@ -39,6 +41,8 @@ def test_every_shipped_config_makes_a_task(choice):
     homes = {"=lm": "wikitext103", "wikitext": "wikitext103", "ade20k": "ade20k", "augment=segmenter": "ade20k"}
     task = [f"task={task}" for word, task in homes.items() if word in choice and "task=" not in choice]
     name = ["model.name=resnet10t"] if choice == "model=timm" else []
+    if choice == "model=hf" or re.search("text_classification|finetune|sst|imdb", choice):
+        task, name = ["task=text_classification"] * ("task=" not in choice), [f"model.source={saved('bert', 'bert')}"]
     assert build_task(compose(*task, choice, *name, "init_from=null")).name in group_choices("task")
 
 

@@ -1,10 +1,14 @@
 """A user's own backbone, task, callback and module run on the simulated GPU."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from robust_attention import evaluate
 from tests.commands import CHECKOUT, stored, suites
+from tests.hf_models import glue_folder, saved
+from tests.layouts import class_folders
 from tests.simulated_gpu.fake_cuda import GPU_NAME
 from tests.simulated_gpu.tiny_tasks import REFERENCE, tiny_task
 
@@ -46,3 +50,24 @@ def score_a_module():
 def test_a_module_is_scored_on_the_gpu_and_comes_back(simulated_gpu):
     assert simulated_gpu.call(score_a_module).value == "cpu"
     assert suites("run")["fgsm"]["environment"]["hardware"] == GPU_NAME
+
+
+def test_a_hugging_face_classifier_is_fine_tuned_and_attacked(simulated_gpu):
+    job = "task=text_classification", f"data.root={glue_folder('sst')}", f"init_from={saved('parent', 'bert')}"
+    simulated_gpu.run("train", *job, "data.max_tokens=16", "attention=rpc", REFERENCE, *SHORT, run_dir="run")
+    simulated_gpu.run("eval", "suite=deepwordbug", "suites.deepwordbug.samples=4", "attention=pro", checkpoint="run")
+    assert suites(next(Path("run/swaps").iterdir()))["deepwordbug"]["environment"]["hardware"] == GPU_NAME
+
+
+@pytest.mark.parametrize("kind", ["vit", "llama"])
+def test_a_hugging_face_model_is_swapped_and_scored(simulated_gpu, kind):
+    if kind == "vit":
+        checkpoint = saved("model", kind, "AutoModelForImageClassification", num_labels=10)
+        class_folders(Path("images/val"), ["0", "1"])
+        options = "data.root=images", "suite=fgsm", "suites.fgsm.source=unchanged"
+    else:
+        checkpoint, options = saved("model", kind, "AutoModelForCausalLM"), ("data.root=.",)
+        Path("test.txt").write_text("the film was good\n" * 20)
+    simulated_gpu.run("eval", *options, "attention=pid", "data.workers=0", checkpoint=checkpoint, run_dir="run")
+    (summary,) = suites(next(Path("run/swaps").iterdir())).values()
+    assert summary["environment"]["hardware"] == GPU_NAME

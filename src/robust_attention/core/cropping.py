@@ -6,7 +6,7 @@ from functools import partial
 from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
-from torchvision.transforms.functional import InterpolationMode, pil_to_tensor, resize
+from torchvision.transforms import InterpolationMode
 
 Crop = Callable[[Image.Image], Tensor]
 
@@ -23,6 +23,8 @@ def evaluation_crop(size: int, crop_fraction: float, interpolation: str, crop_mo
 
 def _as_transformers(size: int, resized: list[int], interpolation: str, image: Image.Image) -> Tensor:
     """It resizes a tensor, and rounds the crop's corner down, where timm rounds it to the nearest pixel."""
+    from torchvision.transforms.v2.functional import pil_to_tensor, resize
+
     pixels = resize(pil_to_tensor(image), resized, InterpolationMode(interpolation))
     top, left = ((length - size) // 2 for length in pixels.shape[1:])
     return pixels[:, top : top + size, left : left + size]
