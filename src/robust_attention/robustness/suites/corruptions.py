@@ -1,6 +1,7 @@
 """The common corruptions, generated on the validation images."""
 
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 
 from robust_attention.core.validation import require_choice
@@ -59,5 +60,6 @@ class Corruptions(GridSuite):
         return self.validation_cell(subject, title, options=options, distort=Corrupt(name, level, self.seed))
 
 
+@cache
 def _library() -> str:
     return f"{LIBRARY} {version(LIBRARY)}"
