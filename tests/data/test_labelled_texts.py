@@ -12,9 +12,9 @@ from robust_attention.data.labelled_texts import LabelledTexts, TextData
 ROWS = [('"Good", he said; très bien', "1"), ("NA", "0"), ('an open " quote', "1")]
 
 
-def write_csv(name, delimiter=",", encoding="utf-8"):
+def write_csv(name, delimiter=",", encoding="utf-8", quoting=csv.QUOTE_MINIMAL):
     with Path(name).open("w", newline="", encoding=encoding) as stream:
-        csv.writer(stream, delimiter=delimiter).writerows([("Text", "Label"), *ROWS, ("", "")])
+        csv.writer(stream, delimiter=delimiter, quoting=quoting).writerows([("Text", "Label"), *ROWS, ("", "")])
 
 
 def write_parquet(folder):
@@ -31,6 +31,7 @@ FORMS = {
     "gzip": lambda: Path("val.tsv.gz").write_bytes(gzip.compress(TSV.encode())),
     "csv": lambda: write_csv("valid.csv"),
     "spreadsheet": lambda: write_csv("dev.csv", ";", "utf-8-sig"),
+    "quoted": lambda: write_csv("dev.tsv", "\t", quoting=csv.QUOTE_ALL),
     "jsonl": lambda: Path("dev.jsonl").write_text(
         "\n".join(json.dumps({"label": float(y), "text": x}) for x, y in ROWS)
     ),
@@ -73,6 +74,9 @@ def test_columns_are_found_or_named():
         ("dev.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "la', "line 2 is no JSON"),
         ("dev.jsonl", '{"text": "a", "label": 1}\n{"label": 1}', "line 2 has no text"),
         ("dev.txt", "__label__a __label__b text\n", "must start with one __label__"),
+        ("dev.txt", "__label__a,good film\n", "and a space"),
+        ("dev.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "label": NaN}', "no label in line 2"),
+        ("dev.csv", "text,label\n,1\n,0\n", "the column text is empty"),
         ("dev.parquet", "PAR1", "cannot be read"),
         ("dev-00000-of-00002.parquet", "", "Of the 2 shards"),
         ("test.tsv", "", "has no split 'dev'"),

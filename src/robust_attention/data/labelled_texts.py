@@ -1,5 +1,6 @@
 """Labelled sentences or pairs: the `data.*` options, the columns, and how the labels meet a model's classes."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -149,6 +150,9 @@ def from_rows(
             unlabelled.append(place)
     if not texts:
         raise UserError(f"{origin} has no samples; give a split with some.")
+    for column, sentences_in_it in zip(columns, zip(*texts, strict=True), strict=False):
+        if not any(sentences_in_it):
+            raise UserError(f"In {origin}, the column {column} is empty; name the text's with data.text_columns.")
     names = label_names.get(columns[-1], ())
     if len(unlabelled) == len(texts):
         raise _unlabelled(origin)
@@ -168,11 +172,19 @@ def _unlabelled(origin: str) -> UserError:
 
 
 def _spell_label(label: object, where: str) -> str:
-    """A spreadsheet or a data frame may have turned 1 into 1.0."""
+    """A spreadsheet or a data frame may have turned 1 into 1.0, and a missing label into NaN."""
     text = "" if label is None else str(label).strip()
-    if isinstance(label, list | dict) or re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text):
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        if not isinstance(label, list | dict):
+            return text
+        number = math.inf
+    if math.isnan(number):
+        return ""
+    if not number.is_integer():
         raise UserError(f"{where} has the label {text}; give each sample one class, as a name or a whole number.")
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+    return str(int(number))
 
 
 def _choose_columns(

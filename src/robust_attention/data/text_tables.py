@@ -104,8 +104,8 @@ def _filled_lines(text: str) -> Iterator[tuple[str, str]]:
 def _fasttext_rows(file: Path, text: str) -> Iterator[Row]:
     for place, line in _filled_lines(text):
         label, sentence, *_ = [*line.split(maxsplit=1), ""]
-        if not label.startswith(_FASTTEXT) or sentence.startswith(_FASTTEXT):
-            raise UserError(f"In {file}, {place} must start with one {_FASTTEXT}<name>; mend it.")
+        if not label.startswith(_FASTTEXT) or sentence.startswith(_FASTTEXT) or re.search("[,;]", label):
+            raise UserError(f"In {file}, {place} must start with one {_FASTTEXT}<name> and a space; mend it.")
         yield place, {"label": label.removeprefix(_FASTTEXT), "text": sentence}
 
 
@@ -120,9 +120,9 @@ def _json_rows(file: Path, text: str) -> Iterator[Row]:
 
 
 def _table_rows(file: Path, text: str, kind: str) -> Iterator[Row]:
-    """A TSV is unquoted, as GLUE's are: a quote in it is text. Spreadsheets in much of Europe put `;` into a CSV."""
+    """A TSV is unquoted, as GLUE's are: unless its header is quoted. Many spreadsheets put `;` into a CSV."""
     first = text.lstrip().partition("\n")[0]
-    if kind == "csv":
+    if kind == "csv" or first.startswith('"'):
         reader = csv.reader(
             io.StringIO(text), delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True
         )

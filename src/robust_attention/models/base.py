@@ -5,6 +5,7 @@ A `Backbone` is the network. A `Model` holds one, with what it needs to read its
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, is_dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -47,6 +48,32 @@ class BackboneConfig:
         from robust_attention.models.pretrained import load_pretrained_vit
 
         return load_pretrained_vit(source, getattr(self, "heads", 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibraryModelConfig(BackboneConfig):
+    """Of another library's model, which trains as it is where its attention cannot be changed."""
+
+    @cached_property
+    def sites(self) -> list[Site] | UserError:
+        """Those of its layers, or why it takes no variant."""
+        raise NotImplementedError
+
+    @property
+    def takes_variants(self) -> bool:
+        return not isinstance(self.sites, UserError)
+
+    def plan(self, attention: Mapping[str, Any]) -> AttentionPlan:
+        if not isinstance(self.sites, UserError):
+            return AttentionPlan(len(self.sites), **attention)
+        plan = AttentionPlan(1, **attention) if attention["name"] == "softmax" else None
+        if plan is None or plan.changed_settings():
+            raise self.sites
+        return plan
+
+    def variants(self, attention: Mapping[str, Any]) -> list[Variant]:
+        plan, sites = self.plan(attention), self.sites
+        return [] if isinstance(sites, UserError) else plan.variants(sites.__getitem__)
 
 
 class Model(nn.Module):

@@ -12,10 +12,10 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from robust_attention.attention import AttentionPlan, Site, Variant
+from robust_attention.attention import Site
 from robust_attention.core.validation import require_integer, require_number
 from robust_attention.errors import UserError, first_line, some_of
-from robust_attention.models.base import Backbone, BackboneConfig, register_backbone
+from robust_attention.models.base import Backbone, LibraryModelConfig, register_backbone
 from robust_attention.models.blocks import Extras
 from robust_attention.models.classifier import ImageClassifier
 from robust_attention.models.foreign_weights import read_state_dict
@@ -34,7 +34,7 @@ _OWN_KEYS = {"img_size": "image_size", "drop_path_rate": "drop_path"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TimmConfig(BackboneConfig):
+class TimmConfig(LibraryModelConfig):
     """The `model.*` options. Unset ones are timm's own for that model."""
 
     name: str
@@ -81,34 +81,18 @@ class TimmConfig(BackboneConfig):
             ) from error
 
     @cached_property
-    def _sites(self) -> list[Site] | UserError:
+    def sites(self) -> list[Site] | UserError:
         """Those of its layers, or why `swap_attention` does not take it."""
         with torch.random.fork_rng(devices=[]):
             host = self.create(1)
         try:
             require_swappable(host)
         except UserError as error:
-            return error
-        return [site_in(host, layer) for layer in range(len(host.blocks))]
-
-    @property
-    def takes_variants(self) -> bool:
-        return not isinstance(self._sites, UserError)
-
-    def plan(self, attention: Mapping[str, Any]) -> AttentionPlan:
-        if not isinstance(self._sites, UserError):
-            return AttentionPlan(len(self._sites), **attention)
-        plan = AttentionPlan(1, **attention) if attention["name"] == "softmax" else None
-        if plan is None or plan.changed_settings():
-            raise UserError(
-                f"The attention of {self.name} cannot be changed ({str(self._sites).partition(';')[0]}); "
+            return UserError(
+                f"The attention of {self.name} cannot be changed ({str(error).partition(';')[0]}); "
                 "train it as it is, with attention=softmax and no attention.* options, or choose a plain ViT."
             )
-        return plan
-
-    def variants(self, attention: Mapping[str, Any]) -> list[Variant]:
-        plan, sites = self.plan(attention), self._sites
-        return [] if isinstance(sites, UserError) else plan.variants(sites.__getitem__)
+        return [site_in(host, layer) for layer in range(len(host.blocks))]
 
     def load_pretrained(self, source: str) -> ImageClassifier:
         """Keeps timm's own network, so that parts which our ViT lacks carry over too."""

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from robust_attention.attention import AttentionPlan, Site, Variant
+from robust_attention.attention import Site
 from robust_attention.core.text import NOT_SCORED
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.hashing import digest
-from robust_attention.models.base import Backbone, BackboneConfig, Model, register_backbone
+from robust_attention.models.base import Backbone, LibraryModelConfig, Model, register_backbone
 from robust_attention.models.blocks import Extras
 from robust_attention.models.classifier import ImageClassifier
 from robust_attention.models.hf import loading
@@ -32,7 +32,7 @@ _HEAD = re.compile(r"(.*\.)?(pre_classifier|classifier|score|pooler)\..*")
 
 
 @dataclass(frozen=True, kw_only=True)
-class HFConfig(BackboneConfig):
+class HFConfig(LibraryModelConfig):
     """`source` is read once. The other fields then hold what it said, so that a checkpoint needs no download."""
 
     source: str | None = None
@@ -72,29 +72,13 @@ class HFConfig(BackboneConfig):
         return {"type": self.content["model_type"], "config": digest(self.content, 10)}
 
     @cached_property
-    def _sites(self) -> list[Site] | UserError:
+    def sites(self) -> list[Site] | UserError:
         """Those of its layers, or why its attention cannot be changed."""
         config = loading.build_config(self.content)
         try:
             return sites_of(config, getattr(self, "image_size", None))
         except UserError as error:
             return error
-
-    @property
-    def takes_variants(self) -> bool:
-        return not isinstance(self._sites, UserError)
-
-    def plan(self, attention: Mapping[str, Any]) -> AttentionPlan:
-        if not isinstance(self._sites, UserError):
-            return AttentionPlan(len(self._sites), **attention)
-        plan = AttentionPlan(1, **attention) if attention["name"] == "softmax" else None
-        if plan is None or plan.changed_settings():
-            raise self._sites
-        return plan
-
-    def variants(self, attention: Mapping[str, Any]) -> list[Variant]:
-        plan, sites = self.plan(attention), self._sites
-        return [] if isinstance(sites, UserError) else plan.variants(sites.__getitem__)
 
 
 @dataclass(frozen=True, kw_only=True)
