@@ -17,6 +17,7 @@ from nbclient import NotebookClient
 from torch import nn
 
 from robust_attention import CONFIG_DIR, UserError, evaluate, load_model, load_results, swap_attention, train
+from robust_attention.core.code_hash import code_hash
 from robust_attention.tasks.classification import ClassificationModule
 from tests.commands import CHECKOUT, TINY, TINY_LM, read, records, run
 from tests.layouts import corpus
@@ -165,7 +166,36 @@ def test_a_module_is_scored_as_its_checkpoint_is_and_left_as_it_was(trained_run)
 def test_our_own_models_need_no_description():
     root = f"data.root={corpus(Path('text'))}"
     result = train(*TINY_LM, root, "trainer.max_steps=1")
-    assert list(evaluate(result.model, root).value) == list(result.scores.value)
+    assert list(evaluate(result.model).value) == list(result.scores.value)
+    held_out = train(*SHORT, "data.holdout=0.2")
+    assert list(evaluate(held_out.model).protocol) == list(held_out.scores.protocol)
+
+
+def test_a_decorator_is_part_of_a_notebook_variants_hash():
+    own = "def own(f):\n    return functools.wraps(f)(lambda *x: {} * f(*x))\n"
+    cells = [
+        ("", ""),
+        ("", "@torch.no_grad()"),
+        ("", "@torch.enable_grad()"),
+        (own.format(1), "@own"),
+        (own.format(2), "@own"),
+    ]
+    hashes = []
+    for helper, decorator in [*cells, *cells]:
+        notebook = {"__name__": "__main__"}
+        exec(
+            f"import functools, torch\n{helper}class Mine:\n    {decorator}\n    def forward(self): return 1", notebook
+        )
+        hashes.append(code_hash(notebook["Mine"]))
+    assert hashes[:5] == hashes[5:]
+    assert len(set(hashes)) == 5
+
+
+def test_a_callbacks_checkpoints_are_no_second_run():
+    callback = "+callbacks.c._target_=lightning.pytorch.callbacks.ModelCheckpoint", "+callbacks.c.save_last=true"
+    result = train(*SHORT, *callback)
+    evaluate(next(result.path.glob("logs/**/last.ckpt")))
+    assert set(load_results("runs").run) == {str(result.path)}
 
 
 def test_a_swapped_timm_model_is_scored():

@@ -141,6 +141,9 @@ def test_one_nan_is_one_finding_and_what_depends_on_it_is_not_checked():
     ("state", "expected"),
     [
         pytest.param(lambda v, c: real_mean(v, c), {"future"}, id="leak"),
+        pytest.param(lambda v, c: v if c.state is None else c.state + real_mean(v, c), {"future"}, id="leaking update"),
+        pytest.param(lambda v, c: None if c.previous_values is None else real_mean(v, c), {"future"}, id="late leak"),
+        pytest.param(lambda v, c: v if c.previous_values is None else c.state + v, set(), id="none"),
         pytest.param(lambda v, c: v.detach(), {"gradients"}, id="detached"),
         pytest.param(lambda v, c: v.clone() if c.state is None else c.state.add_(v), {"runs"}, id="in place"),
         pytest.param(lambda v, c: 1.0, {"runs"}, id="no tensor"),
@@ -149,6 +152,19 @@ def test_one_nan_is_one_finding_and_what_depends_on_it_is_not_checked():
 def test_a_fault_in_the_state_is_found(state, expected):
     plant(lambda s, q, k, v, f, c: (f(q + s.gain, k, v) + (0 if c.state is None else c.state), state(v, c)))
     assert faults("planted").keys() == expected
+
+
+def test_a_variant_may_declare_that_it_cuts_its_states_gradient():
+    def forward(s, q, k, v, f, c):
+        return f(q + s.gain, k, v) + (0 if c.state is None else c.state.detach()), v
+
+    plant(forward, detached_inputs=("state",))
+    assert faults("planted") == {}
+
+
+def test_the_variant_of_the_other_layers_is_not_passed_over():
+    for other in ("attention.others=pro", "attention.others.name=pro"):
+        assert "one variant at a time" in mistake("check", "softmax", "attention.layers=[0]", other)
 
 
 def test_a_variant_may_declare_that_it_has_no_queries():

@@ -128,7 +128,7 @@ def test_a_segmenter_has_the_second_variant_in_its_encoder_and_decoder(layers):
     [
         (
             "attention=rpc attention.others=elliptical",
-            "rpc ties q to k in every layer, and elliptical does not",
+            "rpc ties q to k in every layer, and attention.others=elliptical does not",
             "attention.share_qk=false",
         ),
         (
@@ -209,7 +209,7 @@ def test_attention_maps_gives_each_layers_weights_and_says_where_there_are_none(
             return super().forward(2 * q, k, v, context)
 
     model, _ = host({"name": "sharper", "layers": [1], "others": "pro"})
-    with pytest.warns(UserWarning, match="no attention map of blocks.1.attn;"):
+    with pytest.warns(UserWarning, match="no attention map of blocks.1.attn,"):
         maps = attention_maps(model, IMAGES)
     assert list(maps) == [f"blocks.{layer}.attn" for layer in range(4)]
     assert maps["blocks.1.attn"] is None

@@ -5,6 +5,7 @@ import pytest
 
 from robust_attention.cli import sweeps
 from tests.commands import CHECKOUT, TINY, mistake, read, run
+from tests.hf_models import saved
 
 
 def jobs(*words):
@@ -80,3 +81,7 @@ def test_a_cause_that_all_jobs_share_is_given_once(capsys):
     assert others == ["warning: seed=1: the same.", "warning: seed=2: the same."]
     assert "choose from ade20k" in mistake("train", sweep="absent")
     assert "try sweep" in mistake("train", sweeps="study")
+
+
+def test_every_job_of_the_text_sweep_passes_its_checks():
+    assert len(jobs("sweep=text_classification_family", f"init_from={saved('bert', 'bert')}")) == 13

@@ -13,11 +13,12 @@ from timm.data import auto_augment
 from timm.data.random_erasing import RandomErasing
 from torchvision.transforms.functional import pil_to_tensor
 
+from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import BatchedOps, erase
 from robust_attention.data.images.draws import AugmentSampler, Operation
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.opencv_operations import apply_operations
-from robust_attention.data.images.pipelines import PIPELINES, Pipeline
+from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.sampling import seed_cpu
 from robust_attention.errors import UserError

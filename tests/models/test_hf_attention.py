@@ -216,3 +216,12 @@ def test_it_compiles_as_one_graph(kind):
     swap_attention(model, "pid")
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(*inputs)[0], model(*inputs)[0])
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "gpt2", "llama"])
+def test_a_tied_layer_gets_its_keys_as_queries(kind):
+    model = tiny(kind)
+    swap_attention(model, "symmetric", layers=[1])
+    expected = model(IDS).last_hidden_state
+    assert all(name.endswith("[q]") for name in swap_attention(model, "softmax").added)
+    torch.testing.assert_close(model(IDS).last_hidden_state, expected, atol=2e-5, rtol=0)

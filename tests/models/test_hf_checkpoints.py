@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from torch.nn.functional import cross_entropy
 
-from robust_attention import evaluate, load_model, load_results
+from robust_attention import evaluate, from_pretrained, load_model, load_results, swap_attention
 from tests.commands import mistake, read, records, run, stored, suites
 from tests.hf_models import WORDS, glue_folder, reviews, saved
 from tests.layouts import class_folders
@@ -176,3 +176,53 @@ def test_a_models_own_code_is_never_run():
     Path("model/config.json").write_text(json.dumps(config | {"model_type": "own"}))
     assert "own code is never run" in mistake("eval", data, checkpoint=checkpoint)
     assert not Path("was_run").exists()
+
+
+def with_variant(folder, copy, name):
+    model = from_pretrained(shutil.copytree(folder, copy))
+    swap_attention(model, name)
+    model.save_pretrained(copy)
+    return f"hf/{copy}"
+
+
+def test_a_saved_variants_other_layers_keep_their_queries():
+    saved("model", "bert", TEXT_HEAD)
+    checkpoint, texts = with_variant("model", "rpc", "rpc"), ["the film was good"]
+    assert torch.equal(load_model(checkpoint, attention={"iterations": 4})(texts), load_model(checkpoint)(texts))
+
+
+def test_folders_with_the_same_weights_share_no_score():
+    checkpoint = saved("model", "vit", IMAGE_HEAD)
+    class_folders(Path("images/val"), ["0", "1"])
+    attack = *CPU, "data.root=images", "suite=fgsm"
+    for name in ("pro", "quest"):
+        source = with_variant("model", name, name)
+        assert "0 scored" not in run("eval", *attack, f"suites.fgsm.source={source}", checkpoint=checkpoint)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}, image_mean=[0.1] * 3).save_pretrained("model")
+    run("eval", *attack, checkpoint=checkpoint)
+    assert len(list(Path("runs/imagenet").iterdir())) == 2
+
+
+def test_labels_that_may_be_another_tasks_are_refused(tuned):
+    data, three = f"data.root={glue_folder('sst')}", saved("three", "bert", TEXT_HEAD, num_labels=3)
+    assert "confirm it with data.labels=[0,1,2]" in mistake("eval", data, checkpoint=three)
+    assert "a label twice" in mistake("eval", data, "data.labels=[0,0,1]", checkpoint=three)
+    for labels in ("[0,1,2]", "[1,0,2]"):
+        run("eval", *CPU, data, f"data.labels={labels}", checkpoint=three, run_dir="out")
+    assert [record["protocol"].get("labels") for record in records("out")] == [None, ["1", "0", "2"]]
+    Path("dev.tsv").write_text("text1\ttext2\tlabel\na\tb\t0\nb\ta\t1\n")
+    assert "has pairs, which the model was not" in mistake("eval", "data.root=dev.tsv", checkpoint=tuned)
+
+
+def test_a_trained_head_is_kept_for_numbered_labels():
+    parent = f"init_from={saved('model', 'bert', TEXT_HEAD, **SENTIMENT)}"
+    run("train", *tuning()[:-1], parent, "trainer.max_steps=1", run_dir="run")
+    assert read("run/results.json")["parent"]["added"] == []
+
+
+def test_a_run_of_an_image_model_is_no_parent_of_our_vit():
+    short = *CPU, "trainer.max_steps=1", "trainer.limit_val_batches=1", "suites.clean.samples=4"
+    run("train", *short, init_from=saved("parent", "vit"), run_dir="first")
+    assert "add model=hf" in mistake("train", *short, init_from="first")
+    run("train", *short, "model=hf", init_from="first", run_dir="second")
+    assert read("second/results.json")["parent"]["added"] == []

@@ -124,3 +124,10 @@ def test_what_it_does_not_know_is_refused_untouched(build, message):
     with pytest.raises(UserError, match=message):
         swap_attention(model, "rpc")
     assert list(model.modules()) == modules
+
+
+def test_a_state_that_is_lost_between_blocks_is_named():
+    model = timm.create_model("test_vit")
+    swap_attention(model, "pid")
+    with pytest.raises(UserError, match="called one by one"):
+        model.forward_intermediates(torch.rand(1, 3, 160, 160))

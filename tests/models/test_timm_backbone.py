@@ -1,5 +1,7 @@
 """`model=timm`: any timm classifier as the backbone."""
 
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -89,3 +91,11 @@ def test_a_mistake_is_one_line(overrides, message):
 
 def test_weights_of_another_architecture_are_refused(trained_run):
     assert "do not fit test_resnet" in mistake("train", *SHORT, "model.name=test_resnet", init_from=trained_run)
+
+
+def test_a_model_that_cannot_run_is_refused_before_there_is_a_run():
+    assert "check model.image_size" in mistake("train", *SHORT, "model.name=test_vit", "model.image_size=30")
+    assert "no logit for each class" in mistake(
+        "train", *SHORT, "model.name=test_vit", "model.image_size=32", "model.kwargs.global_pool=''"
+    )
+    assert not Path("runs").exists()

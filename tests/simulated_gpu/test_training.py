@@ -8,7 +8,7 @@ import torch
 
 from robust_attention.attention import variant_names
 from robust_attention.attention.registry import variant_class, variant_options
-from robust_attention.data.images.pipelines import PIPELINES
+from robust_attention.data.images import PIPELINES
 from robust_attention.training.module import TaskModule
 from tests.commands import curves, stored, suites
 from tests.simulated_gpu.fake_cuda import GPU_NAME

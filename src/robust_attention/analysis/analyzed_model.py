@@ -76,7 +76,7 @@ def _ours(model: Any, tokens: int | None) -> AnalyzedModel:
             network, build, lambda text: model.encode(text)[None, :length], length, type(network).features, model
         )
     if model.reads != "images":
-        raise UserError(f"This model reads neither images nor text; {SUPPORTED}.")
+        raise UserError("Of our runs, analyze takes image models and language models; give one of those.")
     crop = model_crop(model)
     return AnalyzedModel(network, build, lambda image: model.normalise(crop(image)[None] / 255), model=model)
 

@@ -1,6 +1,7 @@
 """The attention weights of each layer of a model."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -26,7 +27,12 @@ def attention_maps(model: nn.Module, inputs: Any, **arguments: Any) -> dict[str,
 
     Args:
         model: one of ours, or one that `swap_attention` has changed.
+        inputs: a batch, or a tokenizer's dict of them.
     """
+    if not isinstance(model, nn.Module):
+        raise UserError(
+            f"attention_maps takes a model, not a {type(model).__name__}; give run.model, or load_model(...)."
+        )
     variants = {name: module for name, module in model.named_modules() if isinstance(module, Variant)}
     if not variants:
         raise UserError('This model has none of our attention layers; call swap_attention(model, "softmax") first.')
@@ -40,11 +46,15 @@ def attention_maps(model: nn.Module, inputs: Any, **arguments: Any) -> dict[str,
             stack.callback(setattr, module, "training", module.training)
         for name, variant in variants.items():
             stack.enter_context(variant.register_forward_pre_hook(partial(record, name)))
-        model.eval()(inputs, **arguments)
+        if isinstance(inputs, Mapping):
+            model.eval()(**inputs, **arguments)
+        else:
+            model.eval()(inputs, **arguments)
     maps = {name: None if found[0] is None else torch.cat(found) for name, found in calls.items()}
     if missing := [name for name, weights in maps.items() if weights is None]:
         warnings.warn(
-            f"There is no attention map of {', '.join(missing)}; a variant offers one by a method attention_map.",
+            f"There is no attention map of {', '.join(missing)}, whose variant draws its weights at random, or has no "
+            "method attention_map.",
             stacklevel=3,
         )
     return maps

@@ -103,8 +103,8 @@ class AttentionPlan:
         if share_qk is None and others is not None and others.default_share_qk != main.default_share_qk:
             tied, free = (main, others) if main.default_share_qk else (others, main)
             raise UserError(
-                f"{tied.name} ties q to k in every layer, and {free.name} does not; add attention.share_qk=true to tie "
-                f"them for both, or attention.share_qk=false to keep the queries of {free.name}."
+                f"{tied.key}={tied.name} ties q to k in every layer, and {free.key}={free.name} does not; add "
+                f"attention.share_qk=true to tie them for both, or attention.share_qk=false to keep the queries."
             )
         others_use_queries = len(self.layers) < self.depth and (others is None or others.uses_queries)
         if main.uses_queries or others_use_queries:
@@ -181,6 +181,11 @@ class AttentionPlan:
     def _choose_layers(self, key: str, layers: Layers | None) -> list[int]:
         chosen = self._read_layers(key, layers)
         if self.others is not None and (lacking := set(range(self.others.variant.first_layer)) - set(chosen)):
+            if min(lacking) < self._variant.first_layer:
+                raise UserError(
+                    f"{self.name} and {self.others.name} both need the values of an earlier layer, so neither can take "
+                    f"layer {min(lacking)}; choose another attention.others."
+                )
             raise UserError(
                 f"{key} leaves layer {min(lacking)} to attention.others, but {self.others.name} needs the values of "
                 f"an earlier layer; add {min(lacking)} to {key}."

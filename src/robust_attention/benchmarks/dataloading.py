@@ -15,8 +15,9 @@ from robust_attention.benchmarks import synthetic
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.steps import CLASSES
 from robust_attention.benchmarks.timing import Comparison, Implementation, agreed, compare, looped
+from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import erase
-from robust_attention.data.images.pipelines import PIPELINES, Pipeline
+from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.loading import make_loader

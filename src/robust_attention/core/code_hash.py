@@ -60,8 +60,8 @@ class _Describer:
             return self.describe([value.func, value.args, *value.keywords.items()])
         if isinstance(value, type):
             return self._describe_class(value)
-        if callable(value) or isinstance(value, classmethod):
-            value = inspect.unwrap(value)
+        if (callable(value) or isinstance(value, classmethod)) and hasattr(value, "__wrapped__"):
+            return [self._describe_decorator(value), self.describe(value.__wrapped__)]
         if isinstance(value, FunctionType):
             return self._describe_function(value)
         if hasattr(value, "tolist"):  # A tensor or an array.
@@ -82,6 +82,17 @@ class _Describer:
             if not name.startswith(("__", "_abc_")) or isinstance(member, FunctionType)
         ]
         return self.describe([definition.__bases__, members])
+
+    def _describe_decorator(self, wrapper: Any) -> Any:
+        """A library's counts by its name and by what it was given, so `no_grad` differs from `enable_grad`."""
+        if not isinstance(wrapper, FunctionType):
+            return self.describe(type(wrapper))
+        module = wrapper.__globals__.get("__name__")  # Its `__module__` is that of what it wraps.
+        if self._is_users(module):
+            return self._describe_function(wrapper)
+        given = (getattr(one, "__self__", one) for one in inspect.getclosurevars(wrapper).nonlocals.values())
+        kinds = [repr(one) if isinstance(one, int | float | str) else type(one).__qualname__ for one in given]
+        return [module, wrapper.__code__.co_name, kinds]
 
     def _describe_function(self, function: FunctionType) -> Any:
         if not self._is_users(function.__module__):

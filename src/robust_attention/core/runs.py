@@ -161,6 +161,7 @@ def _runs_below(path: Path) -> Iterator[RunFolder]:
         inner[:] = [] if run.path.resolve() in seen else sorted(n for n in inner if not n.startswith("."))
         seen.add(run.path.resolve())
         if run.exists():
+            inner[:] = [name for name in inner if name != "logs"]  # A callback may keep checkpoints there.
             yield run
 
 

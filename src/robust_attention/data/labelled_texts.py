@@ -56,7 +56,7 @@ class LabelledTexts:
         Args:
             given: the data's label for each class, from the option `key`.
         """
-        if given is not None and len({str(one).casefold() for one in given}) != len(classes):
+        if given is not None and len(given) != len(classes):
             raise UserError(f"{key} must give one label for each of the model's classes ({some_of(list(classes), 6)}).")
         wanted = {str(name).casefold(): row for row, name in enumerate(classes if given is None else given)}
         found = sorted(set(self.labels))
@@ -125,6 +125,8 @@ class TextData:
 def require_labels(key: str, labels: object) -> None:
     if isinstance(labels, str) or not isinstance(labels, Sequence) or len(labels) < 2:
         raise UserError(f"{key} is {labels!r}; give a list of two labels or more, such as [neg,pos].")
+    if len({str(label).casefold() for label in labels}) < len(labels):
+        raise UserError(f"{key} has a label twice; give one for each of the model's classes.")
 
 
 def from_rows(

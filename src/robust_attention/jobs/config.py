@@ -19,6 +19,7 @@ from robust_attention.core.validation import (
     require_known,
     require_number,
 )
+from robust_attention.data.images import PIPELINES
 from robust_attention.errors import UserError
 from robust_attention.training.config import EmaConfig, LoggerConfig, TaskConfig, checked_trainer_options
 from robust_attention.training.optimiser import OptimiserConfig
@@ -81,6 +82,8 @@ class TrainConfig:
         model, init_from = dict(config["model"]), config["init_from"]
         if "backbone" not in model and config["task"] in group_choices("task"):
             check_model_options(model)
+        if config["task"] in group_choices("task") and config["data"].get("pipeline") is not None:
+            require_choice("data.pipeline", config["data"]["pipeline"], PIPELINES)
         if require_flag("model.pretrained", model.pop("pretrained", False)):
             if model.get("backbone") != "timm" or init_from not in (None, f"timm/{model['name']}"):
                 raise UserError("model.pretrained is for model=timm without init_from; give one of the two.")

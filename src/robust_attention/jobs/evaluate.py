@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,13 +60,16 @@ def evaluate_module(model: Model, config: EvalConfig, name: str | None = None) -
         raise UserError("weights and attention.backend choose how a checkpoint is loaded; leave them out for a module.")
     if config.attention:
         raise UserError("attention= changes a checkpoint as it is loaded; for a module, call swap_attention first.")
-    devices, task = find_devices(config.trainer), config.expected_task or model.default_task
+    trained = dict(model.training_run or {})
+    devices, task = find_devices(config.trainer), config.expected_task or trained.get("task") or model.default_task
     if devices.ranks > 1:
         raise UserError("A module in memory is scored on one device; leave trainer.devices out.")
     if task is None:
         raise UserError("This model does not say which task it is of; add task=<name>.")
     with _restoring(model):
         loaded = LoadedCheckpoint.of_module(model.eval(), task_class(task).name, name)
+        if task == trained.get("task"):
+            loaded = replace(loaded, config=trained)
         return JobResult(_score(_prepare_loaded(loaded, config), config, devices))
 
 
@@ -250,7 +254,7 @@ def _finish(job: EvalJob, evaluator: Evaluator, config: EvalConfig, context: Eva
 
 def _describe_weights(loaded: LoadedCheckpoint) -> str:
     weights, swap = loaded.weights, loaded.run["settings"].get("swap")
-    swapped = f", with the attention changed to {swap['name']}" if swap else ""
+    swapped = f", with the attention changed to {' '.join(loaded.swap_words)}" if swap else ""
     if loaded.file is None:
         return f"Weights: {weights['checkpoint']}{swapped}"
     chosen = f", chosen by {weights['chosen_by']}" if weights["chosen_by"] else ""

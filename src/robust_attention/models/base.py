@@ -83,6 +83,8 @@ class Model(nn.Module):
     default_task: ClassVar[str | None] = None  # scores one that was not trained here
     # In `eval`: loads this model again as it was trained, which a transfer attack may take as its source.
     load_unchanged: Callable[[], "Model"] | None = None
+    # Of one that was trained here: its `task`, and the `data` and `suites` options that `evaluate` starts from.
+    training_run: Mapping[str, Any] | None = None
     is_swapped = False  # whether `eval` has changed its attention
 
     def __init__(self, network: nn.Module) -> None:

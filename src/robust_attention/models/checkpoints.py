@@ -17,12 +17,14 @@ from robust_attention.attention import variant_class, variant_names
 from robust_attention.core.checkpoint_summary import add_summary, read_summary
 from robust_attention.core.plugins import NEWER_VARIANTS, advice_to_load, has_changed, load_plugins, plugin_of
 from robust_attention.core.runs import RunFolder, require_format_version
+from robust_attention.core.settings import canonical
 from robust_attention.core.validation import from_options, require_choice
 from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import atomic_write
+from robust_attention.hashing import digest
 from robust_attention.models.base import Model, backbone_class, backbone_names
 from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, misfits_of, read_export, state_hash
-from robust_attention.models.hf.backbones import load_hf_model
+from robust_attention.models.hf.backbones import HFBackbone, load_hf_model
 from robust_attention.models.pretrained import load_timm_model, names_published_model, names_timm_model
 from robust_attention.models.swap import change_attention
 
@@ -81,6 +83,8 @@ def checkpoint_file(path: Path) -> Path:
     last = RunFolder(path).last_checkpoint
     if not last.is_file() and (path / WEIGHTS_NAME).is_file():
         return path / WEIGHTS_NAME
+    if RunFolder(path).is_swap:
+        raise UserError(f"{path} holds only scores; give the run's own folder, and in eval add attention=<variant>.")
     if not last.is_file():
         others = [str(file) for file in RunFolder(path).checkpoints()]
         advice = f"give one of its others ({some_of(others)})" if others else "give a run that has saved one"
@@ -178,6 +182,10 @@ def model_from_checkpoint(
     if misfits := misfits_of(model.network, state):
         raise UserError(f"The weights in {file} do not fit its model ({some_of(misfits)}); use an unedited copy.")
     model.network.load_state_dict(state)
+    if run := checkpoint.get("run"):
+        config, settings = run["config"], run["settings"]
+        data = settings.get("data", {}) | config.get("data", {})
+        model.training_run = {"task": settings["task"], "data": data, "suites": config.get("suites", {})}
     return model.eval()
 
 
@@ -220,3 +228,13 @@ def _require_plugins(stored: dict[str, Any], helpers: dict[str, str] | None, fil
 
 def weights_hash(network: nn.Module) -> str:
     return state_hash(network.state_dict())
+
+
+def model_hash(model: Model) -> str:
+    """Its weights' hash. Hugging Face's folders often share their weights, so for those it also covers the rest."""
+    network = model.network
+    if not isinstance(network, HFBackbone):
+        return weights_hash(network)
+    tokenizer = network.shape.text_tokenizer.fingerprint if hasattr(network.shape, "tokenizer") else None
+    attention = network.plan.hashed_settings(), network.plan.plugin_source()
+    return digest(canonical([weights_hash(network), network.shape.settings(), attention, tokenizer, model.stored()]))

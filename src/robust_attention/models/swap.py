@@ -57,7 +57,7 @@ def _tied_as_trained(network: Backbone, attention: Mapping[str, Any]) -> dict[st
 def _swap_backbone(network: Backbone, attention: Mapping[str, Any]) -> Transfer:
     plan = network.shape.plan(attention)
     if isinstance(network, HFBackbone):
-        transfer = swap_hf_attention(network.hf, plan.settings())
+        transfer = swap_hf_attention(network.hf, plan.settings(), getattr(network.shape, "image_size", None))
         network.plan = plan
         return transfer
     for name, module in network.named_modules():

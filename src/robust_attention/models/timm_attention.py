@@ -19,8 +19,11 @@ from robust_attention.models.transfer import Transfer
 class _LostValues:
     """Stands for the earlier layers, where timm calls a block by itself. A variant that uses it is told."""
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, *_: Any) -> NoReturn:
         self.__torch_function__()
+
+    __getitem__ = __iter__ = __neg__ = __pow__ = __matmul__ = __getattr__
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __getattr__
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:

@@ -84,7 +84,8 @@ class TimmConfig(LibraryModelConfig):
     def sites(self) -> list[Site] | UserError:
         """Those of its layers, or why `swap_attention` does not take it."""
         with torch.random.fork_rng(devices=[]):
-            host = self.create(1)
+            host = self.create(2)
+        self._require_logits(host)
         try:
             require_swappable(host)
         except UserError as error:
@@ -93,6 +94,18 @@ class TimmConfig(LibraryModelConfig):
                 "train it as it is, with attention=softmax and no attention.* options, or choose a plain ViT."
             )
         return [site_in(host, layer) for layer in range(len(host.blocks))]
+
+    @torch.no_grad()
+    def _require_logits(self, host: nn.Module) -> None:
+        size = self.image_size or 0
+        try:
+            logits = host.eval()(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise UserError(
+                f"{self.name} fails on an image of {size} px ({first_line(error)}); check model.image_size."
+            ) from error
+        if getattr(logits, "shape", None) != (1, 2):
+            raise UserError(f"With these model.kwargs, {self.name} gives no logit for each class; leave some out.")
 
     def load_pretrained(self, source: str) -> ImageClassifier:
         """Keeps timm's own network, so that parts which our ViT lacks carry over too."""

@@ -89,6 +89,11 @@ def transfer_weights(source: Backbone, target: Backbone, head_rows: list[int] | 
     transfer.dropped.extend(name.removeprefix(new) for name in offered if name not in usable)
     transfer.added.extend(name for name in wanted if name not in usable)
     target.require_loaded(transfer.added)
+    if not usable:
+        raise UserError(
+            f"No tensor of init_from fits this model, which is a '{target.architecture}'; "
+            f"add model={source.architecture}, or start from other weights."
+        )
     return transfer
 
 

@@ -20,12 +20,12 @@ from robust_attention.models import Backbone, Model, load_model
 from robust_attention.models.checkpoints import (
     checkpoint_file,
     model_from_checkpoint,
+    model_hash,
     read_checkpoint,
     weights_hash,
     with_backends,
 )
 from robust_attention.models.exports import WEIGHTS_NAME, state_hash
-from robust_attention.models.hf.backbones import HFBackbone
 from robust_attention.models.pretrained import names_published_model, pretrained_name
 from robust_attention.models.swap import change_attention
 
@@ -79,9 +79,7 @@ class LoadedCheckpoint:
             if backend != "auto" and not in_sweep:
                 raise UserError(f"{checkpoint} has no backends to choose from; leave attention.backend out.")
             model = load_model(checkpoint, weights=weights)
-            state = weights_hash(model.network)
-            if isinstance(model.network, HFBackbone):  # Its config and a saved variant also decide what it computes.
-                state = digest([state, model.network.shape.settings(), model.network.plan.plugin_source()])
+            state = model_hash(model)
             name = pretrained_name(checkpoint, state)
             run: dict[str, Any] = {
                 "task": model.default_task,
@@ -141,8 +139,16 @@ class LoadedCheckpoint:
         folder = self.own_folder(runs_root) if run_dir is None else RunFolder(run_dir)
         if (swap := self.run["settings"].get("swap")) is None:
             return folder
-        options = (f"{key.removesuffix('.name')}{spell(flatten(swap).get(key))}" for key in self.run["changed_swap"])
-        return folder.swap(folder_name([swap["name"], *options], swap))
+        return folder.swap(folder_name([word.replace("=", "") for word in self.swap_words], swap))
+
+    @property
+    def swap_words(self) -> list[str]:
+        """The variant that was swapped in, and those of its options that are not its defaults."""
+        swap = flatten(self.run["settings"]["swap"])
+        return [
+            swap["name"],
+            *(f"{key.removesuffix('.name')}={spell(swap.get(key))}" for key in self.run["changed_swap"]),
+        ]
 
     def own_folder(self, runs_root: Path) -> RunFolder:
         """Where the scores of its unchanged model go, unless the user says otherwise."""
@@ -151,7 +157,8 @@ class LoadedCheckpoint:
         file = self.file.absolute()
         if file.name == WEIGHTS_NAME:
             return RunFolder(self.file.parent)
-        if file.parent.name == "checkpoints":
+        is_a_callbacks = any(folder.name == "logs" and RunFolder(folder.parent).exists() for folder in file.parents)
+        if file.parent.name == "checkpoints" and not is_a_callbacks:
             return RunFolder(self.file.parent.parent if len(self.file.parts) > 2 else file.parent.parent)
         return RunFolder(self.file.with_name(f"{file.stem}-scores"))
 

@@ -102,6 +102,7 @@ class SentenceSubject:
     data: TextData
     same_split: bool = True  # whether `data` validates on what the training run did
     trained_on: str | None = None  # the fingerprint of its training samples
+    reads_pairs: bool | None = None  # None for a model that was not trained here
 
     @property
     def max_tokens(self) -> int:

@@ -92,7 +92,8 @@ class Task:
         for key in changes:
             if key not in (cls.eval_options or known):
                 raise UserError(f"In eval, the task {cls.name} has no data.{key}; leave it out.")
-        options = {key: trained[key] for key in known if key in trained} | dict(changes)
+        usual = trained or cls.defaults.get("data", {})
+        options = {key: usual[key] for key in known if key in usual} | dict(changes)
         if "root" not in known:
             return options
         root = options.get("root")

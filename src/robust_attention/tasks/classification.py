@@ -15,9 +15,10 @@ from torchmetrics.classification import MulticlassAccuracy
 from robust_attention.core.cropping import evaluation_crop
 from robust_attention.core.validation import require_choice, require_flag, require_number
 from robust_attention.data.hub import split_name
+from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import erase
 from robust_attention.data.images.dataset import BrokenImage, warn_of_exif_rotation
-from robust_attention.data.images.pipelines import PIPELINES, AugmentedBatch, LoadedBatch, Pipeline
+from robust_attention.data.images.pipelines import AugmentedBatch, LoadedBatch, Pipeline
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.images.transforms import Augmentation, CroppedImages
 from robust_attention.data.loading import FailedBatch

@@ -25,7 +25,7 @@ from robust_attention.training.trainer import TrainerConfig
 class SentenceDataModule(TaskDataModule):
     def __init__(self, options: TextData, tokenizer: Tokenizer, config: TrainerConfig) -> None:
         train = options.train()
-        self.max_tokens, self._fingerprint = options.max_tokens or tokenizer.longest, train.fingerprint
+        self.max_tokens, self._train = options.max_tokens or tokenizer.longest, train
         self.classes = train.classes if options.labels is None else list(map(str, options.labels))
         if len(self.classes) < 2 or len(self.classes) == len(train) > 20:
             raise UserError(f"{train.origin} has {len(self.classes):,} different label(s); check data.label_column.")
@@ -41,7 +41,8 @@ class SentenceDataModule(TaskDataModule):
         self.summary += f" of {self.outputs:,} classes; {cut:,} of the former are cut to {self.max_tokens} tokens"
 
     def settings(self) -> dict[str, Any]:
-        return {"data": {"fingerprint": self._fingerprint, "classes": self.classes, "max_tokens": self.max_tokens}}
+        data = {"fingerprint": self._train.fingerprint, "pairs": len(self._train.texts[0]) == 2}
+        return {"data": data | {"classes": self.classes, "max_tokens": self.max_tokens}}
 
 
 def _padded(tokenizer: Tokenizer, samples: Sequence[tuple[Encoded, int]]) -> list[Tensor]:
@@ -85,7 +86,6 @@ class TextClassification(Task):
     @classmethod
     def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> SentenceSubject:
         data = cls.data_config(**cls.data_options(trained, changes))
-        same_split = (
-            "root" not in changes and data.split_title == TextData(val_split=trained.get("val_split")).split_title
-        )
-        return SentenceSubject(model, data, same_split, trained.get("fingerprint"))
+        chosen_on = TextData(val_split=trained.get("val_split")).split_title
+        same_split = bool(trained) and "root" not in changes and data.split_title == chosen_on
+        return SentenceSubject(model, data, same_split, trained.get("fingerprint"), trained.get("pairs"))

@@ -26,8 +26,9 @@ def for_the_user(error: BaseException, device: torch.device) -> BaseException:
         fix = "set compile=false" if device.type == "cuda" else "install a C++ compiler, or set compile=false"
         return UserError(f"The step does not compile ({first_line(error)}); {fix}.")
     if isinstance(error, RuntimeError | MisconfigurationException) and (unknown := _UNKNOWN_METRIC.search(str(error))):
-        known = ", ".join(dict.fromkeys(re.findall(r"(?:train|val)/[\w/]+", str(error)[unknown.end() :])))
-        return UserError(f"A callback monitors '{unknown[1] or unknown[2]}', which is not logged; choose from {known}.")
+        wanted, named = unknown[1] or unknown[2], re.findall(r"(?:train|val)/[\w/]+|\blr\b", str(error))
+        known = ", ".join(name for name in dict.fromkeys(named) if name != wanted)
+        return UserError(f"A callback monitors '{wanted}', which is not logged; choose from {known}.")
     if isinstance(error, MisconfigurationException):
         return UserError(f"Lightning refuses the trainer.* options: {first_line(error)}.")
     # Where no handler of ours is set, Lightning turns Ctrl-C into an exit without a word.

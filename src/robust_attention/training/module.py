@@ -59,7 +59,7 @@ class TaskModule(LightningModule):
         self.parent_state = parent.state if parent else None
         if parent is not None:
             transfer = transfer_model(parent.model, model)
-            self.start = f"{parent.record['source']} ({parent.settings.get('attention', 'softmax')}); {transfer}"
+            self.start = f"{parent.record['source']} ({parent.model.network.plan.name}); {transfer}"
             self.parent_record = parent.record | asdict(transfer)
         if self.config.diagnostics and not any(isinstance(module, Variant) for module in model.modules()):
             raise UserError("diagnostics follows attention variants, and this model has none; leave it out.")

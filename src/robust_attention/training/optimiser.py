@@ -196,7 +196,7 @@ class OptimiserConfig:
         except ValueError as error:
             raise UserError(
                 f"timm cannot fit the {self.schedule} schedule into {steps:,} steps ({first_line(error)}); "
-                "shorten the warm-up or optim.decay_epochs."
+                "set optim.decay_epochs so that the decay takes a step or more, and fits in after the warm-up."
             ) from error
         return schedule
 

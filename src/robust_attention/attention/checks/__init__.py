@@ -14,9 +14,9 @@ from robust_attention.attention.checks import dependence, derivatives, execution
 from robust_attention.attention.checks.probe import Fault, NotFinite, Probe
 from robust_attention.attention.interface import Site
 from robust_attention.attention.plan import AttentionPlan
-from robust_attention.attention.registry import variant_class
+from robust_attention.attention.registry import variant_class, variant_options
 from robust_attention.core.plugins import line_of
-from robust_attention.errors import explain
+from robust_attention.errors import UserError, explain
 
 _DEPTH = 12
 _MANY_TOKENS = 150  # more than a usual block or window
@@ -57,6 +57,10 @@ _CHECKS = {
 
 def check_variant(name: str, **options: Any) -> list[Finding]:
     """One finding for each check, on the CPU. `options` are the variant's `attention.*` options."""
+    if any(key.partition(".")[0] == "others" for key in options.keys() - variant_options(variant_class(name))):
+        raise UserError(
+            "check takes one variant at a time; leave attention.others out, and check that one by its name."
+        )
     plan = AttentionPlan(_DEPTH, name, **{"layers": "all", **options})
     first = Probe(plan, Site(heads=2, head_dim=16, tokens=20, layer=plan.layers[0]))
     first.variant()  # A bad option is the user's mistake, not a finding.
@@ -85,8 +89,8 @@ def check_variant(name: str, **options: Any) -> list[Finding]:
 
 
 def _situations(first: Probe, everywhere: bool) -> Iterator[Probe]:
-    """The variant's first layer may lack the previous values, so the next one is tried too."""
-    layers = first.plan.layers[:2]
+    """The variant's first layer may lack the previous values, so the next one is tried too. A third reads its state."""
+    layers = first.plan.layers[: 3 if first.has_state else 2]
     if not everywhere:
         yield from (first.at(layer=layers[-1], causal=causal) for causal in (False, True))
         return

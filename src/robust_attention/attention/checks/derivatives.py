@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from robust_attention.attention.checks.probe import (
+    Chain,
     Fault,
     NotFinite,
     Probe,
@@ -51,8 +52,11 @@ def gradients_are_right(probe: Probe) -> list[str]:
                 raise Fault("It does not use q, whose projection would never learn. Set uses_queries = False")
         elif name in variant.detached_inputs:
             remarks.append(f"The gradient of {name} is cut, as it declares; gradient attacks miss that path.")
+        elif isinstance(variant, Chain) and "state" in variant.detached_inputs:
+            remarks.append("The gradient through its state is cut, as it declares; gradient attacks miss that path.")
         else:
-            advice = f". If it is detached on purpose, add '{name}' to detached_inputs" if name in inputs else ""
+            cut = f"'{name}', or 'state'," if isinstance(variant, Chain) else f"'{name}'"
+            advice = f". If it is detached on purpose, add {cut} to detached_inputs" if name in inputs else ""
             raise Fault(f"The gradient of {name} is {'missing' if gradient is None else 'wrong'}{advice}")
 
     tied = as_leaves(probe.inputs())

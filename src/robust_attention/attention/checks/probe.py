@@ -48,25 +48,37 @@ def _call_with_state(
     return split_result(variant(inputs["q"], inputs["k"], inputs["v"], context))
 
 
-class _TwoLayers(Variant):
-    """A variant that has a state, in two layers in a row, so that each check also covers the path through it."""
+class Chain(Variant):
+    """A variant that has a state, in a few layers in a row, so that each check also covers the path through it."""
 
-    def __init__(self, earlier: Variant, later: Variant) -> None:
-        super().__init__(later.site)
-        self.layers = nn.ModuleList([earlier, later])
-        self.uses_queries, self.detached_inputs = later.uses_queries, later.detached_inputs
+    def __init__(self, layers: list[Variant]) -> None:
+        super().__init__(layers[-1].site)
+        self.layers: Any = nn.ModuleList(layers)
+        self.uses_queries, self.detached_inputs = layers[-1].uses_queries, layers[-1].detached_inputs
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Attended:
-        before, state = split_result(self.layers[0](q.flip(3), k.flip(3), v.flip(3), context))
-        tensors = [] if torch.compiler.is_compiling() else [one for one in tree_leaves(state) if one is not None]
-        if not all(isinstance(one, Tensor) for one in tensors):
-            raise Fault("Its state must be a tensor, or a tuple, list or dict of tensors")
-        kept = [one.detach().clone() for one in tensors]
-        after, _ = split_result(self.layers[1](q, k, v, replace(context, state=state)))
-        if tensors and not _unchanged([one for one in tree_leaves(state) if one is not None], kept):
-            raise Fault("It changes context.state in place, which breaks activation checkpointing. Return a new state")
-        losses = [one.auxiliary_loss for one in (before, after) if one.auxiliary_loss is not None]
-        return Attended(before.output + after.output, after.statistics, torch.stack(losses).sum() if losses else None)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> tuple[Attended, Any]:
+        results, state = [], None
+        for place, layer in enumerate(self.layers, 1 - len(self.layers)):
+            qkv = [x.roll(place, 3) for x in (q, k, v)] if place else [q, k, v]  # Each layer has inputs of its own.
+            given = replace(context, state=state)
+            if layer.site.layer == 0:
+                given = replace(given, previous_values=None, first_values=qkv[2])
+            result, state = _call_keeping_state(layer, qkv, given)
+            results.append(result)
+        losses = [one.auxiliary_loss for one in results if one.auxiliary_loss is not None]
+        output = torch.stack([one.output for one in results]).sum(0)
+        return Attended(output, results[-1].statistics, torch.stack(losses).sum() if losses else None), state
+
+
+def _call_keeping_state(variant: Variant, qkv: list[Tensor], context: Context) -> tuple[Attended, Any]:
+    tensors = [] if torch.compiler.is_compiling() else [one for one in tree_leaves(context.state) if one is not None]
+    if not all(isinstance(one, Tensor) for one in tensors):
+        raise Fault("Its state must be a tensor, or a tuple, list or dict of tensors")
+    kept = [one.detach().clone() for one in tensors]
+    result = split_result(variant(*qkv, context))
+    if tensors and not _unchanged([one for one in tree_leaves(context.state) if one is not None], kept):
+        raise Fault("It changes context.state in place, which breaks activation checkpointing. Return a new state")
+    return result
 
 
 def _unchanged(tensors: list[Tensor], copies: list[Tensor]) -> bool:
@@ -105,9 +117,9 @@ class Probe:
     def variant(self) -> Variant:
         with seeded(), torch.no_grad():
             variant = self.plan.build(self.site)
-            earlier = [layer for layer in self.plan.layers if layer < self.site.layer]
+            earlier = [layer for layer in self.plan.layers if layer < self.site.layer][:2]
             if self.has_state and earlier:
-                variant = _TwoLayers(self.plan.build(replace(self.site, layer=earlier[-1])), variant)
+                variant = Chain([*(self.plan.build(replace(self.site, layer=layer)) for layer in earlier), variant])
             for parameter in variant.parameters():
                 parameter.add_(_PARAMETER_NOISE * torch.randn_like(parameter))
         return variant.to(self.dtype).train(self.training)
@@ -124,8 +136,10 @@ class Probe:
         return inputs
 
     def returns_state(self) -> bool:
+        """In any of its first three layers."""
+        probes = (self.at(layer=layer) for layer in self.plan.layers[:3])
         with seeded(), torch.no_grad():
-            return _call_with_state(self.variant(), self.inputs())[1] is not None
+            return any(_call_with_state(probe.variant(), probe.inputs())[1] is not None for probe in probes)
 
     def padding(self) -> Tensor:
         """On the right in the first sample, and on the left in the second."""

@@ -33,7 +33,6 @@ from robust_attention.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
-PIPELINES = ("fast", "timm", "hybrid", "gpu")
 
 _JPEG_END = b"\xff\xd9"
 _JPEG_REDUCTIONS = (8, 4, 2, 1)

@@ -23,7 +23,8 @@ from robust_attention.ops import softmax_attention
 NAME = "robust_attention"
 MODEL_TYPES = ("bert", "distilbert", "dinov2", "gpt2", "llama", "roberta", "vit")
 
-_QUERY_PROJECTIONS = ("q_proj", "q_lin", "query")  # GPT-2 has one matrix for q, k and v.
+# By the name of the queries' projection. GPT-2 has one matrix for q, k and v.
+_KEY_PROJECTIONS = {"q_proj": "k_proj", "q_lin": "k_lin", "query": "key"}
 _UNKNOWN_TERMS = ("softcap", "position_bias", "sliding_window", "s_aux", "cu_seq_lens_q")
 
 
@@ -83,8 +84,9 @@ def swap_hf_attention(model: Any, attention: Mapping[str, Any], image_size: int 
 
     if model.config._attn_implementation != NAME:
         _use_our_function(model)
-    in_others = {host.share_qk for host in hosts.values() if host.is_other and host.variant.uses_queries}
-    settings = plan.settings() | ({"share_qk": attention.get("share_qk")} if False in in_others else {})
+    ties, settings = {host.share_qk for host in hosts.values() if host.variant.uses_queries}, plan.settings()
+    if ties:  # If they differ, the variant ties by default, and the other layers have kept their queries.
+        settings["share_qk"] = ties.pop() if len(ties) == 1 else None
     setattr(model.config, NAME, canonical(settings))
     return transfer
 
@@ -103,14 +105,29 @@ def _install(host: Any, name: str, variant: Variant, tied: bool, transfer: Trans
     transfer.dropped.extend(f"{name}.variant.{key}" for key in old if key not in kept)
     transfer.added.extend(f"{name}.variant.{key}" for key in new if key not in kept)
     if tied != getattr(host, "share_qk", False):
-        projection = next((one for one in _QUERY_PROJECTIONS if hasattr(host, one)), "c_attn")
+        projection = next((one for one in _KEY_PROJECTIONS if hasattr(host, one)), "c_attn")
         names = [f"{name}.{projection}.{key}[q]" for key in getattr(host, projection).state_dict()]
         (transfer.dropped if tied else transfer.added).extend(names)
+        if not tied:
+            _start_queries_as_keys(host, projection, variant.site)
         if projection != "c_attn":  # DistributedDataParallel refuses a parameter that gets no gradient.
             getattr(host, projection).requires_grad_(not tied)
     if earlier is None:
         host.register_forward_pre_hook(_pass_layer_input, with_kwargs=True)
     host.variant, host.share_qk = variant, tied
+
+
+@torch.no_grad()
+def _start_queries_as_keys(host: Any, projection: str, site: Site) -> None:
+    """A layer that was tied then computes what it did. Its own queries would be those from before its training."""
+    factor = 1 / (host.scaling * site.head_dim**0.5)
+    for name, weight in getattr(host, projection).named_parameters():
+        if projection == "c_attn":
+            queries, keys, _ = weight.chunk(3, -1)
+            queries.copy_(factor * keys)
+        else:
+            heads = getattr(getattr(host, _KEY_PROJECTIONS[projection]), name).unflatten(0, (-1, site.head_dim))
+            weight.copy_(factor * heads.repeat_interleave(site.heads // len(heads), 0).flatten(0, 1))
 
 
 def _use_our_function(model: Any) -> None:

@@ -53,7 +53,14 @@ class TextClassifier(Model):
     def head_rows(self, source: "TextClassifier") -> list[int] | None:
         known = {name.casefold(): row for row, name in enumerate(source.classes)}
         names = [name.casefold() for name in self.classes]
-        return [known[name] for name in names] if known.keys() >= set(names) else None
+        if known.keys() >= set(names):
+            return [known[name] for name in names]
+        # As in scoring, the labels 0, 1, … stand for the other side's classes in their order.
+        places = [str(row) for row in range(len(names))]
+        for numbered, named in ((names, list(known)), (list(known), names)):
+            if numbered == places and len(named) == len(places) and not any(map(str.isdecimal, named)):
+                return list(range(len(names)))
+        return None
 
 
 class SubwordLanguageModel(Model):

@@ -9,7 +9,7 @@ from torch import Tensor
 from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
 from robust_attention.errors import UserError, some_of
 from robust_attention.models import ImageClassifier, SegmentationModel, load_model
-from robust_attention.models.checkpoints import weights_hash
+from robust_attention.models.checkpoints import model_hash
 from robust_attention.robustness.attacks.budgets import parse_budget
 from robust_attention.robustness.attacks.runner import AttackRunner, Target
 from robust_attention.robustness.subject import Subject
@@ -83,7 +83,7 @@ class AttackSuite(ImageSuite):
             protocol["image_size"] = subject.image_size
         if source is not None:
             # By name, so that the seeds of an experiment share one protocol.
-            protocol["source"] = _UNCHANGED if self.source == _UNCHANGED else weights_hash(source.network)
+            protocol["source"] = _UNCHANGED if self.source == _UNCHANGED else model_hash(source)
         attack = AttackRunner(
             perturb=self.perturb,
             norm=self.norm,
@@ -98,7 +98,9 @@ class AttackSuite(ImageSuite):
             self.validation_cell(subject, "clean", reference=True),
         ]
         notes = [_NORMALISED_NOTE] if normalised else []
-        if source is not None:
+        if self.source == _UNCHANGED and not subject.model.is_swapped:
+            notes.append("This model is its own source, so the attack is a direct one.")
+        elif source is not None:
             notes.append(f"Transferred from {'the unchanged model' if self.source == _UNCHANGED else self.source}.")
         return replace(self.validation_trial(subject, protocol, cells, notes), source=source)
 
@@ -112,7 +114,7 @@ class AttackSuite(ImageSuite):
         source: Any = load_model(str(self.source))
         if source.default_task != subject.model.default_task:
             raise UserError(f"{self.source} is no {self.model_title}; transfer from one that is.")
-        if not subject.model.is_swapped and weights_hash(source.network) == weights_hash(subject.model.network):
+        if not subject.model.is_swapped and model_hash(source) == model_hash(subject.model):
             raise UserError(f"{self.key('source')} is the scored model itself, which is no transfer; give another.")
         self.check_source(source, subject)
         return source

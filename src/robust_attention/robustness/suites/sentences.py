@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from robust_attention.core.validation import require_choice, require_integer
 from robust_attention.data.labelled_texts import LabelledTexts, from_rows, require_labels
 from robust_attention.data.text_tables import numbered
-from robust_attention.errors import UserError, first_line
+from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.files import read_text
 from robust_attention.robustness.passes import Subset
 from robust_attention.robustness.sentence_cells import SentenceCell
@@ -40,7 +40,19 @@ class SentenceSuite(Suite):
         attack: dict[str, int] | None = None,
     ) -> Trial:
         """`labels` is the value and the key of the option that says which label each of the model's classes has."""
-        rows, order = data.rows_in(subject.model.classes, *labels)
+        (given, key), classes = labels, list(subject.model.classes)
+        rows, order = data.rows_in(classes, given, key)
+        if given is None and not subject.same_split and len(data.classes) < len(classes):
+            listed = some_of(classes, 10).replace(", ", ",")
+            raise UserError(
+                f"{data.origin} has {len(data.classes)} label(s), and the model {len(classes)} classes; give data of "
+                f"the model's task, or if this is some, confirm it with {key}=[{listed}]."
+            )
+        if subject.reads_pairs not in (None, is_pair := len(data.texts[0]) == 2):
+            raise UserError(
+                f"{data.origin} has {'pairs' if is_pair else 'single sentences'}, which the model was not trained on; "
+                "give data of the model's task."
+            )
         indices, missing = list(range(len(data))), []
         protocol: dict[str, Any] = {"classes": len(subject.model.classes), **(attack or {})}
         if self.samples is not None and self.samples < len(data):
@@ -48,6 +60,8 @@ class SentenceSuite(Suite):
             indices, protocol["subset"] = subset.indices(len(data)).tolist(), subset._asdict()
             missing = [f"a limit of {self.samples:,} of {len(data):,} samples"]
         notes = [order] if order else []
+        if given is not None and list(map(str, given)) != classes:
+            protocol["labels"] = list(map(str, given))
         encoded = subject.model.tokenizer.encode([data.texts[index] for index in indices], subject.max_tokens)
         if cut := sum(sample.is_truncated for sample in encoded):
             protocol["max_tokens"] = subject.max_tokens

@@ -29,6 +29,8 @@ class _SubwordTrial(Trial):
 
 def subword_trial(suite: Any, subject: Any, texts: Mapping[str, Iterable[str]], protocol: dict[str, Any]) -> Trial:
     """`texts` has the lines of each cell. The first is scored, and the others are references."""
+    if subject.data.val_split is not None:
+        raise UserError("A Hugging Face language model is scored on one split; name it with data.test_split.")
     tokenizer, split, words, tokens = subject.model.tokenizer, split_name(subject.data.test_split), 0, 0
     cells: list[TextCell] = []
     for name, lines in texts.items():
