@@ -23,6 +23,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import InterpolationMode, crop, pil_to_tensor, resize
 
 from robust_attention.core.validation import require_choice
+from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import BatchedOps
 from robust_attention.data.images.dataset import BrokenImage, LabelledImages
 from robust_attention.data.images.decoding import is_plain_jpeg
