@@ -54,6 +54,7 @@ def test_a_validation_setting_that_does_not_fit_the_data_is_named(word):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_broken_image_on_one_of_two_ranks_is_one_line(tmp_path):
     file = split_folders(tmp_path / "data") / "train/bee/3.JPEG"
     file.write_bytes(b"broken")

@@ -141,6 +141,7 @@ def test_a_killed_evaluation_goes_on_where_it_was(trained_run):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_three_ranks_score_each_image_once(trained_run):
     words = "suite=[clean,noise]", "suites.noise.samples=2", "trainer.accelerator=cpu", f"checkpoint={trained_run}"
     run("eval", *words, run_dir="one")

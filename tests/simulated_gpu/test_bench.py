@@ -17,6 +17,7 @@ def fake_measurements(monkeypatch):
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 1)
 
 
+@pytest.mark.long
 def test_every_implementation_agrees_at_the_smoke_size(simulated_gpu):
     parts = "operator", "step"
     options = "size=smoke", "compile=false", "workers=0", "tasks=text", "variants=symmetric", "out=bench.json"

@@ -162,12 +162,14 @@ def test_a_batch_script_is_no_rank_and_a_step_is(monkeypatch, variables, expecte
         assert DistributedEnv.given().rendezvous()["MASTER_ADDR"] == "g03"
 
 
+@pytest.mark.long
 def test_a_local_sweep_on_two_ranks_has_one_folder_for_each_job():
     printed = run_process("train", "-m", *TINY, *STEADY, "trainer.devices=2", "seed=0,1")
     assert printed.count("2 device(s) × 3") == 2
     assert sorted(path.parent.name for path in Path().rglob("results.json")) == ["seed0", "seed1"]
 
 
+@pytest.mark.long
 def test_torchrun_starts_the_ranks():
     torchrun = [
         sys.executable,
