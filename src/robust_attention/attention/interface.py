@@ -139,7 +139,8 @@ def call_variant(
     """
     q, k, v = qkv
     first = v if variant.site.layer == 0 else carry.first_values
-    given = Context(**context, previous_values=carry.previous_values, first_values=first, state=carry.states[is_other])
+    state = carry.states[1] if is_other else carry.states[0]
+    given = Context(**context, previous_values=carry.previous_values, first_values=first, state=state)
     attended, state = split_result(variant(q, k, v, given))
     states = (carry.states[0], state) if is_other else (state, carry.states[1])
     return attended, Carry(v, first, states)

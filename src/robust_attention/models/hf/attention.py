@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -145,9 +146,10 @@ def _use_our_function(model: Any) -> None:
 
 def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
     AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, _real_tokens)
+    AttentionMaskInterface.register(NAME, partial(_real_tokens, (causal_mask_function, bidirectional_mask_function)))
 
 
 def _start_call(_: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
@@ -159,6 +161,7 @@ def _pass_layer_input(_: nn.Module, arguments: Any, options: dict[str, Any]) -> 
 
 
 def _real_tokens(
+    known_functions: tuple[Any, ...],
     *,
     q_length: int,
     kv_length: int,
@@ -168,9 +171,7 @@ def _real_tokens(
     **_: Any,
 ) -> Tensor | None:
     """In place of a [B, 1, N, N] mask, the layers get the [B, N] one of the real tokens."""
-    from transformers import masking_utils
-
-    if mask_function not in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function):
+    if mask_function not in known_functions:
         raise UserError(
             "A variant takes causal attention and padding, and no packed sequences or windows; pad the sequences, "
             "and give attention_mask."
