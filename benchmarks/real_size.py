@@ -59,11 +59,16 @@ def imagenet_c(files: int) -> None:
         for severity in SEVERITIES:
             class_folders(Path("c", name, str(severity)), files, 224)
     command(f"train {imagenet()} {TINY} batch_size=8 trainer.max_steps=1 run_dir=scored")
+
+    def stat_calls(arguments: str) -> int:
+        command(arguments, ["strace", "--follow-forks", "--summary-only", "--trace=%%stat", "--output=calls"])
+        return int(Path("calls").read_text().splitlines()[-1].split()[3])
+
+    usual = stat_calls("eval checkpoint=scored")  # mostly Python's imports
     evaluate = "eval checkpoint=scored suite=imagenet_c suites.imagenet_c.root=c suites.imagenet_c.samples=10"
     for title in ("the first time", "when all is done"):
-        command(evaluate, ["strace", "--follow-forks", "--summary-only", "--trace=%%stat", "--output=calls"])
-        calls = int(Path("calls").read_text().splitlines()[-1].split()[3])
-        print(f"ImageNet-C with {75_000 * files:,} files, {title}: {calls:,} stat calls, Python's imports included")
+        calls = stat_calls(evaluate) - usual
+        print(f"ImageNet-C with {75_000 * files:,} files, {title}: {calls:,} stat calls, beside any eval's {usual:,}")
 
 
 def planning() -> None:
@@ -99,16 +104,16 @@ def log() -> None:
 
 def long_line() -> None:
     code = (
-        "import resource\n"
         "from robust_attention.data.corpus import Corpus\n"
         "from robust_attention.data.tokens import encode_for_training\n"
-        "encode_for_training(Corpus(root='.').train()); print(resource.getrusage(0).ru_maxrss)"
+        "encode_for_training(Corpus(root='.').train()); print(open('/proc/self/status').read())"
     )
     megabyte = "".join(f"word{index:05} " for index in range(100_000))
     for megabytes in (50, 500):
         with Path("train.txt").open("w") as stream:
             stream.writelines([megabyte] * megabytes)
-        print(f"Encoding one line of {megabytes} MB: {int(python(code)) / 1024:,.0f} MiB at the peak")
+        (peak,) = re.findall(r"VmHWM:\s*(\d+)", python(code))  # Unlike ru_maxrss, this leaves out the parent's.
+        print(f"Encoding one line of {megabytes} MB: {int(peak) / 1024:,.0f} MiB at the peak")
 
 
 def main() -> None:

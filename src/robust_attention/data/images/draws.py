@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from timm.data.auto_augment import rand_augment_transform
@@ -47,6 +48,7 @@ class AugmentSampler:
             self._rand_augment = rand_augment_transform(augmentation.rand_augment, {"img_mean": (0, 0, 0)})
             for operation in self._rand_augment.ops:
                 operation.aug_fn = partial(_note, operation.aug_fn.__name__)
+            self._rand_augment.ops = np.array(self._rand_augment.ops)  # Or NumPy would convert the list at each draw.
 
     def crop(self, image: Image.Image) -> Box:
         """Needs only the image's header."""

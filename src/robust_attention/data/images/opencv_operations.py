@@ -104,13 +104,15 @@ def _slide_rows(image: np.ndarray, shear: float, shift: float, fill: Sequence[in
     whole = np.floor(offsets).astype(int)
     weights = np.vander(offsets - whole, 4, increasing=True).astype(np.float32) @ _CUBIC
     margin = int(np.abs(whole).max()) + 2
-    padded = cv2.copyMakeBorder(image, 0, 0, margin, margin, cv2.BORDER_REPLICATE).reshape(side, -1)
-    rows = sliding_window_view(padded, 3 * (side + 3), 1)[np.arange(side), 3 * (margin + whole - 1)]
-    neighbours = sliding_window_view(rows.astype(np.float32), 3 * side, 1)[:, ::3]
-    slid = np.einsum("rn,rnx->rx", weights, neighbours)
-    return _fill_outside(
-        _to_bytes(slid).reshape(image.shape), np.array([[1, shear, shear / 2 + shift], [0, 1, 0]]), fill
-    )
+    padded, starts = cv2.copyMakeBorder(image, 0, 0, margin, margin, cv2.BORDER_REPLICATE), margin + whole - 1
+    if shear:
+        rows = sliding_window_view(padded.reshape(side, -1), 3 * (side + 3), 1)[np.arange(side), 3 * starts]
+        neighbours = sliding_window_view(rows.astype(np.float32), 3 * side, 1)[:, ::3]
+        slid = _to_bytes(np.einsum("rn,rnx->rx", weights, neighbours)).reshape(image.shape)
+    else:  # All rows have the same weights.
+        window = padded[:, starts[0] : starts[0] + side + 3]
+        slid = cv2.filter2D(window, -1, weights[:1], anchor=(0, 0), delta=_TRUNCATE)[:, :side]
+    return _fill_outside(slid, np.array([[1, shear, shear / 2 + shift], [0, 1, 0]]), fill)
 
 
 def _slide_columns(image: np.ndarray, shear: float, shift: float, fill: Sequence[int]) -> np.ndarray:
