@@ -64,6 +64,8 @@ def published_data(suite):
         class_folders(Path("published"), [str(imagenet_classes().index(name)) for name in CLASSES])
     elif suite == "imagenet_c":
         class_folders(Path("published/fog/1"), CLASSES, size=(224, 224))
+    elif suite == "advglue":
+        Path("published").write_text('{"sst2": [{"sentence": "good film", "label": 1}]}')
     else:
         return []
     return ["root=published"]

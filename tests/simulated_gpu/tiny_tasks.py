@@ -25,6 +25,13 @@ _SHARED = (
 def tiny_task(task):
     """The overrides for three steps of a task. Its data is made in `data/`, under the working directory."""
     root = Path("data").absolute()
+    if task == "text_classification":
+        from tests.hf_models import glue_folder, saved
+
+        parent = saved(root.with_name("parent"), "bert", num_hidden_layers=2, num_attention_heads=2)
+        own = f"init_from={parent}", "attention=rpc", "compile=auto", "data.max_tokens=16"
+        shared = (option for option in _SHARED if not option.startswith("model."))
+        return f"task={task}", *shared, *own, f"data.root={glue_folder(root)}"
     if task == "digits":
         own = ()
     elif task == "imagenet":
