@@ -90,7 +90,10 @@ def test_a_mistake_is_a_user_error(overrides, message):
         train(*SHORT, *overrides)
 
 
-def test_ctrl_c_saves_and_reaches_the_caller(monkeypatch):
+def test_ctrl_c_saves_and_reaches_the_caller(monkeypatch, request):
+    # A shell starts a background job with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     loss = ClassificationModule.loss
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ClassificationModule, "loss", lambda *both: signal.raise_signal(signal.SIGINT) or loss(*both))

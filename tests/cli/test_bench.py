@@ -14,6 +14,7 @@ QUICK = "size=smoke", "compile=false", "workers=0"
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
     def in_this_process(command, *words, succeeds=True):
         main(command, words)

@@ -150,6 +150,7 @@ def test_without_a_scheduler_the_launcher_says_so(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_snapshot_runs_its_own_code_and_plug_ins_and_the_report_tells_it_apart():
     Path("gated.py").write_text((CHECKOUT / "examples/gated.py").read_text())
     words = *SHORT, "plugins=gated.py", "attention=gated"

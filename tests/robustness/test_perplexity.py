@@ -113,6 +113,7 @@ def test_a_resumed_run_ends_with_the_same_bits(lm_run, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_train_and_score_as_one_does(lm_run):
     words = *TINY_LM, f"data.root={lm_run.parent / 'text'}", "trainer.max_steps=3", "model.dropout=0", "optim.eps=0.01"
     run("train", *words, "model.cutoffs=[]", run_dir="one")
