@@ -106,14 +106,14 @@ def change_attention(model: Model, changes: Mapping[str, Any], *, trained_here: 
         torch.default_generator.manual_seed(0)
         transfer = swap_attention(model, **attention)
     plan = model.backbone.plan if model.backbone else _timm_plan(model.network, attention)
-    return plan, _losses(transfer)
+    return plan, _describe_changes(transfer)
 
 
 def _timm_plan(host: nn.Module, attention: Mapping[str, Any]) -> AttentionPlan:
     return AttentionPlan(sum(isinstance(module, Variant) for module in host.modules()), **attention)
 
 
-def _losses(transfer: Transfer) -> list[str]:
+def _describe_changes(transfer: Transfer) -> list[str]:
     queries = [name for name in transfer.dropped if name.endswith("[q]")]
     kinds = {
         "drops trained queries": queries,

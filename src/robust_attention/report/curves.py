@@ -105,9 +105,8 @@ def training_curves(comparison: Comparison) -> Iterator[Curves]:
     plots: dict[str, Curves] = {}
     drawn = []
     for row in comparison.rows:
-        if (
-            row.settings in drawn or "swap" in row.settings
-        ):  # Its EMA and best weights, and its swaps, come from the same training.
+        # A run's EMA and best weights, and its swaps, come from the same training.
+        if row.settings in drawn or "swap" in row.settings:
             continue
         drawn.append(row.settings)
         for run in row.one_run_per_seed():

@@ -58,8 +58,8 @@ class LoadedCheckpoint:
             return loaded
         changes = {**attention, **({} if backend == "auto" else {"backend": backend})}
         plan, remarks = change_attention(loaded.model, changes, trained_here=loaded.file is not None)
-        if plan is None:
-            return cls.load(checkpoint, weights, backend, in_sweep=in_sweep)
+        if plan is None:  # The changes are those that it was trained with.
+            return loaded if backend == "auto" else cls.load(checkpoint, weights, backend, in_sweep=in_sweep)
         return replace(loaded._swapped(plan, remarks), backend=backend)
 
     def _swapped(self, plan: AttentionPlan, remarks: list[str]) -> Self:
@@ -157,8 +157,8 @@ class LoadedCheckpoint:
         file = self.file.absolute()
         if file.name == WEIGHTS_NAME:
             return RunFolder(self.file.parent)
-        is_a_callbacks = any(folder.name == "logs" and RunFolder(folder.parent).exists() for folder in file.parents)
-        if file.parent.name == "checkpoints" and not is_a_callbacks:
+        is_in_logs = any(folder.name == "logs" and RunFolder(folder.parent).exists() for folder in file.parents)
+        if file.parent.name == "checkpoints" and not is_in_logs:
             return RunFolder(self.file.parent.parent if len(self.file.parts) > 2 else file.parent.parent)
         return RunFolder(self.file.with_name(f"{file.stem}-scores"))
 

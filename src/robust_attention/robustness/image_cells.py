@@ -18,7 +18,7 @@ from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.passes import Attack, PixelCell
 from robust_attention.robustness.subject import model_crop
-from robust_attention.robustness.trials import EvalContext, Outcome
+from robust_attention.robustness.trials import ClassificationOutcome, EvalContext
 
 log = logging.getLogger(__name__)
 
@@ -86,21 +86,12 @@ class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageOutcome(Outcome):
+class ImageOutcome(ClassificationOutcome):
     """`data` covers the images and their classes, in any order."""
 
-    main_metric = "top1"
-
-    correct: str  # "1" or "0" for each image scored
-    indices: list[int] | None  # those images' places among all; None if all were scored
-    population: str  # the fingerprint of all
     top5_correct: int
     zero_gradients: int | None = None
     confidence: list[float] | None = None  # for detection, where accuracy means nothing
-
-    @property
-    def samples(self) -> int:
-        return len(self.correct)
 
     @property
     def metrics(self) -> dict[str, float]:

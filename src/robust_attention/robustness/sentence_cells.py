@@ -13,23 +13,14 @@ from robust_attention.data.labelled_texts import LabelledTexts
 from robust_attention.hashing import digest
 from robust_attention.models import TextClassifier
 from robust_attention.robustness.attacks.deepwordbug import Sample, deepwordbug
-from robust_attention.robustness.trials import Cell, EvalContext, Outcome
+from robust_attention.robustness.trials import Cell, ClassificationOutcome, EvalContext
 
 _TOKENS_FOR_EACH_SAMPLE = 64  # A batch of longer samples has fewer.
 
 
 @dataclass(frozen=True, kw_only=True)
-class SentenceOutcome(Outcome):
-    main_metric = "top1"
-
-    correct: str  # "1" or "0" for each sample scored
-    indices: list[int] | None  # those samples' places among all; None if all were scored
-    population: str  # the fingerprint of all
+class SentenceOutcome(ClassificationOutcome):
     queries: list[int] | None = None  # of an attack, on each sample that was right without it
-
-    @property
-    def samples(self) -> int:
-        return len(self.correct)
 
     @property
     def metrics(self) -> dict[str, float]:

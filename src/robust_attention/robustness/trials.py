@@ -74,6 +74,21 @@ class Outcome:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassificationOutcome(Outcome):
+    """Keeps which samples were classified correctly."""
+
+    main_metric = "top1"
+
+    correct: str  # "1" or "0" for each sample scored
+    indices: list[int] | None  # those samples' places among all; None if all were scored
+    population: str  # the fingerprint of all
+
+    @property
+    def samples(self) -> int:
+        return len(self.correct)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Cell:
     outcome_type: ClassVar[type[Outcome]]
     unit: ClassVar[str]
