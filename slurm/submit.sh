@@ -9,6 +9,10 @@ fi
 nodes=$1 devices=$2
 shift 2
 
+# An interactive job's variables would pass to the new job. SBATCH_* are the user's own settings, and stay.
+for name in "${!SLURM_@}" "${!SLURMD_@}" "${!SRUN_@}" MASTER_ADDR MASTER_PORT {,LOCAL_}{RANK,WORLD_SIZE}; do
+  [[ $name == SLURM_CONF* || $name == SLURM_CLUSTERS ]] || unset "$name"
+done
 here=$(dirname "${BASH_SOURCE[0]}")
 site=${ROBUST_ATTENTION_SITE:-$here/site.sh}
 if [ -n "${ROBUST_ATTENTION_SITE:-}" ] || [ -f "$site" ]; then

@@ -13,7 +13,7 @@ _PROGRAMS = {
     "python": "echo code",
     "srun": 'echo "$@"',
     "pip": 'echo "$@"',
-    "sbatch": 'case "$*" in *"${REFUSED:-nothing}"*) echo "no such node" >&2; exit 1;; esac; echo "$@"',
+    "sbatch": 'case "$*" in *"${REFUSED:-nothing}"*) echo "no such node" >&2; exit 1;; esac; echo "$@"; env | grep -v ^REFUSED',
 }
 
 
@@ -57,6 +57,13 @@ def test_submit_refuses_a_bad_type_in_one_line(site, message):
     done = script("slurm/submit.sh", "1", "4", "train", variables=site)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert message in done.stderr
+
+
+def test_submit_keeps_the_users_variables_and_drops_an_interactive_jobs():
+    users = "SBATCH_ACCOUNT=lab SLURM_CONF=/etc/other.conf"
+    jobs = "SLURM_JOB_ID=3 SLURM_MEM_PER_CPU=1 SLURMD_NODENAME=a SRUN_DEBUG=3 RANK=0 LOCAL_WORLD_SIZE=1"
+    passed = script("slurm/submit.sh", "1", "1", "train", variables=f"{users} {jobs}").stdout.split()
+    assert set(passed) & set(f"{users} {jobs}".split()) == set(users.split())
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def submitted(monkeypatch):
         "srun": "",
         "sbatch": """case "$*" in *--nodes=9*) echo "too many nodes" >&2; exit 1;; --test-only*)
             case "$*" in *"${REFUSED:-nothing}"*) echo "no such node" >&2; exit 1;; esac; exit 0;; esac
-            n=$(($(cat queue 2>/dev/null | wc -l) + 1)); cp "$1" script$n
+            n=$(($(cat queue 2>/dev/null | wc -l) + 1)); cp "$1" script$n; env > variables
             echo "$n PENDING $(sed -n 's/#SBATCH --job-name=//p' "$1")" >> queue; echo "Submitted batch job $n" """,
     }
     Path("bin").mkdir()
@@ -70,6 +70,14 @@ def test_nodes_and_gpus_are_set_once_and_the_site_gives_the_rest(submitted, monk
     )
     assert all(f"#SBATCH --{flag}\n" in script for flag in flags)
     assert "SITE_PARTITION" not in os.environ
+
+
+def test_a_job_gets_the_users_sbatch_variables_and_none_of_an_interactive_jobs(submitted, monkeypatch):
+    for name, value in {"SBATCH_ACCOUNT": "lab", "SLURM_CONF": "other.conf", "SLURM_MEM_PER_CPU": "1"}.items():
+        monkeypatch.setenv(name, value)
+    run("train", "-m", *SHORT, "hydra/launcher=slurm", "hydra.launcher.wait=false")
+    passed = [line for line in Path("variables").read_text().splitlines() if line.startswith(("SBATCH_", "SLURM_"))]
+    assert sorted(passed) == ["SBATCH_ACCOUNT=lab", "SLURM_CONF=other.conf"]
 
 
 def resources(script):

@@ -31,6 +31,7 @@ from robust_attention.launch.worker import run_queued
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 60
+_USERS_VARIABLES = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS")  # slurm/submit.sh keeps the same.
 
 
 @dataclass
@@ -167,10 +168,10 @@ def _submit_one(command: str, job: _Job, flags: dict[str, object], snapshot: Pat
 
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
-    """From an interactive job, its variables would pass to ours. submitit drops those of the cluster with them."""
-    cluster = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SLURM_CLUSTERS"))}
+    """Keeps an interactive job's variables from passing to ours. submitit would also drop the user's own settings."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith(_USERS_VARIABLES)}
     with submitit.helpers.clean_env():
-        os.environ.update(cluster)
+        os.environ.update(settings)
         yield
 
 
