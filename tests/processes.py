@@ -82,7 +82,6 @@ def _rank(command, words, environment, folder, output, blow):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    multiprocessing.set_start_method("fork", force=True)
     with Path(output).open("a") as stream:
         for standard in (1, 2):
             os.dup2(stream.fileno(), standard)

@@ -1,10 +1,9 @@
 """CUDA tensors whose arithmetic is done on the CPU, under the rules that CUDA enforces.
 
-PyTorch's C++ sees true CUDA tensors, so CUDA's autocast lists apply. Mixed devices, a generator of the wrong device,
-`.numpy()` and use in a forked worker all raise, as on a GPU. Each operation that would block the host is recorded.
+PyTorch's C++ sees true CUDA tensors, so CUDA's autocast lists apply. Mixed devices, a generator of the wrong device
+and `.numpy()` all raise, as on a GPU. Each operation that would block the host is recorded.
 """
 
-import os
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
@@ -30,7 +29,6 @@ class State:
     count: int = 1
     capability: tuple[int, int] = (9, 0)
     current: int = 0
-    owner_pid: int | None = None  # the process that first used one
     default_generators: dict = field(default_factory=lambda: defaultdict(torch._C.Generator))  # by device index
     syncs: list[str] = field(default_factory=list)
     launches: list = field(default_factory=list)
@@ -133,7 +131,6 @@ def _dispatch(op, args, kwargs):
     if not on_gpu and device.type != "cuda":
         return op(*args, **kwargs)
 
-    _check_not_forked()
     if name in ("_to_copy", "copy_"):
         _record_blocking_copy(name, args, kwargs, device)
     else:
@@ -171,13 +168,6 @@ def _check_generators(op, leaves, device):
         found = _generator_devices.get(generator._cdata, CPU).type
         if found != device.type:
             raise RuntimeError(f"Expected a '{device.type}' device type for generator but found '{found}', in {op}")
-
-
-def _check_not_forked():
-    if state.owner_pid is None:
-        state.owner_pid = os.getpid()
-    if state.owner_pid != os.getpid():
-        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
 
 
 def _check_same_device(op, name, args, leaves):

@@ -29,22 +29,14 @@ def numpy_without_cpu(monkeypatch):
     monkeypatch.setattr("robust_attention.tasks.classification.ClassificationModule.validation_step", validation_step)
 
 
-def gpu_used_in_a_loader_worker(monkeypatch):
-    def collate(pipeline, samples):
-        return torch.zeros(len(samples), device="cuda")
-
-    monkeypatch.setattr("robust_attention.data.images.pipelines.Pipeline.collate", collate)
-
-
 @pytest.mark.parametrize(
     ("bug", "task", "overrides", "message"),
     [
         (tensor_left_on_the_cpu, "wikitext103", [], "on the same device, but found ['cpu', 'cuda:0'], in aten.add"),
         (generator_of_the_cpu, "digits", ["suite=noise"], "for generator but found 'cpu', in aten.rand"),
         (numpy_without_cpu, "digits", [], "can't convert cuda:0 device type tensor to numpy"),
-        (gpu_used_in_a_loader_worker, "digits", ["data.workers=1"], "Cannot re-initialize CUDA in forked subprocess"),
     ],
-    ids=["cpu_tensor", "cpu_generator", "numpy", "forked_worker"],
+    ids=["cpu_tensor", "cpu_generator", "numpy"],
 )
 def test_a_bug_on_one_gpu_is_caught(simulated_gpu, bug, task, overrides, message):
     assert message in simulated_gpu.run("train", *tiny_task(task), REFERENCE, *overrides, patch=bug, code=1).stderr

@@ -19,6 +19,7 @@ from robust_attention.core.plugin_helpers import Helper, find_helpers
 from robust_attention.files import ABANDONED_SECONDS
 from robust_attention.hashing import digest
 
+VERSION = "0.1.0"  # pyproject.toml reads it here, since a bare checkout has no metadata.
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel or a snapshot has these inside the package; a checkout has them at its top.
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"

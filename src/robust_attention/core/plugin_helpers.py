@@ -47,7 +47,7 @@ def find_helpers(file: Path, package: str = "") -> dict[str, Helper]:
     return {name: one for name, one in sorted(found.items()) if one and one.file.resolve() != file.resolve()}
 
 
-def make_importable(helpers: Mapping[str, Helper], folder: Path) -> None:
+def make_importable(helpers: Mapping[str, Helper], folder: Path | None = None) -> None:
     """`folder` is the plug-in's. It comes last on the path, so that no file in it hides a library."""
     if any(_importable.get(name, helper) != helper for name, helper in helpers.items()):
         for name in helpers.keys() & _importable.keys():
@@ -55,7 +55,7 @@ def make_importable(helpers: Mapping[str, Helper], folder: Path) -> None:
     _importable.update(helpers)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
-    if helpers and str(folder) not in sys.path:
+    if helpers and folder is not None and str(folder) not in sys.path:
         _plugin_folders.add(str(folder))
         sys.path.append(str(folder))
 

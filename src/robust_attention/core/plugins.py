@@ -70,6 +70,21 @@ def load_plugins(plugins: Any) -> None:
             _run(file)
 
 
+def loaded_modules() -> set[ModuleType]:
+    """The plug-ins of this process, and the other modules of the user's that have registered something."""
+    return {module for name, module in sys.modules.items() if name in _sources}
+
+
+def loaded_helpers() -> dict[str, Helper]:
+    """The helpers of those modules, as they were when those were loaded."""
+    return {
+        name: loaded_helper(name) or helper
+        for module, helpers in _helpers.items()
+        if module in sys.modules
+        for name, helper in helpers.items()
+    }
+
+
 def forget_edits() -> None:
     """For a process that outlives one command, such as a notebook's: the next job sees the code as it is now."""
     for definition, origin in _origins.items():

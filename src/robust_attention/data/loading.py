@@ -1,5 +1,6 @@
 """Data loaders, and how many workers they get."""
 
+import copy
 import signal
 import time
 import traceback
@@ -10,10 +11,11 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from robust_attention.core.validation import require_integer
-from robust_attention.distributed.env import cores_per_rank
-from robust_attention.distributed.signals import leave_signals_to_parent
+from robust_attention.data.workers import end_with_job, sending_to_workers
+from robust_attention.distributed.env import LOADER_TIMEOUT, cores_per_rank
 from robust_attention.errors import UserError
 
 _MOST_WORKERS = 16
@@ -28,26 +30,20 @@ def count_workers(workers: int | str, device: torch.device, processes: int) -> i
 
 
 class TimedLoader(DataLoader[Any]):
-    """Counts the seconds for which its reader has waited, and turns a dead worker into one line."""
+    """Counts the seconds for which its reader has waited, and turns a dead or silent worker into one line."""
 
     waited = 0.0
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._timed(self._start())
+        return self._timed(super().__iter__())
 
-    def _start(self) -> Iterator[Any]:
-        """Starts the workers without PyTorch's SIGCHLD handler.
-
-        That handler raises wherever the program is, even halfway through an optimiser's step. Without it, a dead
-        worker is noticed when its batch is due.
-        """
-        if not self.num_workers or not hasattr(signal, "SIGCHLD") or current_thread() is not main_thread():
-            return super().__iter__()
-        handler = signal.getsignal(signal.SIGCHLD)
-        try:
-            return super().__iter__()
-        finally:
-            signal.signal(signal.SIGCHLD, handler)
+    def _get_iterator(self) -> Any:
+        if not self.num_workers:
+            return super()._get_iterator()
+        with sending_to_workers(self.dataset, self.collate_fn) as (dataset, collate), _keeping_sigchld_handler():
+            loader = copy.copy(self)
+            vars(loader).update(dataset=dataset, collate_fn=collate)  # DataLoader refuses to set these.
+            return _WorkerIterator(loader)
 
     def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
         asked = time.monotonic()
@@ -56,6 +52,38 @@ class TimedLoader(DataLoader[Any]):
                 self.waited += time.monotonic() - asked
                 yield batch
                 asked = time.monotonic()
+
+
+class _WorkerIterator(_MultiProcessingDataLoaderIter):
+    """Gives up on a silent worker. With DataLoader's own `timeout`, a dead one would be noticed only as late."""
+
+    def _get_data(self) -> Any:
+        self._deadline = time.monotonic() + LOADER_TIMEOUT.read().total_seconds()
+        return super()._get_data()
+
+    def _try_get_data(self, *timeout: float) -> Any:  # type: ignore[override]
+        has_data, data = super()._try_get_data(*timeout)
+        if has_data or time.monotonic() < self._deadline:
+            return has_data, data
+        for worker in self._workers:
+            worker.kill()
+        due = self._task_info.get(self._rcvd_idx)  # None at the start of an epoch
+        name = f"Loader worker {due[0]} (pid {self._workers[due[0]].pid})" if due else "A loader worker"
+        raise UserError(
+            f"{name} delivered nothing for {LOADER_TIMEOUT.read().total_seconds():.0f} s. Check that the data can "
+            f"be read, and run the job again; if loading is only slow, raise {LOADER_TIMEOUT.variable}."
+        )
+
+
+@contextmanager
+def _keeping_sigchld_handler() -> Iterator[None]:
+    """PyTorch installs a handler for good, which is of no use here: the workers are the fork server's children."""
+    handler = signal.getsignal(signal.SIGCHLD)
+    try:
+        yield
+    finally:
+        if current_thread() is main_thread():
+            signal.signal(signal.SIGCHLD, handler)
 
 
 @contextmanager
@@ -132,6 +160,7 @@ def make_loader(
         num_workers=workers,
         collate_fn=collate,
         pin_memory=device.type == "cuda",
-        worker_init_fn=leave_signals_to_parent,
+        multiprocessing_context="forkserver" if workers else None,
+        worker_init_fn=end_with_job,
         persistent_workers=reused and workers > 0,
     )

@@ -121,7 +121,7 @@ class RankTimeout(UserError):
 
 @dataclass(frozen=True)
 class Timeout:
-    """A limit on how long a rank waits for the others, which an environment variable sets in seconds."""
+    """A limit on how long a rank waits, which an environment variable sets in seconds."""
 
     variable: str
     default_seconds: int
@@ -145,11 +145,13 @@ CONNECT_TIMEOUT = Timeout("ROBUST_ATTENTION_CONNECT_TIMEOUT", 2 * 60)
 STEP_TIMEOUT = Timeout("ROBUST_ATTENTION_STEP_TIMEOUT", 30 * 60)
 # For work that each rank does alone. Under an attack, one rank's images may take hours longer than another's.
 WORK_TIMEOUT = Timeout("ROBUST_ATTENTION_WORK_TIMEOUT", 12 * 60 * 60)
+# For a loader's worker to deliver a batch.
+LOADER_TIMEOUT = Timeout("ROBUST_ATTENTION_LOADER_TIMEOUT", 5 * 60)
 
 
 def check_timeouts() -> None:
     """Refuse a bad value now, rather than at the first wait that uses it."""
-    for timeout in (CONNECT_TIMEOUT, STEP_TIMEOUT, WORK_TIMEOUT):
+    for timeout in (CONNECT_TIMEOUT, STEP_TIMEOUT, WORK_TIMEOUT, LOADER_TIMEOUT):
         timeout.read()
 
 

@@ -103,18 +103,3 @@ def requeue_if_warned(stop: Stopped) -> bool:
     if done.returncode not in (0, _NO_REQUEUES_LEFT):
         raise UserError(f"The job has saved, but cannot be requeued ({done.stderr.strip()}); submit it again.")
     return done.returncode == 0
-
-
-def leave_signals_to_parent(_worker: int) -> None:
-    """For a loader's worker. A scheduler signals every process, and a dead worker would end the step at once."""
-    for number in (signal.SIGINT, *WARNINGS):
-        signal.signal(number, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_end_when_parent_says, args=(os.getppid(),), daemon=True).start()
-
-
-def _end_when_parent_says(parent: int) -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
-        pass
-    os._exit(0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from robust_attention.core.caching import reading_data_once
 from robust_attention.core.code_version import code_version, group_choices, read_shipped_config
-from robust_attention.distributed.env import DistributedEnv, require_no_other_ranks
+from robust_attention.distributed.env import DistributedEnv, require_no_other_ranks, usable_cores
 from robust_attention.errors import UserError
 from robust_attention.jobs.config import Config, EvalConfig, JobResult, TrainConfig
 from robust_attention.jobs.console import quieten_libraries
@@ -61,6 +61,7 @@ def run_job(command: str, config: Config) -> JobResult:
         if counts != (1, 1):
             return supervise(command, config, *counts)
     code_version()
+    _start_fork_server_early(config["data"].get("workers", "auto"))
     from robust_attention.distributed.collectives import Ranks
     from robust_attention.distributed.process_group import joined
     from robust_attention.jobs.evaluate import evaluate
@@ -74,3 +75,11 @@ def run_job(command: str, config: Config) -> JobResult:
         if command == "train":
             return train(Ranks.of_job().together(lambda: TrainConfig.from_dict(config)))
         return evaluate(Ranks.of_job().together(lambda: EvalConfig.from_dict(config)))
+
+
+def _start_fork_server_early(workers: object) -> None:
+    """Lets its imports run beside this process's own. A loader starts the server itself if this does not."""
+    if workers != 0 and usable_cores() >= (4 if workers == "auto" else 2):
+        from robust_attention.data.workers import start_server
+
+        start_server()

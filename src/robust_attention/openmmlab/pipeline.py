@@ -15,7 +15,7 @@ PALETTE = np.array(ADE20KDataset.METAINFO["palette"], dtype=np.uint8)
 
 _FROM_MEMORY = {"backend": "robust_attention_memory"}
 
-# Each loader worker is a process of its own, and OpenCV's threads do not survive a fork.
+# The loader's workers already use every core.
 cv2.setNumThreads(0)
 
 

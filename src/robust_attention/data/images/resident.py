@@ -1,6 +1,7 @@
 """A small image set that is decoded once and kept on the device, for `data.pipeline=resident`."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,10 @@ class ResidentImages:
     def __init__(self, images: LabelledImages, size: int) -> None:
         self._images, self._size = images, size
         self._pixels: Tensor | None = None  # uint8 [N, 3, H, W]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's workers only draw random numbers, and need no pixels."""
+        return vars(self) | {"_pixels": None}
 
     @cached_property
     def header(self) -> Image.Image:

@@ -48,7 +48,7 @@ def read_range(file: Path, version: str, offset: int, length: int) -> bytes:
 
 @lru_cache(_OPEN_FILES)
 def _opened(file: Path, _version: str) -> Any:
-    """Opening is what a cluster's file system is slow at. `pread` moves no position, so forks may share the file."""
+    """Opening is what a cluster's file system is slow at. `pread` moves no position, so threads may share the file."""
     return file.open("rb", buffering=0)
 
 

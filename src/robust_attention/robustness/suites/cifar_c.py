@@ -39,7 +39,7 @@ class _ArrayFile(ImageSource):
         return _open_array(self.file)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker that is not forked maps the file itself, and gets no copy."""
+        """A loader's worker maps the file itself, and gets no copy."""
         return {"file": self.file}
 
     def read(self, position: int) -> bytes:
