@@ -20,7 +20,7 @@ def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
         main(command, words)
 
     monkeypatch.setattr(commands, "_run", in_this_process)
-    parts = "operator", "scaling", "fourier", "step", "pipeline", "train", "eval", "cpu"
+    parts = "operator", "scaling", "fourier", "step", "pipeline", "train", "eval", "cpu", "cpu_rpc"
     printed = run("bench", *parts, *QUICK, out="bench.json")
     results = read("bench.json")
     assert tuple(dict.fromkeys(one["key"].partition("/")[0] for one in results["comparisons"])) == parts

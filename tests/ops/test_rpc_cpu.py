@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from robust_attention.ops import rpc_attention, rpc_attention_with_shrinkage, rpc_cpu
+from robust_attention.ops import cpu, rpc_attention, rpc_attention_with_shrinkage, rpc_cpu, softmax_attention
 from robust_attention.ops.rpc_reference import shrinkage_threshold
-from tests.ops.accuracy import draw, reference, with_gradients
+from tests.ops.accuracy import assert_accurate, draw, reference, with_gradients
 
 
 def grouped(k, v, iterations, lam, threshold, causal):
@@ -46,7 +46,7 @@ def test_auto_takes_it_for_short_sequences_and_counts_the_same_shrinkage():
     assert 0 < share < 1
     assert is_grouped(out)
     assert not is_grouped(expected[0])
-    long, _, _ = draw((1, 1, rpc_cpu.MOST_TOKENS + 1, 4))
+    long, _, _ = draw((1, 1, cpu.MOST_TOKENS + 1, 4))
     assert not is_grouped(rpc_attention(long.requires_grad_(), long))
 
 
@@ -57,3 +57,42 @@ def test_second_derivatives_and_function_transforms_still_work():
     with sdpa_kernel(SDPBackend.MATH):
         (first,) = torch.autograd.grad(rpc_attention(k, v).sum(), k, create_graph=True)
     assert torch.autograd.grad(first.square().sum(), k)[0].any()
+
+
+@pytest.mark.parametrize("has_instructions", [True, False])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"lam": 0.4}, {"threshold": "pcp", "lam": 0.3}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_it_keeps_the_accuracy_rule(monkeypatch, has_instructions, options, dtype):
+    monkeypatch.setattr(cpu, "HAS_BFLOAT16", has_instructions)
+    monkeypatch.setattr("tests.ops.accuracy.kernel", rpc_attention)
+    inputs = draw((1, 3, 65, 32), seeds=range(3), dtype=dtype)
+    assert_accurate(inputs, **options)
+
+
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_under_autocast_its_products_are_in_bfloat16_where_the_cpu_has_them(monkeypatch, has_instructions):
+    monkeypatch.setattr(cpu, "HAS_BFLOAT16", has_instructions)
+    k, v, _ = draw((1, 2, 9, 8))
+    kept = []
+    with torch.autocast("cpu"), torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        out = rpc_attention(k.requires_grad_(), v)
+    assert out.dtype == torch.bfloat16
+    assert {x.dtype for x in kept if x.shape == (2, 9, 9)} == {torch.bfloat16 if has_instructions else torch.float32}
+    (found,), (expected,) = (torch.autograd.grad(one.sum(), k) for one in (out, reference(k, v)))
+    assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("padded", [False, True])
+def test_softmax_in_bfloat16_is_written_out_only_for_short_sequences(monkeypatch, causal, padded):
+    monkeypatch.setattr(cpu, "HAS_BFLOAT16", True)
+    for tokens in (20, cpu.MOST_TOKENS + 1):
+        q, k, v = (x.requires_grad_() for x in draw((2, 1, tokens, 8)))
+        mask = torch.arange(tokens).expand(2, -1) < torch.tensor([[3], [tokens]]) if padded else None
+        kept = []
+        with torch.autocast("cpu"), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda x: x):
+            out = softmax_attention(q, k, v, causal=causal, key_padding_mask=mask)
+        expected = softmax_attention(q, k, v, causal=causal, key_padding_mask=mask)
+        torch.testing.assert_close(out.float(), expected, atol=0.03, rtol=0.02)
+        if not padded:
+            assert any(x.shape[-2:] == (tokens, tokens) for x in kept) == (tokens == 20)

@@ -1,4 +1,4 @@
-"""What a GPU waits for, in CPU time on one thread: loading, corrupting, scoring a sweep, and RPC itself."""
+"""CPU time on one thread: of what a GPU waits for (loading, corrupting, scoring a sweep), and of RPC on a CPU."""
 
 import logging
 import tempfile
@@ -18,7 +18,7 @@ from torch import Tensor
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
-from robust_attention.benchmarks import operators, synthetic
+from robust_attention.benchmarks import operators, steps, synthetic
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import CannotRun, Comparison, Implementation, compare
 from robust_attention.core.cropping import evaluation_crop
@@ -30,7 +30,7 @@ from robust_attention.distributed.collectives import Ranks
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
 from robust_attention.models.vit import ViTConfig
-from robust_attention.ops import rpc_attention
+from robust_attention.ops import cpu, rpc_attention
 from robust_attention.robustness.cell_queue import CellQueue
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.corruptions.generators import Corrupt, CorruptBatch, runs_in_torch
@@ -40,6 +40,8 @@ from robust_attention.robustness.suites import trials_of
 from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD
 from robust_attention.robustness.trials import EvalContext
 from robust_attention.tasks import ImageClassification
+
+log = logging.getLogger(__name__)
 
 TIMM, DALI, FAST, FAST_PREPARED = (
     "timm's uint8 pipeline",
@@ -194,19 +196,47 @@ def _without_news() -> Iterator[None]:
 
 def _rpc(setting: Setting) -> Iterator[Comparison]:
     known = operators.rpc_implementations(causal=False)
-    chosen = {name: known[name] for name in (operators.PUBLISHED, operators.REFERENCE)} | {AUTO: rpc_attention}
-    for case in [operators.task_case("images", setting)] if _is_smoke(setting) else _RPC_CASES:
-        trial = operators.Trial(case, chosen[operators.REFERENCE], setting)
-        yield trial.comparison(f"cpu/rpc/{case.tokens}", "RPC", chosen)
+    names = operators.PUBLISHED, operators.COMPILED_LOOP, operators.REFERENCE
+    chosen = {name: known[name] for name in names} | {AUTO: rpc_attention}
+    for dtype, key in ((torch.float32, "cpu/rpc"), (torch.bfloat16, "cpu/rpc-bfloat16")):
+        for case in [operators.task_case("images", setting)] if _is_smoke(setting) else _RPC_CASES:
+            if dtype == torch.float32 or cpu.HAS_BFLOAT16:
+                trial = operators.Trial(case, chosen[operators.REFERENCE], setting, dtype)
+                yield trial.comparison(f"{key}/{case.tokens}", f"RPC in {str(dtype).removeprefix('torch.')}", chosen)
+
+
+def _steps(setting: Setting) -> Comparison:
+    implementations = {}
+    for precision in ("32-true", "bf16-mixed") if cpu.HAS_BFLOAT16 else ("32-true",):
+        own = setting.on_a_cpu(precision)
+        implementations[f"{steps.TIMM}, {precision}"] = partial(steps.baseline_implementation, steps.TIMM, own)
+        implementations[f"rpc, {precision}"] = partial(
+            steps.own_implementation, "images", "rpc", own, own.trainer.compilation
+        )
+    count = setting.size.images[1]
+    return Comparison("cpu/step", f"The ViT's step at batch {count}", count, compare(implementations, setting))
+
+
+@contextmanager
+def _on_one_thread(setting: Setting) -> Iterator[Setting]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield setting.in_cpu_time()
+    finally:
+        torch.set_num_threads(threads)
 
 
 def cpu_time(setting: Setting) -> Iterator[Comparison]:
-    setting, threads = setting.in_cpu_time(), torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with _on_one_thread(setting) as setting:
         yield _loading(setting)
-        yield from _rpc(setting)
         yield from _generators(setting)
         yield from _sweeps(setting)
-    finally:
-        torch.set_num_threads(threads)
+
+
+def attention_on_a_cpu(setting: Setting) -> Iterator[Comparison]:
+    if not cpu.HAS_BFLOAT16:
+        log.info("This CPU has neither avx512_bf16 nor amx_bf16, so only float32 is timed.")
+    with _on_one_thread(setting) as setting:
+        yield from _rpc(setting)
+        yield _steps(setting)

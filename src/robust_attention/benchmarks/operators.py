@@ -18,6 +18,7 @@ from robust_attention.ops.calls import uses_tf32
 Operator = Callable[[Tensor, Tensor], Tensor]
 
 ONE_CALL, PUBLISHED, COMPILED = "one call of the library's attention", "the loop as published", "compiled"
+COMPILED_LOOP = f"that loop, {COMPILED}"
 KERNEL, REFERENCE = "backend=triton", "backend=reference"
 
 # At 1 the softmax saturates, and any result would agree.
@@ -101,7 +102,7 @@ def rpc_implementations(causal: bool) -> dict[str, Operator]:
         ONE_CALL: lambda k, v: library(k, v, causal),
         PUBLISHED: lambda k, v: pursuit(k, v, causal, written_out),
         "the loop over the library's attention": lambda k, v: pursuit(k, v, causal, library),
-        f"that loop, {COMPILED}": lambda k, v: pursuit(k, v, causal, library),
+        COMPILED_LOOP: lambda k, v: pursuit(k, v, causal, library),
         REFERENCE: lambda k, v: rpc_attention(k, v, causal=causal, backend="reference"),
         KERNEL: lambda k, v: rpc_attention(k, v, causal=causal, backend="triton"),
     }

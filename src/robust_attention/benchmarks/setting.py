@@ -68,12 +68,16 @@ class Setting:
     def in_cpu_time(self) -> "Setting":
         """The same on a CPU at the small size, whatever the machine, with this process's CPU time as the clock."""
         size = SIZES["small"] if self.size.operator_shape is None else self.size
-        on_a_cpu = {"max_steps": 1, "devices": 1, "accelerator": "cpu"}
-        trainer = TrainerConfig(on_a_cpu, seed=0, batch_size=size.images[1], workers=0, compile=False)
         scratch = self.scratch / "cpu"
-        scratch.mkdir()
+        scratch.mkdir(exist_ok=True)
         size = replace(size, rounds=self.size.rounds)
-        return replace(self, size=size, trainer=trainer, scratch=scratch, clock=time.process_time)
+        return replace(self, size=size, scratch=scratch, clock=time.process_time).on_a_cpu("32-true")
+
+    def on_a_cpu(self, precision: str) -> "Setting":
+        """With eager steps at that `trainer.precision`."""
+        options = {"max_steps": 1, "devices": 1, "accelerator": "cpu", "precision": precision}
+        trainer = TrainerConfig(options, seed=0, batch_size=self.size.images[1], workers=0, compile=False)
+        return replace(self, trainer=trainer)
 
     @property
     def device(self) -> torch.device:

@@ -113,7 +113,7 @@ def baseline_step(name: str, setting: Setting) -> tuple[Step, float]:
     return _step(twin.train(), objective, optimiser, setting, waits=published), error
 
 
-def _own(task: str, variant: str, setting: Setting, compilation: Compilation) -> Implementation:
+def own_implementation(task: str, variant: str, setting: Setting, compilation: Compilation) -> Implementation:
     network = network_for(task, variant, setting)
     step = own_step(task, network, setting, compilation)
     # A text's batches differ in their shapes, which a compiled step has to follow.
@@ -126,7 +126,7 @@ def _with_memory(implementation: Implementation, compilation: Compilation) -> Im
     return implementation._replace(work=None) if compilation.mode == "graphs" else implementation
 
 
-def _other(name: str, setting: Setting) -> Implementation:
+def baseline_implementation(name: str, setting: Setting) -> Implementation:
     step, error = baseline_step(name, setting)
     implementation = repeated(partial(step, *batch_for("images", None, setting)), setting, error)
     return _with_memory(implementation, setting.trainer.compilation) if name == TIMM else implementation
@@ -135,11 +135,19 @@ def _other(name: str, setting: Setting) -> Implementation:
 def steps(setting: Setting) -> Iterator[Comparison]:
     variants = setting.variants or [*variant_names(), *_OTHER_FORMS]
     for task in setting.tasks:
-        implementations = {name: partial(_other, name, setting) for name in (PUBLISHED_STYLE, TIMM) if task == "images"}
+        implementations = {
+            name: partial(baseline_implementation, name, setting)
+            for name in (PUBLISHED_STYLE, TIMM)
+            if task == "images"
+        }
         compilation = setting.trainer.compilation
-        implementations |= {variant: partial(_own, task, variant, setting, compilation) for variant in variants}
+        implementations |= {
+            variant: partial(own_implementation, task, variant, setting, compilation) for variant in variants
+        }
         if setting.on_gpu and compilation.mode == "on" and "rpc" in variants:
-            implementations["compile=graphs, rpc"] = partial(_own, task, "rpc", setting, Compilation("graphs"))
+            implementations["compile=graphs, rpc"] = partial(
+                own_implementation, task, "rpc", setting, Compilation("graphs")
+            )
         count = getattr(setting.size, task)[1]
         with torch._dynamo.config.patch(recompile_limit=4 * len(implementations)):  # The variants share one function.
             rows = compare(implementations, setting)
@@ -164,7 +172,7 @@ def _adversarial(attack_steps: int, setting: Setting) -> Implementation:
 def adversarial_steps(setting: Setting) -> Iterator[Comparison]:
     if not setting.on_gpu:
         setting = replace(setting, clock=time.process_time)
-    implementations = {PLAIN: partial(_own, "images", "rpc", setting, setting.trainer.compilation)}
+    implementations = {PLAIN: partial(own_implementation, "images", "rpc", setting, setting.trainer.compilation)}
     implementations |= {f"adversarial.steps={count}": partial(_adversarial, count, setting) for count in ATTACK_STEPS}
     count = setting.size.images[1]
     yield Comparison("adversarial", f"The RPC ViT's step at batch {count}", count, compare(implementations, setting))

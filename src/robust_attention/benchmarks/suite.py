@@ -46,9 +46,10 @@ _TIMED = {
     "eval": scoring.scoring,
     "startup": commands.startup,
     "cpu": cpu_time.cpu_time,
+    "cpu_rpc": cpu_time.attention_on_a_cpu,
     "schedules": tuning.schedules,
 }
-USUAL_PARTS = tuple(part for part in _TIMED if part not in ("adversarial", "cpu", "schedules"))
+USUAL_PARTS = tuple(part for part in _TIMED if part not in ("adversarial", "cpu", "cpu_rpc", "schedules"))
 PARTS = (*_TIMED, "registers")
 _USED_BY = {
     "tasks": ("operator", "fourier", "step", "schedules"),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from robust_attention.benchmarks import cpu_time
 from robust_attention.benchmarks.commands import LIGHTNING, ON_DEVICE, TIMM_FASTEST
-from robust_attention.benchmarks.operators import COMPILED, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
+from robust_attention.benchmarks.operators import COMPILED_LOOP, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
 from robust_attention.benchmarks.published import ITERATIONS
 from robust_attention.benchmarks.scoring import EVAL, PLAIN_LOOP
 from robust_attention.benchmarks.steps import ATTACK_STEPS, PLAIN, PUBLISHED_STYLE, RANDOM_METRIC, TIMM
@@ -20,7 +20,7 @@ class _Target(NamedTuple):
     figure: str = "median"
 
 
-_LOOP, _JPEGS = f"that loop, {COMPILED}", "train.py: JPEGs"
+_JPEGS = "train.py: JPEGs"
 _TARGETS = (
     _Target("step/images", "rpc", PUBLISHED_STYLE, 6),
     _Target("step/images", "rpc", TIMM, 1),
@@ -39,8 +39,8 @@ _TARGETS = (
         target
         for task, lead, share in (("images", 1.5, 0.9), ("scenes", 1.25, 1), ("text", 1.25, 1))
         for target in (
-            _Target(f"operator/{task}/both", KERNEL, _LOOP, lead),
-            _Target(f"operator/{task}/both", KERNEL, _LOOP, 1, figure="peak_mib"),
+            _Target(f"operator/{task}/both", KERNEL, COMPILED_LOOP, lead),
+            _Target(f"operator/{task}/both", KERNEL, COMPILED_LOOP, 1, figure="peak_mib"),
             _Target(f"operator/{task}/both", KERNEL, ONE_CALL, 1 / (share * ITERATIONS)),
         )
     ),
@@ -59,6 +59,17 @@ _TARGETS = (
         for tokens, time, memory in ((65, 1.25, 1), (197, 1.25, 1), (1025, 1, 5))
         for figure, least in (("median", time), ("peak_mib", memory))
     ),
+    *(
+        _Target(f"cpu/{key}/{tokens}", cpu_time.AUTO, baseline, least, "cpu")
+        for key, baseline, least in (
+            ("rpc", COMPILED_LOOP, 1.5),
+            ("rpc-bfloat16", PUBLISHED, 2),
+            ("rpc-bfloat16", COMPILED_LOOP, 1.5),
+        )
+        for tokens in (65, 197)
+    ),
+    _Target("cpu/step", "rpc, bf16-mixed", f"{TIMM}, 32-true", 2.5, "cpu"),
+    _Target("cpu/step", "rpc, bf16-mixed", f"{TIMM}, bf16-mixed", 1, "cpu"),
 )
 
 

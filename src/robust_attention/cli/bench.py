@@ -22,7 +22,8 @@ Times implementations in turns on one device, after checking that they agree. Wr
   eval         a cell of ImageNet-C, beside a plain loop
   startup      --help, and an unknown key
   adversarial  the step with 1, 2 and 5 attack steps, beside the plain one; only when named
-  cpu          CPU time on one thread: loading, RPC, the corruption generators and a sweep's scoring; only when named
+  cpu          CPU time on one thread: loading, the corruption generators and a sweep's scoring; only when named
+  cpu_rpc      the same for RPC and its training step, in float32 and bfloat16; only when named
   schedules    the kernels with other tiles and schedules; only when named
   registers    what the kernels take of sm_80 and sm_90; needs no GPU; only when named
 

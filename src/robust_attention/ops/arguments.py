@@ -8,7 +8,7 @@ from robust_attention.errors import UserError
 
 def prepare(key_padding_mask: Tensor | None, **tensors: Tensor) -> list[Tensor]:
     """They follow autocast, are checked, and are zero at padding: not even a NaN there reaches a product."""
-    tensors = {name: _autocast(tensor) for name, tensor in tensors.items()}
+    tensors = {name: follow_autocast(tensor) for name, tensor in tensors.items()}
     (first_name, first), *others = tensors.items()
     for name, other in others:
         if first.ndim != 4 or first.shape != other.shape:
@@ -41,7 +41,7 @@ def unit_length(x: Tensor) -> Tensor:
     return (x * length.clamp_min(1e-6).reciprocal()).to(x.dtype)
 
 
-def _autocast(x: Tensor) -> Tensor:
+def follow_autocast(x: Tensor) -> Tensor:
     """As PyTorch's own attention does."""
     device = x.device.type
     if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and x.dtype != torch.float64:

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn.functional import dropout as drop
 from torch.nn.functional import scaled_dot_product_attention
 
-from robust_attention.ops.arguments import at_least_float32, prepare
+from robust_attention.ops import cpu
+from robust_attention.ops.arguments import at_least_float32, follow_autocast, prepare
 
 
 def softmax_attention(
@@ -19,6 +20,8 @@ def softmax_attention(
     scale: float | None = None,
 ) -> Tensor:
     """softmax(scale · q kᵀ) v. By default `scale` is 1/√D."""
+    if _is_faster_written_out(q, k):
+        return _written_out(q, k, v, causal, key_padding_mask, dropout, scale)
     # With any other layout PyTorch quietly writes the N×N scores out.
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     if key_padding_mask is None:
@@ -28,6 +31,24 @@ def softmax_attention(
     blind = ~visible.any(-1, keepdim=True)
     out = scaled_dot_product_attention(q, k, v, attn_mask=visible | blind, dropout_p=dropout, scale=scale)
     return out.masked_fill(blind, 0)
+
+
+def _is_faster_written_out(q: Tensor, k: Tensor) -> bool:
+    """PyTorch's fused attention on a CPU is slow in bfloat16, where plain products are fast."""
+    if not cpu.HAS_BFLOAT16 or q.device.type != "cpu" or max(q.shape[2], k.shape[2]) > cpu.MOST_TOKENS:
+        return False
+    return follow_autocast(q).dtype == torch.bfloat16
+
+
+def _written_out(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, key_padding_mask: Tensor | None, dropout: float, scale: float | None
+) -> Tensor:
+    scores = (q * (q.shape[3] ** -0.5 if scale is None else scale)) @ k.mT
+    if causal or key_padding_mask is not None:
+        weights = _masked_softmax(scores, visible_keys(q.shape[2], k, causal, key_padding_mask))
+    else:
+        weights = scores.softmax(-1)
+    return drop(weights, dropout) @ v
 
 
 def attention_weights(
@@ -61,6 +82,8 @@ def masked_weights(q: Tensor, k: Tensor, visible: Tensor | None, scale: float | 
     """The weights in float32 or wider, whatever autocast says."""
     with torch.autocast(q.device.type, enabled=False):
         scores = (at_least_float32(q) * (q.shape[3] ** -0.5 if scale is None else scale)) @ at_least_float32(k).mT
-    if visible is None:
-        return scores.softmax(-1)
+    return scores.softmax(-1) if visible is None else _masked_softmax(scores, visible)
+
+
+def _masked_softmax(scores: Tensor, visible: Tensor) -> Tensor:
     return scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
