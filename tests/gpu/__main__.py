@@ -34,6 +34,8 @@ PARTS = {
     "ratios": Part(("triton", "hydra"), benchmarks=(("operator",), (*_STEP, "variants=[rpc,symmetric]"))),
     "tasks": Part(("triton", "hydra"), ("tests/gpu/test_tasks.py",)),
     "pipelines": Part(("hydra",), ("tests/gpu/test_pipelines.py",)),
+    "robustness": Part(("triton", "hydra"), ("tests/gpu/test_robustness.py",)),
+    "doctor": Part(("triton",), ("tests/gpu/test_doctor.py",)),
     "graphs": Part(("triton", "hydra"), ("tests/gpu/test_graphs.py",)),
     "ranks": Part(("triton", "hydra"), ("tests/gpu/test_ranks.py",)),
 }
