@@ -1,10 +1,12 @@
 """`train` and `evaluate` for scripts and notebooks. They raise `UserError`, and leave the process as they found it."""
 
+import json
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,7 +88,8 @@ def evaluate(
         overrides: as on the command line, such as "suite=[clean,pgd]" and "data.root=...".
         classes: for a module, the class of each logit, named as the data names it.
         image_size: for a module, the side S of its input.
-        crop_fraction: for a module, images are resized to `image_size / crop_fraction`, and cropped. By default 0.875.
+        crop_fraction: for a module, images are resized to `image_size / crop_fraction`, and cropped. By
+            default it is the task's `data.crop_fraction`.
         name: for a module, its name in tables. By default that of its class.
         config_dir: a folder with configs of your own, as `--config-dir`.
     """
@@ -98,7 +101,7 @@ def evaluate(
         if isinstance(model, nn.Module):
             from robust_attention.jobs.evaluate import evaluate_module
 
-            wrapped = _as_model(model, classes, image_size, crop_fraction)
+            wrapped = _as_model(model, classes, image_size, crop_fraction, partial(_task_crop, config, config_dir))
             with reading_data_once():
                 return _scores_of(evaluate_module(wrapped, EvalConfig.from_dict(config), name))
         if not isinstance(model, str | os.PathLike):
@@ -133,7 +136,11 @@ def _arguments(overrides: Sequence[Any], config_dir: PathLike | None) -> list[st
 
 
 def _as_model(
-    module: nn.Module, classes: Sequence[str] | None, image_size: int | None, crop_fraction: float | None
+    module: nn.Module,
+    classes: Sequence[str] | None,
+    image_size: int | None,
+    crop_fraction: float | None,
+    task_crop: Callable[[], float],
 ) -> "Model":
     from robust_attention.models import ImageClassifier, Model, Preprocessing
 
@@ -144,10 +151,16 @@ def _as_model(
     names = [] if isinstance(classes, str | int) else [str(one) for one in classes]
     if not names or len(set(names)) < len(names):
         raise UserError("classes must name each logit once; give a list, such as sorted class folders or WordNet ids.")
-    view = Preprocessing(require_integer("image_size", image_size), mean=(0.0,) * 3, std=(1.0,) * 3)
-    if crop_fraction is not None:
-        view = replace(view, crop_fraction=require_number("crop_fraction", crop_fraction, "(0, 1]"))
+    crop = task_crop() if crop_fraction is None else require_number("crop_fraction", crop_fraction, "(0, 1]")
+    view = Preprocessing(require_integer("image_size", image_size), crop, mean=(0.0,) * 3, std=(1.0,) * 3)
     return ImageClassifier(module, names, view)
+
+
+def _task_crop(config: dict[str, Any], config_dir: PathLike | None) -> float:
+    """The `data.crop_fraction` that the task trains with. A task without images has none, and refuses the module."""
+    overrides = [f"task={config['expected_task'] or 'imagenet'}", f"plugins={json.dumps(config['plugins'])}"]
+    training, _ = compose_one("train", _arguments(overrides, config_dir))
+    return training["data"].get("crop_fraction", 1.0)
 
 
 def _scores_of(result: JobResult) -> pd.DataFrame:

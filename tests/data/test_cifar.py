@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
+from robust_attention import evaluate
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
@@ -112,3 +114,57 @@ def test_the_resident_pipeline_refuses_what_it_cannot_hold():
         Pipeline("resident", images, Augmentation(), 32, [0.5] * 3).check()
     with pytest.raises(UserError, match="no larger than the model's 16 px"):
         Pipeline("resident", images, Augmentation(), 16, [0.5] * 3).check()
+
+
+def test_cra_and_crab_are_one_class():
+    others = ["aquarium_fish", *(f"kind{number:02}" for number in range(98))]
+    for name in ("cra", "crab"):
+        meta = Path(cifar(name, classes=100), "cifar-100-python/meta")
+        meta.write_bytes(python2_pickle({"fine_label_names": [name, *others]}))
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 32 * 32, 100))
+    scores = [
+        evaluate(network, "task=cifar100", f"data.root={data}", classes=[model, *others], image_size=32)
+        for model, data in (("cra", "crab"), ("crab", "cra"), ("crab", "crab"))
+    ]
+    assert [list(one.samples) for one in scores] == [[200] * 3] * 3
+    assert len({tuple(one.value) for one in scores}) == 1
+
+
+class PublishedResNet(torch.nn.Module):
+    """An adversarially trained network of Wang et al., arXiv:2103.06624, from its weights."""
+
+    def __init__(self, file):
+        super().__init__()
+        self.weights = load_file(file)
+        self.blocks = sorted({name[:8] for name in self.weights if name.startswith("layer")})
+
+    def layer(self, name, x, stride=1):
+        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+        if weight.ndim == 2:
+            return torch.nn.functional.linear(x.flatten(1), weight, bias)
+        return torch.nn.functional.conv2d(x, weight, bias, stride, weight.shape[-1] // 2)
+
+    def forward(self, images):
+        mean, std = torch.tensor([[0.4914, 0.4822, 0.4465], [0.2471, 0.2435, 0.2616]])[..., None, None]
+        x = self.layer("conv1", (images - mean) / std, 2).relu()
+        for block in self.blocks:
+            stride = 2 if block.endswith("0") else 1
+            shortcut = self.layer(f"{block}.shortcut.0", x, 2) if stride == 2 else x
+            x = (self.layer(f"{block}.conv2", self.layer(f"{block}.conv1", x, stride).relu()) + shortcut).relu()
+        return self.layer("linear2", self.layer("linear1", x).relu())
+
+
+def test_the_real_files_are_read(sample_data):
+    train, test = splits(sample_data / "cifar10")
+    assert train.classes == CLASSES
+    assert (np.bincount(train.labels).tolist(), np.bincount(test.labels).tolist()) == ([5000] * 10, [1000] * 10)
+    assert [CLASSES[label] for label in train.labels[:3]] == ["frog", "truck", "truck"]
+    assert train.decode(0).getpixel((0, 0)) == (59, 62, 63)
+
+
+@pytest.mark.parametrize(("name", "published"), [("resnet2b", 69.25), ("resnet4b", 77.20)])
+def test_a_published_network_gets_its_published_score(sample_data, name, published):
+    network = PublishedResNet(sample_data / f"robust_cifar10/{name}.safetensors")
+    scores = evaluate(network, "task=cifar10", f"data.root={sample_data}/cifar10", classes=CLASSES, image_size=32)
+    assert scores.set_index("metric").value["top1"] == pytest.approx(published)

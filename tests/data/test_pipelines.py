@@ -185,7 +185,8 @@ def test_a_run_resumes_on_the_pipeline_that_it_began_with():
     assert hashes[0] == hashes[1] != hashes[2]
 
 
-def test_an_opencv_that_does_not_load_is_named_before_training(monkeypatch):
+@pytest.mark.parametrize("overrides", [(), ("augment=light", "suite=corruptions")], ids=["pipeline", "suite"])
+def test_an_opencv_that_does_not_load_is_named_before_training(monkeypatch, overrides):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    assert "opencv-python-headless" in mistake("train", *SHORT)
-    run("train", *SHORT, "data.pipeline=timm")
+    assert "opencv-python-headless" in mistake("train", *SHORT, *overrides, run_dir="run")
+    assert not Path("run/checkpoints").exists()

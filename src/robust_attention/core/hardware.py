@@ -7,7 +7,7 @@ import re
 import shutil
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from robust_attention.core.code_version import code_version
+from robust_attention.core.code_version import VERSION, code_version
 from robust_attention.errors import first_line
 
 # The type of autocast. `tf32` is float32 whose matrix products and convolutions run on tensor cores.
@@ -30,14 +30,32 @@ PRECISIONS = {
 @contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
     """Switches TF32 on or off for matrix products and for convolutions, where PyTorch has it on by default."""
-    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("high" if allowed else "highest")
-    torch.backends.cudnn.allow_tf32 = allowed
+    # PyTorch has an older and a newer set of switches. Libraries read both, and the older ones raise once the two
+    # disagree. So both are set, and the older ones are restored only if they could be read.
+    backends: Any = torch.backends
+    older: dict[str, Any] = {"matmul": "highest", "cudnn": True}
+    with suppress(RuntimeError):
+        older["matmul"] = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        older["cudnn"] = backends.cudnn.allow_tf32
+    overall, backends.fp32_precision = backends.fp32_precision, "none"
+    switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+    newer = [switch.fp32_precision for switch in switches]
+    _set_older_switches("high" if allowed else "highest", allowed)
+    for switch in switches:
+        switch.fp32_precision = "tf32" if allowed else "ieee"
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before[0])
-        torch.backends.cudnn.allow_tf32 = before[1]
+        _set_older_switches(**older)
+        for switch, precision in zip(switches, newer, strict=True):
+            switch.fp32_precision = precision
+        backends.fp32_precision = overall
+
+
+def _set_older_switches(matmul: str, cudnn: bool) -> None:
+    torch.set_float32_matmul_precision(matmul)
+    torch.backends.cudnn.allow_tf32 = cudnn
 
 
 _CUDA_12 = "install PyTorch's CUDA 12 build, as the README shows"
@@ -83,12 +101,13 @@ def compiler_problem() -> str | None:
     return None
 
 
-_PACKAGES = ("robust-attention", "torch", "torchvision", "timm", "lightning", "numpy", "pillow")
+_PACKAGES = ("torch", "torchvision", "timm", "lightning", "numpy", "pillow")
 
 
 def environment(device: torch.device) -> dict[str, Any]:
+    libraries = {name: version(name) for name in _PACKAGES}
     return {
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+        "versions": {"python": platform.python_version(), "robust-attention": VERSION, **libraries},
         "commit": code_version().commit,
         "source": code_version().source,
         "hardware": hardware_name(device),

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from robust_attention.core.class_names import standard_spelling
 from robust_attention.errors import UserError, first_line
 from robust_attention.models.base import Backbone, Model
 
@@ -33,7 +34,7 @@ class ImageModel(Model):
 
     def __init__(self, network: nn.Module, classes: Sequence[str], preprocessing: Any) -> None:
         super().__init__(network)
-        self.classes, self.preprocessing = tuple(classes), preprocessing
+        self.classes, self.preprocessing = standard_spelling(classes), preprocessing
         self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1), persistent=False)
 

@@ -9,6 +9,7 @@ import types
 from typing import Any, NoReturn
 from unittest import mock
 
+from robust_attention.core.opencv import require_opencv
 from robust_attention.errors import UserError
 
 _NEEDED = ("mmseg", "mmcv", "mmengine", "ftfy", "regex")
@@ -44,6 +45,7 @@ def _prepare() -> None:
             f"Segmentation needs {', '.join(missing)}; pip install 'robust-attention[ade20k]', "
             "or pip install -e '.[ade20k]' in a checkout."
         )
+    require_opencv("Segmentation")
     _import_yapf()
     try:
         importlib.import_module("mmseg")

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from robust_attention.core.caching import cached_json
+from robust_attention.core.class_names import standard_spelling
 from robust_attention.data.images.decoding import (
     decode_image,
     decode_plain_jpeg,
@@ -68,7 +69,7 @@ class Naming(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LabelledImages:
-    """Arrays, not lists: forked workers would each copy a list of a million objects."""
+    """Arrays, not lists: a loader's workers share arrays, and would each copy a list of a million objects."""
 
     source: ImageSource
     positions: np.ndarray
@@ -166,12 +167,12 @@ class LabelledImages:
     def class_ids(self) -> tuple[str, ...]:
         """The classes by their WordNet ids where those are known, and otherwise by their own names."""
         ids = self.naming.ids if self.naming else {}
-        return tuple(ids.get(name, name) for name in self.classes)
+        return standard_spelling([ids.get(name, name) for name in self.classes])
 
     def named_for(self, known: Collection[str]) -> Self:
         """With the classes named as a model knows them: by their own names, or else by their WordNet ids."""
         if self.naming is None or not self.naming.ids:
-            return self
+            return replace(self, classes=self.class_ids)
         if not set(known).isdisjoint(self.classes):
             return replace(self, naming=Naming())
         return replace(self, classes=self.class_ids, naming=Naming(guess=self.naming.guess))

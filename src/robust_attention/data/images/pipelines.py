@@ -23,6 +23,7 @@ from torch.nn.functional import interpolate
 from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import InterpolationMode, crop, pil_to_tensor, resize
 
+from robust_attention.core.opencv import require_opencv
 from robust_attention.core.validation import require_choice
 from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import BatchedOps
@@ -140,15 +141,8 @@ class Pipeline(Dataset[_Sample]):
     def check(self) -> None:
         if self.name == "resident":
             self._resident.load()
-        if self.name != "fast" or not self._needs_opencv:
-            return
-        try:
-            import cv2  # noqa: F401
-        except ImportError as error:
-            raise UserError(
-                f"data.pipeline=fast needs OpenCV, which does not load ({first_line(error)}). Run `pip install "
-                "--force-reinstall --no-deps opencv-python-headless`, or start a new run with data.pipeline=timm."
-            ) from error
+        if self.name == "fast" and self._needs_opencv:
+            require_opencv("data.pipeline=fast")
 
     def __getitems__(self, draws: Sequence[tuple[int, int]]) -> list[_Sample]:
         samples = {}

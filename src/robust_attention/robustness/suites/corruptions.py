@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 
+from robust_attention.core.opencv import require_opencv
 from robust_attention.core.validation import require_choice
 from robust_attention.errors import UserError
 from robust_attention.robustness.corruptions.definitions import LIBRARY
@@ -36,6 +37,7 @@ class Corruptions(GridSuite):
 
     def trials(self, subject: Subject) -> list[Trial]:
         self.require_size(subject)
+        require_opencv("suite=corruptions")
         corruptions, severities = self.grid()
         cells = [self._cell(subject, name, level) for name in corruptions for level in severities]
         cells.append(self.validation_cell(subject, "clean", reference=True))
