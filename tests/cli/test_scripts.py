@@ -13,7 +13,8 @@ _PROGRAMS = {
     "python": "echo code",
     "srun": 'echo "$@"',
     "pip": 'echo "$@"',
-    "sbatch": 'case "$*" in *"${REFUSED:-nothing}"*) echo "no such node" >&2; exit 1;; esac; echo "$@"; env | grep -v ^REFUSED',
+    "sbatch": 'case "$*" in *"${REFUSED:-nothing}"*) echo "no such node" >&2; exit 1;; esac; echo "$@"; '
+    "env | grep -v ^REFUSED",
 }
 
 

@@ -1,6 +1,8 @@
 """Loader workers come from a fork server, and still get everything that a fork would have given them."""
 
+import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -13,6 +15,7 @@ import torch
 
 from robust_attention.core.plugins import load_plugins
 from robust_attention.data.loading import make_loader
+from robust_attention.data.workers import start_server
 from robust_attention.errors import UserError
 from tests.commands import TINY, mistake, stored
 
@@ -126,3 +129,15 @@ def test_a_worker_that_delivers_nothing_is_named_after_a_save(monkeypatch):
     assert "Loader worker 0 (pid " in message
     assert "delivered nothing for 4 s" in message
     assert stored("run")["global_step"] == 2
+
+
+def _blocked_signals(found):
+    found.put(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+
+
+def test_the_programs_own_fork_server_is_left_alone():
+    start_server()
+    context = multiprocessing.get_context("forkserver")
+    found = context.SimpleQueue()
+    context.Process(target=_blocked_signals, args=(found,)).start()
+    assert found.get() == set()

@@ -76,7 +76,9 @@ def assert_same_run(found, expected):
 )
 def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(unbroken, ranks, blows):
     for blow, saved in blows:
-        codes, printed = launch("train", *RECIPE, "data.workers=1", ranks=ranks, blow=blow, run_dir="run")
+        # A worker's fork server takes ten seconds to start, so only one blow of each kind meets one.
+        workers = int(blow in (Blow("batch", 4), Blow("batch", 2, signal.SIGTERM), Blow("save", 3, signal.SIGUSR1)))
+        codes, printed = launch("train", *RECIPE, f"data.workers={workers}", ranks=ranks, blow=blow, run_dir="run")
         assert stored("run")["global_step"] == saved, printed
         if blow.signal != signal.SIGKILL:
             assert (codes, read("run/status.json")["state"]) == ([128 + blow.signal] * ranks, "stopped"), printed

@@ -29,14 +29,16 @@ from robust_attention.distributed.signals import SIGNALS
 from robust_attention.errors import UserError, first_line
 
 _ALIGNMENT = 64
+# Not multiprocessing's own, which the user's program may use too, and whose processes must get their signals.
+_server = forkserver.ForkServer()
 
 
 def start_server() -> None:
     """Returns at once. The server does its imports while this process goes on."""
-    forkserver.set_forkserver_preload(["robust_attention.tasks"])
+    _server.set_forkserver_preload(["robust_attention.tasks"])
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
     with mock.patch.dict(os.environ, variables):
-        for helper in (resource_tracker, forkserver):
+        for helper in (resource_tracker, _server):
             # A scheduler signals every process of a job. These two and the workers inherit the mask, and so live on
             # while the job saves.
             before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -53,7 +55,8 @@ def sending_to_workers(*objects: Any) -> Iterator[list[Any]]:
     The objects are pickled once, and all workers map the same copy of their arrays.
     """
     start_server()
-    with tempfile.TemporaryFile() as file:
+    ours = mock.patch.object(forkserver, "connect_to_new_process", _server.connect_to_new_process)
+    with tempfile.TemporaryFile() as file, ours:
         package = _Package(objects, file)
         # multiprocessing would run the user's script again in each worker. Its classes are in the package instead.
         main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
@@ -155,7 +158,7 @@ def end_with_job(_worker: int) -> None:
             pass
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # The caller may have started the fork server itself.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # A fork server that died is started again without the mask.
     threading.Thread(target=wait_for_job, daemon=True).start()
     if hasattr(signal, "sigwaitinfo"):
         threading.Thread(target=wait_for_sigterm, daemon=True).start()
