@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from robust_attention import register
-from robust_attention.attention import Variant, registry, variant_names
+from robust_attention.attention import Attended, Variant, checks, registry, variant_names
 from robust_attention.attention.checks import check_variant
-from robust_attention.ops import softmax_attention
+from robust_attention.ops import attention_weights, softmax_attention
 from tests.commands import CHECKOUT, mistake, run
 
 
@@ -190,3 +190,53 @@ def test_the_command_reports_declared_paths_and_fails_on_a_fault(capsys):
     plant(lambda s, q, k, v, f, c: 1 / 0)
     assert "planted failed" in mistake("check", "planted")
     assert "ZeroDivisionError: division by zero, at line" in faults("planted")["runs"]
+
+
+def with_sinks(aligned):
+    def forward(self, q, k, v, attend, context):
+        keys, values = (torch.cat([self.gain.expand_as(x[:, :, :2]) + 0.1, x], 2) for x in (k, v))
+        padding = context.key_padding_mask
+        padding = None if padding is None else nn.functional.pad(padding, (2, 0))
+        if aligned or padding is not None:
+            return attend(q, keys, values, key_padding_mask=padding)
+        return nn.functional.scaled_dot_product_attention(q, keys, values, is_causal=self.site.causal)
+
+    return forward
+
+
+def with_loss(**changes):
+    """Its auxiliary loss is of an attention whose masks have those changes."""
+
+    def forward(self, q, k, v, attend, context):
+        real = 1 if context.key_padding_mask is None else ~context.key_padding_mask[:, None, :, None]
+        loss = (attend(q, k, v, **changes) * real).float().square().mean()
+        return Attended(attend(q + self.gain, k, v), None, loss)
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("forward", "check", "message"),
+    [
+        (with_sinks(aligned=True), "future", None),
+        (with_sinks(aligned=False), "future", "neither itself nor the one before"),
+        (with_loss(), "future", None),
+        (with_loss(), "padding", None),
+        (with_loss(causal=False), "future", "auxiliary loss teaches"),
+        (with_loss(key_padding_mask=None), "padding", "auxiliary loss changes"),
+    ],
+)
+def test_extra_keys_and_the_auxiliary_loss_are_checked(forward, check, message, monkeypatch):
+    monkeypatch.setattr(checks, "_CHECKS", {check: checks._CHECKS[check]})
+    plant(forward)
+    found = faults("planted")
+    assert message in found[check] if message else not found
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_last_query_lines_up_with_the_last_key(padded):
+    q, (k, v) = torch.randn(1, 1, 5, 8), torch.randn(2, 1, 1, 7, 8)
+    expected = (q @ k.mT / 8**0.5).masked_fill(torch.ones(5, 7).triu(3).bool(), -torch.inf).softmax(-1) @ v
+    masks = {"causal": True, "key_padding_mask": torch.zeros(1, 7, dtype=torch.bool) if padded else None}
+    torch.testing.assert_close(softmax_attention(q, k, v, **masks), expected)
+    torch.testing.assert_close(attention_weights(q, k, **masks) @ v, expected)

@@ -19,12 +19,16 @@ def softmax_attention(
     dropout: float = 0.0,
     scale: float | None = None,
 ) -> Tensor:
-    """softmax(scale · q kᵀ) v. By default `scale` is 1/√D."""
+    """softmax(scale · q kᵀ) v. By default `scale` is 1/√D.
+
+    With more keys than queries, `causal` lines the last query up with the last key, so extra keys go in front.
+    """
     if _is_faster_written_out(q, k):
         return _written_out(q, k, v, causal, key_padding_mask, dropout, scale)
     # With any other layout PyTorch quietly writes the N×N scores out.
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    if key_padding_mask is None:
+    # PyTorch's `is_causal` lines the first query up with the first key.
+    if key_padding_mask is None and (not causal or q.shape[2] == k.shape[2]):
         return scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=scale)
     visible = visible_keys(q.shape[2], k, causal, key_padding_mask)
     # Not all of the library's kernels give zeros for a row with nothing to attend to.
@@ -70,11 +74,16 @@ def attention_weights(
     return drop(masked_weights(q, k, visible, scale), dropout).to(q.dtype)
 
 
-def visible_keys(queries: int, k: Tensor, causal: bool, key_padding_mask: Tensor | None, first: int = 0) -> Tensor:
-    """Which keys each query may see, broadcastable to [B, H, queries, N]. The queries start at token `first`."""
+def visible_keys(
+    queries: int, k: Tensor, causal: bool, key_padding_mask: Tensor | None, first: int | None = None
+) -> Tensor:
+    """Which keys each query may see, broadcastable to [B, H, queries, N].
+
+    The queries start at token `first`. By default they are the last tokens.
+    """
     visible = torch.ones(1, 1, queries if causal else 1, k.shape[2], dtype=torch.bool, device=k.device)
     if causal:
-        visible = visible.tril(first)
+        visible = visible.tril(k.shape[2] - queries if first is None else first)
     return visible if key_padding_mask is None else visible & ~key_padding_mask[:, None, None, :]
 
 

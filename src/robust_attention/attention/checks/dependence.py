@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from robust_attention.attention.checks.probe import BATCH, Fault, Inputs, NotFinite, Probe, call, seeded
+from robust_attention.attention.checks.probe import BATCH, Fault, Inputs, NotFinite, Probe, as_leaves, call, gradients
+from robust_attention.core.seeding import seeded
 from robust_attention.errors import UserError
 
 # Far above and far below the others, so that a maximum moves as surely as a mean or a minimum does.
@@ -32,9 +33,43 @@ def _moves(probe: Probe, where: Tensor, mask: Tensor | None) -> bool:
     return any(probe.differ(one, before) for one in after)
 
 
-def future(probe: Probe) -> None:
+def _loss(probe: Probe, inputs: Inputs, mask: Tensor | None = None, seed: int = 0) -> Tensor | None:
+    variant = probe.variant()
+    with seeded(seed):
+        return call(variant, inputs, mask, probe.dropout).auxiliary_loss
+
+
+def _loss_looks_ahead(probe: Probe, later: Tensor) -> bool:
+    """Whether later keys and values change the direction in which the auxiliary loss moves an earlier query."""
+
+    def direction(changes: Inputs) -> Tensor | None:
+        inputs = as_leaves(probe.inputs() | {name: changes[name] for name in ("k", "v")})
+        loss = _loss(probe, inputs)
+        gradient = None if loss is None else gradients(loss, inputs)["q"]
+        if gradient is None or not gradient.isfinite().all():
+            return None
+        early = gradient.transpose(1, 2)[~later]
+        return early / early.norm() if early.norm() > 1e-12 else None
+
+    before = direction(probe.inputs())
+    if before is None:
+        return False
+    after = map(direction, _changed(probe, later))
+    # A loss of a mean over tokens may scale the gradient, and change its sign.
+    return any(one is not None and probe.differ(one * (one * before).sum().sign(), before, 1000) for one in after)
+
+
+def _sees(probe: Probe, token: int) -> bool:
+    """Whether the last token's output moves with that token's value."""
+    inputs = probe.inputs()
+    changed = inputs | {"v": inputs["v"].clone()}
+    changed["v"][:, :, token] += 1000 * probe.scale
+    return not torch.equal(probe.output(changed)[:, :, -1], probe.output(inputs)[:, :, -1])
+
+
+def future(probe: Probe) -> list[str]:
     if not probe.site.causal:
-        return
+        return []
     tokens = probe.site.tokens
     for start in (1, tokens // 3, tokens // 2, tokens - 1):
         later = (torch.arange(tokens) >= start).expand(BATCH, -1)
@@ -43,6 +78,20 @@ def future(probe: Probe) -> None:
                 f"Outputs before token {start} change with the tokens from there on. Where site.causal is set, "
                 "mask the attention, and take each statistic from the prefix alone"
             )
+    if _loss_looks_ahead(probe, (torch.arange(tokens) >= tokens // 2).expand(BATCH, -1)):
+        raise Fault(
+            "The auxiliary loss teaches a token's query about later tokens. Where site.causal is set, "
+            "take each token's term from its prefix alone"
+        )
+    # At large scales a softmax may give a token no weight at all.
+    if probe.scale > 0.1 or probe.dropout or _sees(probe, tokens - 1) or not _sees(probe, 0):
+        return []
+    if not _sees(probe, tokens - 2) and all(_sees(probe, token) for token in range(tokens // 2)):
+        raise Fault(
+            "A token sees earlier ones, but neither itself nor the one before it. With extra keys in front, "
+            "line the last query up with the last key, as ops.softmax_attention does"
+        )
+    return ["In a causal layer, a token does not see its own value."]
 
 
 def batch(probe: Probe) -> list[str]:
@@ -77,6 +126,12 @@ def padding(probe: Probe) -> list[str]:
             "Real tokens' outputs change with what lies at padding. Pass context.key_padding_mask on, "
             "and leave padding out of every statistic"
         )
+    loss = _loss(probe, inputs, mask)
+    if loss is not None and not loss.isfinite():
+        raise NotFinite("The auxiliary loss is not finite with padding. Leave padded tokens out of it")
+    others = (_loss(probe, changed, mask) for changed in _changed(probe, mask))
+    if loss is not None and any(other is None or probe.differ(other, loss) for other in others):
+        raise Fault("The auxiliary loss changes with what lies at padding. Leave padded tokens out of it")
     if probe.differ(probe.output(inputs, mask, seed=1), padded):
         return []  # It draws random numbers, which another length would change.
     length = int((~mask[0]).sum())

@@ -21,10 +21,10 @@ from robust_attention.attention.checks.probe import (
     call,
     gradients,
     objective,
-    seeded,
     trainable,
 )
 from robust_attention.attention.interface import Attended
+from robust_attention.core.seeding import seeded
 from robust_attention.errors import first_line
 
 # At DeiT's shape and these sizes, a float16 sum over one head's keys overflows.

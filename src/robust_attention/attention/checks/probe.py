@@ -1,8 +1,7 @@
 """Runs one variant on made-up inputs, the same way each time, for the checks to compare."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from robust_attention.attention.interface import Attended, Context, Site, Variant, split_result
 from robust_attention.attention.plan import AttentionPlan
+from robust_attention.core.seeding import seeded
 
 Inputs = dict[str, Tensor]
 
@@ -27,13 +27,6 @@ class Fault(Exception):
 
 class NotFinite(Fault):
     """A NaN or an infinity, which would also fail the checks that compare those numbers."""
-
-
-@contextmanager
-def seeded(seed: int = 0) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def call(variant: Callable[..., Any], inputs: Inputs, padding: Tensor | None = None, dropout: float = 0.0) -> Attended:
