@@ -20,7 +20,9 @@ data: # null: as in training
   test_split: null # text only
   holdout: null # 0 scores the validation split of a run that held out a part of train
   exif_rotation: null # image classification only
-  images: null # ADE20K only: a number, or all
+  images: null # segmentation only: a number, or all
+  classes: null # segmentation only: the name of each value in the masks
+  ignore_label: null # segmentation only: the value of pixels that are not scored
   workers: auto # loader processes for each device
   text_columns: null # text classification only; null: found by their names
   label_column: null # text classification only

@@ -23,6 +23,7 @@ task: ??? # names the folder of its runs; task=<name> chooses it
 seed: 0 # of the weights, the order of the samples and their augmentation
 init_from: null # a run, a checkpoint, timm/<name> or hf/<name>; or a folder of runs, for the one of this variant and seed
 resume_from: null # a checkpoint of this run, for when its last.ckpt is missing or damaged
+allow_changed: [] # code, data or both: go on with a run although that has changed since it began
 init_state: weights # or all: also its optimiser, moving average and step
 batch_size: 1024 # over all devices and accumulation steps
 max_device_batch: 256 # a device accumulates gradients above this

@@ -147,5 +147,5 @@ def scene_folders(root, counts=(6, 5)):
             pair = scene([offset, index], (48 + 5 * index, 40))
             for kind, suffix, content in zip(("images", "annotations"), ("jpg", "png"), pair, strict=True):
                 (root / kind / split).mkdir(parents=True, exist_ok=True)
-                content.save(root / kind / split / f"{index}.{suffix}")
+                content.save(root / kind / split / f"ADE_{('train', 'val')[offset]}_{index}.{suffix}")
     return root

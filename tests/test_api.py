@@ -205,9 +205,10 @@ def test_a_swapped_timm_model_is_scored():
     import timm
 
     model = timm.create_model("test_vit", num_classes=10, img_size=32)
-    before = evaluate(model, "task=digits", "suites.clean.samples=4", **DIGITS | {"image_size": 32})
+    given = {"image_size": 32, "mean": 0.5, "std": 0.5}
+    before = evaluate(model, "task=digits", "suites.clean.samples=4", **DIGITS | given)
     swap_attention(model, "rpc")
-    after = evaluate(model, "task=digits", "suites.clean.samples=4", **DIGITS | {"image_size": 32})
+    after = evaluate(model, "task=digits", "suites.clean.samples=4", **DIGITS | given)
     assert before.run[0] != after.run[0]
 
 

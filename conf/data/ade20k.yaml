@@ -2,4 +2,6 @@ root: null # ADEChallengeData2016, its parent, a folder of parquet files, or hf:
 train_split: training
 val_split: null # null: validation
 images: null # at most so many of each split
+classes: null # the name of each value in the masks from 0, a file of those, or ade20k; null: ADE20K's for its files, or else class_names.txt
+ignore_label: null # the value of pixels that are neither learnt nor scored, in masks of your own
 workers: auto # for each device

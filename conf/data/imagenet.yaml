@@ -10,7 +10,7 @@ contamination_type: null # with patches of noise (null), or with one of the comm
 contamination_severity: null # from 1 to 5; null: 3
 label_noise: null # this share of the training images gets a wrong label
 seed: null # of which samples are corrupted or mislabelled, and how; null: 0
-exif_rotation: false # true turns photographs as their EXIF tag says; the benchmarks leave it off
+exif_rotation: null # whether to turn images as their EXIF tag says; null: yes, unless the files are named as ImageNet's
 replace_broken: false # true trains on another image of its class in place of a broken one, and lists those
 crop_fraction: 0.875 # for scoring: resize to image_size / crop_fraction, and crop the centre
 pipeline: null # fast, timm, hybrid, gpu or resident; null: fast, and for a run that resumes, the one that it began with

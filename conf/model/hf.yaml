@@ -5,3 +5,4 @@ defaults:
 
 backbone: hf # the class that model=<name> has chosen
 source: null # hf/<name> or a run, which has the architecture and the tokenizer; null: init_from
+image_size: null # of an image model, whose positions are then resized; null: that of its image processor

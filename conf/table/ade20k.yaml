@@ -2,7 +2,8 @@
 # Their corrupted scores are left out, since the severities are not stated.
 caption: Segmenter on ADE20K, in percent.
 label: tab:ade20k
-where: task=ade20k
+where: task=ade20k optim.power=0.9 optim.momentum=0.9 init_from.step=375300 steps=161664
+exact: true
 other_rows: true
 skip_missing: true
 rows:

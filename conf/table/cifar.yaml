@@ -1,6 +1,8 @@
 # For sweep=cifar.
 caption: Top-1 and calibration error in percent of a small ViT on CIFAR.
 label: tab:cifar
+where: steps=9700
+exact: true
 baseline: Softmax
 other_rows: true
 skip_missing: true

@@ -3,6 +3,11 @@ caption: Top-1 in percent of small ViTs on ten classes of Tiny ImageNet. PGD is 
 label: tab:from-scratch
 decimals: 1
 spread: std
+where: >-
+  task=imagenet data.classes=10 data.crop_fraction=1 steps=312 batch_size=64 trainer.max_epochs=4 augment=light
+  model.image_size=48 model.patch_size=8 model.width=48 model.depth=2 model.mlp_ratio=2 model.drop_path=0 model.init=torch
+  optim.lr=4e-3 optim.reference_batch=64 optim.warmup_epochs=1
+exact: true
 baseline: Softmax
 other_rows: true
 skip_missing: true

@@ -2,7 +2,8 @@
 # Their attacks are left out: the budgets and spaces differ from ours, and from paper to paper.
 caption: DeiT-tiny on ImageNet-1K, in percent. IN-O is AUPR, and the others but mCE are top-1.
 label: tab:imagenet
-where: task=imagenet
+where: task=imagenet model.init=torch data.classes=1000 steps=375300
+exact: true
 other_rows: true
 skip_missing: true
 rows:

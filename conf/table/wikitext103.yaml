@@ -3,6 +3,7 @@
 caption: Perplexity of the small language model on WikiText-103.
 label: tab:wikitext103
 where: task=wikitext103
+exact: true
 other_rows: true
 skip_missing: true
 rows:
@@ -34,6 +35,6 @@ rows:
     quoted: Elliptical Attention, arXiv:2406.13770v1
     values: {Test: 32.00}
 columns:
-  - {name: Validation, suite: clean, metric: validation_perplexity}
-  - {name: Test, suite: clean, metric: perplexity}
-  - {name: Word swap, suite: word_swap, metric: perplexity}
+  - {name: Validation, suite: clean, metric: validation_perplexity, where: vocabulary_size=267735}
+  - {name: Test, suite: clean, metric: perplexity, where: vocabulary_size=267735}
+  - {name: Word swap, suite: word_swap, metric: perplexity, where: vocabulary_size=267735}

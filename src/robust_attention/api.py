@@ -3,7 +3,7 @@
 import json
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,9 +17,9 @@ from torch import nn
 
 from robust_attention.cli.composing import DictConfig, compose_one, plain_composed
 from robust_attention.core.caching import reading_data_once
+from robust_attention.core.hardware import own_grad_mode
 from robust_attention.core.plugins import EndOfPlugin, forget_edits, is_loading
 from robust_attention.core.runs import RunFolder
-from robust_attention.core.validation import require_integer, require_number
 from robust_attention.errors import UserError
 from robust_attention.jobs.config import EvalConfig, JobResult
 from robust_attention.jobs.console import leaving_the_process_as_it_was
@@ -77,6 +77,8 @@ def evaluate(
     classes: Sequence[str] | None = None,
     image_size: int | None = None,
     crop_fraction: float | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     name: str | None = None,
     config_dir: PathLike | None = None,
 ) -> pd.DataFrame:
@@ -90,6 +92,8 @@ def evaluate(
         image_size: for a module, the side S of its input.
         crop_fraction: for a module, images are resized to `image_size / crop_fraction`, and cropped. By
             default it is the task's `data.crop_fraction`.
+        mean, std: for a module that takes normalised images. A timm model with an ImageNet head has its own, and
+            needs no `classes` or `image_size` either.
         name: for a module, its name in tables. By default that of its class.
         config_dir: a folder with configs of your own, as `--config-dir`.
     """
@@ -100,14 +104,20 @@ def evaluate(
         config, _ = compose_one("eval", ["checkpoint=null", *arguments])
         if isinstance(model, nn.Module):
             from robust_attention.jobs.evaluate import evaluate_module
+            from robust_attention.models.own_module import as_model, with_logits
 
-            wrapped = _as_model(model, classes, image_size, crop_fraction, partial(_task_crop, config, config_dir))
+            task_crop = partial(_task_crop, config, config_dir)
+            wrapped = with_logits(as_model(model, classes, image_size, crop_fraction, mean, std, task_crop))
             with reading_data_once():
-                return _scores_of(evaluate_module(wrapped, EvalConfig.from_dict(config), name))
+                return _scores_of(
+                    evaluate_module(wrapped, EvalConfig.from_dict(config), name or type(_network_of(model)).__name__)
+                )
         if not isinstance(model, str | os.PathLike):
             raise UserError(f"evaluate takes a module or a path, not a {type(model).__name__}; give one of those.")
-        if any(value is not None for value in (classes, image_size, crop_fraction, name)):
-            raise UserError("classes, image_size, crop_fraction and name describe a module; a checkpoint has its own.")
+        if any(value is not None for value in (classes, image_size, crop_fraction, mean, std, name)):
+            raise UserError(
+                "classes, image_size, crop_fraction, mean, std and name describe a module; a checkpoint has its own."
+            )
         return _scores_of(run_job("eval", config | {"checkpoint": os.fspath(model)}))
 
 
@@ -118,7 +128,7 @@ def _as_a_call() -> Iterator[None]:
     states = random.getstate(), np.random.get_state()
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     try:
-        with leaving_the_process_as_it_was(), torch.random.fork_rng(gpus, device_type="cuda"):
+        with leaving_the_process_as_it_was(), torch.random.fork_rng(gpus, device_type="cuda"), own_grad_mode():
             forget_edits()
             yield
     finally:
@@ -135,25 +145,10 @@ def _arguments(overrides: Sequence[Any], config_dir: PathLike | None) -> list[st
     return [*overrides] if config_dir is None else [*overrides, f"--config-dir={os.fspath(config_dir)}"]
 
 
-def _as_model(
-    module: nn.Module,
-    classes: Sequence[str] | None,
-    image_size: int | None,
-    crop_fraction: float | None,
-    task_crop: Callable[[], float],
-) -> "Model":
-    from robust_attention.models import ImageClassifier, Model, Preprocessing
+def _network_of(module: nn.Module) -> nn.Module:
+    from robust_attention.models import Model
 
-    if isinstance(module, Model) and classes is None and image_size is None and crop_fraction is None:
-        return module
-    if classes is None or image_size is None:
-        raise UserError("A module does not say what it takes and returns; add classes=[...] and image_size=...")
-    names = [] if isinstance(classes, str | int) else [str(one) for one in classes]
-    if not names or len(set(names)) < len(names):
-        raise UserError("classes must name each logit once; give a list, such as sorted class folders or WordNet ids.")
-    crop = task_crop() if crop_fraction is None else require_number("crop_fraction", crop_fraction, "(0, 1]")
-    view = Preprocessing(require_integer("image_size", image_size), crop, mean=(0.0,) * 3, std=(1.0,) * 3)
-    return ImageClassifier(module, names, view)
+    return module.network if isinstance(module, Model) else module
 
 
 def _task_crop(config: dict[str, Any], config_dir: PathLike | None) -> float:

@@ -37,9 +37,12 @@ def test_an_edited_helper_refuses_a_resume_and_its_scores_stand_apart(forget_plu
     (folder,) = Path("runs").glob("*/*/seed0")
     assert set(read(folder / "results.json")["plugin_helpers"]) == {"tools.mixing", "tools.sizes"}
 
-    (library / "tools/sizes.py").write_text("SCALE = 9\n")
+    (library / "tools/sizes.py").write_text((library / "tools/sizes.py").read_text() + "# a comment\n")
     forget_plugins()
     assert "helper tools.sizes has changed" in mistake("train", *HELPED)
+    (library / "tools/sizes.py").write_text("SCALE = 9\n")
+    forget_plugins()
+    assert "computes something else" in mistake("train", *HELPED)
     assert "1 scored" in run("eval", "plugins=idea/helped.py", checkpoint=folder)
     assert "has changed since" in capsys.readouterr().err
     assert ["edited_variant" in record["protocol"] for record in records(folder)] == [False, True]

@@ -59,7 +59,7 @@ def test_scores_of_edited_code_stand_apart(forget_plugins, capsys):
     edit("gated.py", ".sigmoid()", ".tanh()")
     forget_plugins()
     assert "1 scored" in run("eval", "plugins=gated.py", checkpoint="run")
-    assert "The code of 'gated' has changed" in capsys.readouterr().err
+    assert "The code has changed since" in capsys.readouterr().err
     assert ["edited_variant" in one["protocol"] for one in records("run")] == [False, True]
 
 

@@ -50,7 +50,7 @@ def test_deit_tiny_steps_on_a_thousand_classes_in_every_layout(sample_data, tmp_
     assert "1,000 training and 1,000 validation" in run(
         "train", "task=imagenet", f"data.root={root}", *short, run_dir="run"
     )
-    assert load_model("run").classes == imagenet_classes()
+    assert load_model("run").class_ids == imagenet_classes()
     assert read("run/results.json")["training"]["history"][0]["train/loss"] == pytest.approx(6.9, abs=0.5)
 
 

@@ -72,17 +72,15 @@ def test_an_image_without_a_fixed_white_is_refused_by_name(image):
     assert "no fixed white" in line
 
 
-def test_exif_rotation_is_off_with_one_warning_and_on_by_an_option(capsys):
+def test_exif_rotation_is_on_and_can_be_switched_off():
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
     content = encoded(picture(0), "JPEG", exif=exif)
     assert np.array_equal(decode_image(content, rotate=True), np.rot90(decode_image(content), -1))
     for file in split_folders(Path("data")).glob("*/ant/*"):
         file.write_bytes(content)
     words = *TINY, "task=imagenet", "model=vit_digits", "batch_size=6", "trainer.max_steps=2", "data.root=data"
-    run("train", *words, run_dir="off")
-    assert capsys.readouterr().err.count("data.exif_rotation=true") == 1
-    run("train", *words, "data.exif_rotation=true", run_dir="on")
-    assert "EXIF" not in capsys.readouterr().err
+    assert "scored as they are stored" in run("train", *words, "data.exif_rotation=false", run_dir="off")
+    assert "EXIF" not in run("train", *words, "data.exif_rotation=true", run_dir="on")
     assert read("on/results.json")["settings"]["data"]["exif_rotation"] is True
     assert "1 scored" in run("eval", "data.exif_rotation=true", checkpoint="off")
     assert [record["protocol"].get("exif_rotation") for record in records("off")] == [None, True]

@@ -65,7 +65,6 @@ def test_columns_are_found_or_named():
     [
         ("dev.tsv", "index\tsentence\n0\tgood\n", "has no labels.*choose a labelled split with data.val_split"),
         ("dev.jsonl", '{"text": "a", "label": -1}', "has no labels"),
-        ("dev.tsv", "text\tlabel\na\t1\nb\t\n", "no label in line 3"),
         ("dev.tsv", "text\tlabel\na\tb\t1\n", "line 2 has 3 field"),
         ("dev.csv", 'text,label\n"a,1\n', "line 2 cannot be read"),
         ("dev.tsv", "good\t1\nbad\t0\n", "needs a header line"),
@@ -75,7 +74,6 @@ def test_columns_are_found_or_named():
         ("dev.jsonl", '{"text": "a", "label": 1}\n{"label": 1}', "line 2 has no text"),
         ("dev.txt", "__label__a __label__b text\n", "must start with one __label__"),
         ("dev.txt", "__label__a,good film\n", "and a space"),
-        ("dev.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "label": NaN}', "no label in line 2"),
         ("dev.csv", "text,label\n,1\n,0\n", "the column text is empty"),
         ("dev.parquet", "PAR1", "cannot be read"),
         ("dev-00000-of-00002.parquet", "", "Of the 2 shards"),

@@ -180,7 +180,7 @@ def test_files_are_listed_once_until_a_folder_changes(tmp_path, monkeypatch):
         (shutil.rmtree, "There is no folder"),
         (lambda root: shutil.rmtree(root / "val"), "no folder 'val'"),
         (lambda root: [shutil.rmtree(folder) for folder in root.glob("train/*")], "holds no images"),
-        (lambda root: (root / "val/bee").rename(root / "val/wasp"), "only train has bee; only validation has wasp"),
+        (lambda root: (root / "val/bee").rename(root / "val/wasp"), "only validation has wasp"),
         (lambda root: picture(0).save(root / "val/loose.png"), r"loose\.png lies in no class folder"),
     ],
 )

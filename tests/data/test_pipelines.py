@@ -13,6 +13,7 @@ from timm.data import auto_augment
 from timm.data.random_erasing import RandomErasing
 from torchvision.transforms.functional import pil_to_tensor
 
+from robust_attention.core.seeding import seed_all
 from robust_attention.data.images import STREAMING_PIPELINES
 from robust_attention.data.images.batch_operations import BatchedOps, erase
 from robust_attention.data.images.draws import AugmentSampler, Operation
@@ -20,7 +21,6 @@ from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.opencv_operations import apply_operations
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.transforms import Augmentation
-from robust_attention.data.sampling import seed_cpu
 from robust_attention.errors import UserError
 from robust_attention.models.exports import state_hash
 from tests.commands import TINY, mistake, read, run, stored
@@ -119,7 +119,7 @@ def test_the_timm_pipeline_is_timms_transform_to_the_bit(odd_files, device):
     pixels, _, boxes = batch_of(device, "timm", images, augmentation, [(seed % 8, seed) for seed in range(24)])
     kept = erase(torch.zeros(pixels.shape), boxes) == 0
     for seed, found in enumerate(pixels / 255 - torch.tensor(MEAN).view(3, 1, 1)):
-        seed_cpu(seed)
+        seed_all(seed)
         expected = augmentation.transform(32, MEAN, (1, 1, 1))(images.decode(seed % 8))
         assert torch.equal(found == expected, kept[seed])
 

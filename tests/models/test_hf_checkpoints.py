@@ -91,7 +91,7 @@ def test_a_language_model_equals_a_plain_loop():
     Path("text/test.txt").write_text(text)
     model = transformers.AutoModelForCausalLM.from_pretrained("model")
     ids = transformers.AutoTokenizer.from_pretrained("model")(text, return_tensors="pt").input_ids[0]
-    spans = [ids[start : start + 41] for start in range(0, len(ids) - 1, 40)]
+    spans = [torch.cat([ids[:1], ids[start + 1 : start + 41]]) for start in range(0, len(ids) - 1, 40)]
     loss = sum(cross_entropy(model(span[None, :-1]).logits[0], span[1:], reduction="sum").item() for span in spans)
 
     run("eval", *CPU, "data.root=text", "suite=[clean,word_swap]", checkpoint=checkpoint, run_dir="out")

@@ -43,8 +43,8 @@ def _write_data():
         image = b"P6 2 2 255 " + bytes([number % 256, number // 256] * 6)
         _write(f"imagenet/{'train' if number > 5 else 'val'}/c{number % 3}/{number}.ppm", image)
         for split in ("training", "validation") if number < 10 else ():
-            _write(f"ade20k/images/{split}/{number}.jpg", image)
-            _write(f"ade20k/annotations/{split}/{number}.png", b"P5 2 2 255 " + bytes([1, 2, number, 150]))
+            _write(f"ade20k/images/{split}/ADE_train_{number}.jpg", image)
+            _write(f"ade20k/annotations/{split}/ADE_train_{number}.png", b"P5 2 2 255 " + bytes([1, 2, number, 150]))
     for split in ("train", "valid", "test"):
         _write(f"wikitext103/{split}.txt", "".join(f"w{n % 7} w{n % 50} the\n" for n in range(8000)).encode())
     for name, output in {"squeue": "", "sinfo": "gpu:4", "sbatch": ""}.items():

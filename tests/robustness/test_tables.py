@@ -1,27 +1,37 @@
 import csv
 import io
+import shlex
 import shutil
 import subprocess
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from robust_attention.cli.composing import compose_one
 from robust_attention.cli.config_files import read_table_yaml
 from robust_attention.core.code_version import CONF, group_choices
+from robust_attention.core.settings import canonical
 from robust_attention.files import write_json
+from robust_attention.jobs.config import TrainConfig
+from robust_attention.jobs.train import check_options
+from robust_attention.report.collect import ScoredRun
+from robust_attention.report.comparison import Row
 from robust_attention.report.defaults import IMPLIED
 from robust_attention.report.labels import row_labels
+from robust_attention.report.selection import Selection
 from robust_attention.report.statistics import sample_difference_of
 from robust_attention.report.table_file import TableSpec
 from robust_attention.training.config import AdversarialConfig
+from robust_attention.training.trainer import TrainerConfig
 from tests.commands import TINY, mistake, read, records, run
 
 SCORES = {"softmax": [60, 63, 66], "rpc": [59, 62.1, 64.9], "rpc-laminf": [90, 90.1, 90.2]}
 TABLE = """caption: 50% of λ & more
 label: tab:main
+where: data.label_noise=0
 spread: std
 baseline: No
 rows:
@@ -90,7 +100,9 @@ def test_a_run_on_other_data_never_stands_in(runs):
     text = """rows: [{name: Softmax, where: attention=softmax}]
 other_rows: true
 columns: [{name: Clean, suite: clean}, {name: Dirty, suite: clean, where: data.label_noise=0.5}]"""
-    found = [(row["row"], row["column"], row["seeds"]) for row in rows_of(table(runs, text, format="csv"))]
+    found = [
+        (row["row"], row["column"], row["seeds"]) for row in rows_of(table(runs, text, format="csv")) if row["mean"]
+    ]
     assert found == [
         ("Softmax", "Clean", "3"),
         ("Softmax", "Dirty", "1"),
@@ -102,7 +114,7 @@ columns: [{name: Clean, suite: clean}, {name: Dirty, suite: clean, where: data.l
 
 def test_the_differences_leave_out_a_column_that_only_the_baseline_has(runs):
     text = """baseline: Softmax
-rows: [{name: Softmax, where: attention=softmax}, {name: RPC, where: attention=rpc}]
+rows: [{name: Softmax, where: attention=softmax}, {name: RPC, where: attention=rpc attention.lam=4}]
 columns: [{name: Dirty, suite: clean, where: data.label_noise=0.5}, {name: Clean, suite: clean}]"""
     scores, differences = table(runs, text, format="markdown").split("Differences from Softmax")
     assert "| Model | Dirty | Clean |" in scores
@@ -110,14 +122,17 @@ columns: [{name: Dirty, suite: clean, where: data.label_noise=0.5}, {name: Clean
     assert "| RPC | −1.00 ± " in differences
 
 
-def test_rows_share_a_recipe_or_there_is_a_warning(runs):
+def test_a_row_that_fits_two_experiments_is_refused_and_another_recipe_is_a_warning(runs):
     shutil.copytree(runs / "digits", "runs")
     other = shutil.copytree(next(runs.glob("digits/rpc-vit*/seed0")), Path("runs/usual"))
     results = read(other / "results.json")
     results["settings"]["model"]["width"] = 64  # The task's default, which the sweep has changed.
     write_json(other / "results.json", results)
-    assert rows_of(table("runs", format="csv"))[0]["seeds"] == "3"
-    assert "Warnings" not in table("runs")
+    Path("table.yaml").write_text(TABLE)
+    refusal = mistake("report", "runs", "--table", "table.yaml")
+    assert refusal.endswith("to its `where`: model.width=16 (3 seed(s)), model.width=64 (1 seed(s)).")
+    chosen = TABLE.replace("where: attention=rpc}", "where: attention=rpc model.width=16}")
+    assert rows_of(table("runs", chosen, format="csv"))[0]["seeds"] == "3"
     for folder in Path("runs").glob("rpc-vit*"):
         shutil.rmtree(folder)
     assert "% Warnings: 'No' and 'Ours' also differ in model.width" in table("runs")
@@ -127,11 +142,57 @@ def test_rows_share_a_recipe_or_there_is_a_warning(runs):
     assert "over 2 seeds" in printed
 
 
-def test_a_shipped_table_names_what_is_missing(runs):
-    printed = run("report", runs, "--table", "cifar", "--format", "terminal")
+def test_a_toy_run_stands_in_no_shipped_table(runs):
+    shipped = (CONF / "table/cifar.yaml").read_text()
+    assert "No run fits the row" in mistake("report", runs, "--table", "cifar")
+    printed = table(runs / "digits", shipped.replace("where: steps=9700\nexact: true\n", ""), format="terminal")
     assert "RPC, λ = ∞  90.10" in printed
     assert "No run fits the row 'QUEST'" in printed
     assert "No run has the suite cifar_c" in printed
+
+
+@pytest.mark.parametrize("name", ["cifar", "from_scratch", "imagenet", "wikitext103", "ade20k"])
+def test_a_shipped_table_names_the_recipe_of_its_sweep(name, monkeypatch):
+    monkeypatch.setenv("DATA_ROOT", "data")
+    words = run("train", f"sweep={name}", "attention=softmax", "seed=0", "--cfg", "job").splitlines()[-1]
+    config = TrainConfig.from_dict(compose_one("train", [*shlex.split(words), "data.workers=0"])[0])
+    task, trainer = check_options(config)[0], TrainerConfig(config.trainer, seed=0, batch_size=config.batch_size)
+    settings = {"task": task.name, "model": task.shape.settings(), "optim": task.optimiser.settings()}
+    settings |= trainer.settings(1) | {"augment": task.augmentation and asdict(task.augmentation)}
+    row = Row(canonical(settings), "", runs=[ScoredRun("", Path(), {"task": task.name, "seed": 0}, [])])
+    spec = TableSpec.from_dict(read_table_yaml(CONF / f"table/{name}.yaml"))
+    where = {key: value for key, value in spec.where.items() if not key.startswith(("data.", "steps", "init_from."))}
+    selection = Selection(replace(spec, columns=[]), [])
+    assert selection._misfits(row, where) == []
+    assert selection._misfits(replace(row, settings=row.settings | {"batch_size": 2}), where) == ["batch_size"]
+
+
+def lose(folder, state="diverged"):
+    write_json(folder / "status.json", read(folder / "status.json") | {"state": state, "error": "The loss is NaN."})
+
+
+@pytest.mark.parametrize("format", ["latex", "markdown", "terminal"])
+def test_a_row_that_lost_seeds_says_so_and_cannot_win(runs, format):
+    shutil.copytree(runs / "digits", "runs")
+    lose(next(Path("runs").glob("rpc-laminf*/seed2")))
+    for folder in Path("runs").glob("rpc-vit*/seed*"):
+        lose(folder, "failed")
+    printed = "\n".join(line for line in table("runs", format=format).splitlines() if not line.startswith("%"))
+    assert "1 of 3 seeds diverged" in printed
+    assert "Ours: 3 of 3 seeds failed" in printed
+    assert "No row beats every other row" in printed
+    assert "1 of 3 seeds diverged" in run("report", "runs", "--format", format)
+    found = rows_of(table("runs", format="csv"))
+    assert [(row["seeds_diverged"], row["winner"]) for row in found if row["row"] == "λ = ∞"] == [("1", "False")] * 2
+    assert [row["state"] for row in rows_of(run("report", "runs", "--format", "seeds"))].count("failed") == 3
+
+
+def test_an_empty_cell_is_explained(runs):
+    shutil.copytree(runs / "digits", "runs")
+    for file in Path("runs").glob("rpc-vit*/seed*/records/fgsm*"):
+        if read(file)["protocol"]["eps"] > 0.01:
+            file.unlink()
+    assert "– Ours in Attacked: 1.10: scored only under another protocol." in table("runs", format="markdown")
 
 
 def test_single_models_are_compared_on_their_samples(trained_run):
@@ -214,7 +275,7 @@ def test_plots_are_pdf_files_that_fit_a_paper(runs):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("attention=softmax", "attention=quest", "No run fits the row 'No' (attention=quest)"),
+        ("attention=softmax", "attention=quest", "No run fits the row 'No' (data.label_noise=0 attention=quest)"),
         ("attention.lam=inf", "lam=inf", "did you mean attention.lam"),
         (", where: eps=4/255", "", "Several scores fit the column 'Attacked: 1.10'"),
         ("attention=softmax", "attention=softmax eps=4/255", "move it to the `where` of that suite's column"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import robust_attention.openmmlab.backbone  # noqa: F401
+from robust_attention.core.seeding import seed_all
 
 # isort: split
 from mmengine import ConfigDict
@@ -16,7 +17,6 @@ from mmseg.evaluation import IoUMetric
 from mmseg.registry import MODELS
 from mmseg.utils import register_all_modules
 
-from robust_attention.data.sampling import seed_cpu
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.transforms import AugmentedCrops, SegmentationAugmentation, WholeImages
 from robust_attention.models.segmenter import SegmentationModel, Segmenter, SegmenterConfig, WindowPreprocessing, slide
@@ -115,7 +115,7 @@ def test_training_crops_equal_theirs_at_the_same_seed(tmp_path):
     heights = set()
     for seed in range(12):
         image, targets = ours[1, seed]
-        seed_cpu(seed)
+        seed_all(seed)
         expected = theirs[1]
         height, width = expected["gt_seg_map"].shape
         levels = (255 * (2 * image[:, :height, :width] + 0.5)).round().permute(1, 2, 0)

@@ -11,7 +11,7 @@ from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.errors import UserError
 from tests.layouts import scene, scene_folders
 
-IMAGE, MASK = Path("ade/images/validation/0.jpg"), Path("ade/annotations/validation/0.png")
+IMAGE, MASK = Path("ade/images/validation/ADE_val_0.jpg"), Path("ade/annotations/validation/ADE_val_0.png")
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +77,7 @@ def test_a_photo_is_turned_as_its_tag_says():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (MASK.unlink, r"0\.jpg has no mask; add .*annotations/validation/0\.png"),
+        (MASK.unlink, r"0\.jpg has no mask; add .*annotations/validation/ADE_val_0\.png"),
         (lambda: scene(0, (30, 40))[1].save(MASK), r"0\.png is 30×40 px and its image 48×40"),
         (lambda: Image.new("L", (48, 40), 255).save(MASK), r"0\.png has the label 255"),
         (lambda: Image.new("I;16", (48, 40), 257).save(MASK), r"0\.png has the label 257"),
@@ -87,7 +87,7 @@ def test_a_photo_is_turned_as_its_tag_says():
         (lambda: IMAGE.write_bytes(IMAGE.read_bytes()[:-60]), r"0\.jpg cannot be read"),
         (lambda: Image.new("RGB", (1500, 1)).save(IMAGE), r"0\.jpg is 1500×1 px"),
         (lambda: IMAGE.write_bytes(b""), r"0\.jpg cannot be read"),
-        (lambda: shutil.copy(MASK, IMAGE.with_suffix(".png")), r"both 0\.jpg and 0\.png"),
+        (lambda: shutil.copy(MASK, IMAGE.with_suffix(".png")), r"both ADE_val_0\.jpg and ADE_val_0\.png"),
         (lambda: shutil.copy(MASK, IMAGE.with_name("0_seg.png")), r"0_seg\.png belongs to the full ADE20K"),
     ],
 )

@@ -100,7 +100,7 @@ def _from_hf(checkpoint: str, tokens: int | None) -> AnalyzedModel:
     if loading.saved_attention(content):
         raise UserError(f"{checkpoint} was saved with a variant; {SUPPORTED}.")
     try:
-        network, lacking = loading.load_network(checkpoint, library.AutoModel, content, **options)
+        network, lacking, _ = loading.load_network(checkpoint, library.AutoModel, content, **options)
     except UserError as error:
         if "scaled_dot_product_attention" in str(error.__cause__):
             raise UserError(

@@ -15,13 +15,13 @@ from robust_attention.benchmarks import synthetic
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.steps import CLASSES
 from robust_attention.benchmarks.timing import Comparison, Implementation, agreed, compare, looped
+from robust_attention.core.seeding import seed_all
 from robust_attention.data.images import STREAMING_PIPELINES
 from robust_attention.data.images.batch_operations import erase
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.loading import make_loader
-from robust_attention.data.sampling import seed_cpu
 from robust_attention.models import Preprocessing
 
 Batches = Callable[[], Iterator[Sequence[Tensor]]]
@@ -83,7 +83,7 @@ def _own(name: str, root: Path, setting: Setting) -> Implementation:
     (pipeline, images), expected = _pipeline(name, root, setting), []
     draws = [(index, index) for index in range(min(len(images), 16))]
     for index, seed in draws:
-        seed_cpu(seed)
+        seed_all(seed)
         expected.append(_RECIPE.transform_to_bytes(setting.size.images[0].image_size, _MEAN)(images.decode(index)))
     found = pipeline.finish(pipeline.collate(pipeline.__getitems__(draws)), setting.device).pixels.cpu()
     # The median image, since solarising turns a difference of one level into a large one.

@@ -18,7 +18,7 @@ CHECKPOINT is a run folder or a checkpoint. Both may also be given as checkpoint
 
 def main(argv: Sequence[str]) -> None:
     given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"weights": "raw", "plugins": []})
-    from robust_attention.core.plugins import load_plugins
+    from robust_attention.core.plugins import load_plugins, source_files
     from robust_attention.core.runs import RunFolder
     from robust_attention.models.checkpoints import read_checkpoint
     from robust_attention.models.exports import write_export
@@ -39,10 +39,14 @@ def main(argv: Sequence[str]) -> None:
     same = (one for one in found if all(one["weights"].get(key) == weights[key] for key in ("hash", "chosen_by")))
     records = list({str([one["suite"], one["protocol"]]): one for one in same}.values())
     remove_partial_files(out)
-    write_export(out, checkpoint, loaded.model.network.state_dict(), weights["kind"])
+    network = loaded.model.network
+    files = checkpoint["run"].get("plugin_files")
+    if files is None and not loaded.has_edited_source:  # An export, or a run that kept none.
+        files = source_files([*(choice.variant for choice in network.plan.choices), type(network)])
+    write_export(out, checkpoint, network.state_dict(), weights["kind"], files or {})
     parameters = sum(weight.numel() for weight in loaded.model.parameters())
     plugin = checkpoint["model"].get("plugin") or checkpoint["model"].get("backbone_plugin")
-    write_text(out / "README.md", model_card(loaded.run, weights, parameters, records, plugin))
+    write_text(out / "README.md", model_card(loaded.run, weights, parameters, records, plugin, has_copy=bool(files)))
     log.info(
         "Exported the %s weights of %s to %s, with %d score(s) on the card.",
         weights["kind"],

@@ -1,7 +1,9 @@
 """Rewrites a `key=value` of the command line for Hydra, so that no key needs a `+` and no path needs quotes."""
 
+import math
 import os
 import re
+from decimal import Decimal
 from itertools import accumulate
 from pathlib import Path
 
@@ -17,6 +19,8 @@ _OPEN_KEY = re.compile(r"(attention|trainer|suites|callbacks|(model|optim)\.kwar
 _PATH_KEY = re.compile(
     r"\+{0,2}(checkpoint|init_from|resume_from|plugins|run_dir|runs_root|[\w.]+\.(root|source|classes|image))"
 )
+_NUMBER = r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*"
+_RANGE = re.compile(rf"\brange\((?:\s*start=)?{_NUMBER},(?:\s*stop=)?{_NUMBER}(?:,(?:\s*step=)?{_NUMBER})?\)")
 
 
 def for_hydra(override: str, is_sweep: bool) -> str:
@@ -25,9 +29,22 @@ def for_hydra(override: str, is_sweep: bool) -> str:
         raise UserError(f"{key}= has no value; give one, or leave it out.")
     if value and _PATH_KEY.fullmatch(key):
         override = f"{key}={_path_value(key, value, is_sweep)}"
+    if is_sweep and "range(" in value:
+        override = f"{key}={_RANGE.sub(_exact_range, value)}"
     if override.startswith("+optim."):  # Hydra would refuse `+optim.name=sgd` if the chosen file has a name.
         return "+" + override
     return "++" + override if _OPEN_KEY.match(override) else override
+
+
+def _exact_range(found: re.Match[str]) -> str:
+    """Hydra's own `range(0.1,0.35,0.1)` ends in 0.30000000000000004, which would be another run than 0.3."""
+    numbers = found.groups("1")
+    start, stop, step = map(Decimal, numbers)
+    if not any(sign in number.lower() for number in numbers for sign in ".e") or (stop - start) * step <= 0:
+        return found[0]
+    count = math.ceil((stop - start) / step)
+    limits.require_at_most("The sweep's number of jobs", count, limits.SWEEP_JOBS, "split it")
+    return f"choice({','.join(repr(float(start + place * step)) for place in range(count))})"
 
 
 def require_shallow(override: str) -> None:

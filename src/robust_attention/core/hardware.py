@@ -7,7 +7,7 @@ import re
 import shutil
 import sysconfig
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -51,6 +51,18 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
         for switch, precision in zip(switches, newer, strict=True):
             switch.fp32_precision = precision
         backends.fp32_precision = overall
+
+
+@contextmanager
+def own_grad_mode() -> Iterator[None]:
+    """Switches off a caller's `inference_mode`, `no_grad` and autocast, on which no result may depend."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        with torch.enable_grad():
+            yield
 
 
 def _set_older_switches(matmul: str, cudnn: bool) -> None:

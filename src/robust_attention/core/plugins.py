@@ -2,10 +2,11 @@
 
 import importlib.util
 import inspect
+import linecache
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from robust_attention.hashing import digest
 
 # A file may be edited while a job runs, so its hash is taken as it is loaded.
 _sources: dict[str, str] = {}
+_texts: dict[str, bytes] = {}  # by hash
 _helpers: dict[str, dict[str, Helper]] = {}  # by the name of the module that imports them
 # The files of what a program has registered without `plugins=`.
 _imported: dict[Path, None] = {}
@@ -123,6 +125,7 @@ def note_definition(name: str, definition: type, taken_by: type | None, kind: st
     if not module.startswith(_MODULE_PREFIX):
         helper = loaded_helper(module)
         _sources[module] = helper.hash if helper else _source_hash(file)
+        _texts[_sources[module]] = helper.source if helper else file.read_bytes()
         if helper is None:
             _imported[file] = None
         _helpers[module] = find_helpers(file, sys.modules[module].__package__ or "")
@@ -220,6 +223,30 @@ def helpers_of(definition: type) -> dict[str, str]:
     return {name: (loaded_helper(name) or helper).hash for name, helper in helpers.items()}
 
 
+def source_files(definitions: Iterable[type]) -> dict[str, str]:
+    """The code of those of them that are plug-ins, and of their helpers, as it was loaded. By each file's name."""
+    files: dict[str, bytes] = {}
+
+    def add(name: str, content: bytes) -> None:
+        if content and files.setdefault(name, content) != content:  # Two plug-ins may have one name.
+            files[f"{name.removesuffix('.py')}_{digest(content.hex(), 6)}.py"] = content
+
+    for definition in (one for one in definitions if not _is_built_in(one)):
+        module, file = (
+            definition.__module__,
+            _origins[definition].file if definition in _origins else _file_of(definition),
+        )
+        if file is None:  # A notebook keeps its cells for tracebacks.
+            cells = dict.fromkeys(function.__code__.co_filename for function in own_functions(definition))
+            add("notebook.py", "".join(line for cell in cells for line in linecache.getlines(cell)).encode())
+            continue
+        add(file.name, _texts[_sources[module]] if module in _sources else file.read_bytes())
+        for name, helper in _helpers.get(module, {}).items():
+            ending = "/__init__.py" if helper.file.name == "__init__.py" else ".py"
+            files[name.replace(".", "/") + ending] = (loaded_helper(name) or helper).source
+    return {name: content.decode(errors="surrogateescape") for name, content in files.items()}
+
+
 def _source_hash(file: Path) -> str:
     return digest(file.read_text(encoding="utf-8", errors="surrogateescape"), 10)
 
@@ -253,9 +280,10 @@ def _run(original: Path) -> None:
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     _sources[name] = _source_hash(file)
+    _texts[_sources[name]] = file.read_bytes()
     try:
         # From the source, for cached bytecode misses an edit of equal length within a second.
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        exec(compile(_texts[_sources[name]], file, "exec"), vars(module))
     except EndOfPlugin:
         pass
     except (Exception, SystemExit) as error:

@@ -72,6 +72,10 @@ class RunFolder:
         return self.path / "status.json"
 
     @property
+    def identity_file(self) -> Path:
+        return self.path / "identity.json"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".training.lock"
 

@@ -29,6 +29,8 @@ _RESULTS = {
 }
 # What an attack's record keeps of each sample, by its main metric.
 _ANSWERS: dict[str, Any] = {"top1": {"correct": str}, "miou": {"correct_pixels": list}}
+_CODE = {**dict.fromkeys(("id", "plugins", "source", "machine"), str), "values": {"*": [_NUMBER | str]}}
+IDENTITY = {"data": [str], "code": [_CODE], "edits": [_CODE], "swap": dict | NoneType, "taken_later": [str]}
 CELL = {"outcome": dict, "environment": {"time": str}}
 PREPARED = {
     "complete": bool,

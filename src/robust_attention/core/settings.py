@@ -19,6 +19,15 @@ def canonical(value: Any) -> Any:
     return str(value) if isinstance(value, float) and abs(value) == float("inf") else value
 
 
+def rounded(value: Any) -> Any:
+    """With floats cut to 15 digits, which drops the error of a sum such as 0.1 + 0.2."""
+    if isinstance(value, Mapping):
+        return {key: rounded(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [rounded(inner) for inner in value]
+    return float(f"{value:.15g}") if isinstance(value, float) else value
+
+
 def settings_hash(settings: Mapping[str, Any]) -> str:
     return digest(canonical(settings), length=10)
 
@@ -45,7 +54,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [
         f"{key} was {spell(before.get(key))} and is {spell(after.get(key))}"
         for key in before | after
-        if before.get(key) != after.get(key)
+        if rounded(before.get(key)) != rounded(after.get(key))
     ]
 
 

@@ -61,12 +61,13 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
     """Each window starts `stride` after the one before, and scores only the targets that are new in it.
 
     With `stride == context` they are disjoint segments. The last one is filled up on the right, where a causal
-    model does not look.
+    model does not look. With `bos`, that token takes the place of each window's first input.
     """
 
     tokens: np.ndarray
     context: int
     stride: int
+    bos: int | None = None
 
     def __len__(self) -> int:
         beyond_first = max(len(self.tokens) - 1 - self.context, 0)
@@ -78,4 +79,6 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
         inputs[: len(span) - 1], targets[: len(span) - 1] = span[:-1], span[1:]
         if index:
             targets[: self.context - self.stride] = NOT_SCORED
+        if self.bos is not None:
+            inputs[0] = self.bos
         return inputs, targets

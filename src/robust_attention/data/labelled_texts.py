@@ -2,13 +2,17 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from robust_attention.core.caching import once
+from robust_attention.core.identity import hashes_of
 from robust_attention.core.validation import as_list, require_integer
 from robust_attention.data.hub import VALIDATION_NAMES
 from robust_attention.data.text_tables import Row, open_split
@@ -26,7 +30,9 @@ _TEXT_COLUMNS = (
     *((name,) for name in ("sentence", "text", "review", "content")),
 )
 _LABEL_COLUMNS = ("label", "gold_label", "labels", "is_duplicate", "sentiment", "class", "category", "target")
-_NO_LABEL = ("", "-1", "-")
+# SNLI's, R's, and those of databases and spreadsheets. "none" may well be a class.
+_NO_LABEL = re.compile(r"|-|NA|(?i:n/a|<na>|null|#(n/a|value!|ref!|name\?|div/0!|num!|null!))")
+_TOTAL = re.compile(r"(grand )?(totals?|sum|count):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class LabelledTexts:
     texts: list[tuple[str, ...]]  # each a sentence, or a pair
     labels: list[str]  # as they are written
     names: Sequence[str] = ()  # of the labels 0, 1, …, if the data gives some
+    left_out: Sequence[str] = ()  # the places of the rows that have no label
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -42,6 +49,17 @@ class LabelledTexts:
     @cached_property
     def fingerprint(self) -> str:
         return digest([self.texts, self.labels])
+
+    def hashes(self) -> np.ndarray:
+        """Of each sample's text."""
+        return hashes_of("\0".join(sample).encode(errors="surrogatepass") for sample in self.texts)
+
+    @property
+    def remark(self) -> str | None:
+        if not self.left_out:
+            return None
+        count, places = len(self.left_out), some_of(list(self.left_out))
+        return f"Left out of {Path(self.origin).name}, as they have no label: {count:,} row(s) ({places})."
 
     @property
     def classes(self) -> list[str]:
@@ -116,10 +134,13 @@ class TextData:
         columns = None if self.text_columns is None else list(map(str, as_list(self.text_columns)))
 
         def read() -> LabelledTexts:
-            origin, rows, label_names = open_split(str(self.root), names, key)
-            return from_rows(origin, rows, label_names, columns, self.label_column)
+            origin, rows, label_names = open_split(str(self.root), names, key, is_header)
+            return from_rows(origin, rows, label_names, columns, self.label_column, self.labels)
 
-        return once((self.root, tuple(names), repr(columns), self.label_column), read)
+        def is_header(fields: list[str]) -> bool:
+            return len(fields) > 1 and _find_text_columns(fields, columns) is not None
+
+        return once((self.root, tuple(names), repr(columns), self.label_column, repr(self.labels)), read)
 
 
 def require_labels(key: str, labels: object) -> None:
@@ -135,35 +156,61 @@ def from_rows(
     label_names: Mapping[str, Sequence[str]],
     text_columns: Sequence[str] | None = None,
     label_column: str | None = None,
+    given_labels: Sequence[Any] | None = None,
 ) -> LabelledTexts:
-    texts, labels, unlabelled = [], [], []
-    columns: Sequence[str] = ()
-    for place, row in rows:
+    """Rows without a label are left out, as is a last row with a total."""
+    listed = list(rows)
+    for place, row in listed:
         if not isinstance(row, Mapping):
             raise UserError(f"In {origin}, {place} is no object; give one with a text and a label.")
-        if not columns:
-            columns = _choose_columns(origin, list(row), text_columns, label_column)
-        *sentences, label = (row.get(column) for column in columns)
-        if not all(isinstance(sentence, str) for sentence in sentences):
-            raise UserError(f"In {origin}, {place} has no text in {' and '.join(columns[:-1])}; mend it.")
-        texts.append(tuple(str(sentence).strip() for sentence in sentences))
-        labels.append(_spell_label(label, f"In {origin}, {place}"))
-        if labels[-1] in _NO_LABEL:
-            unlabelled.append(place)
-    if not texts:
+    if not listed:
         raise UserError(f"{origin} has no samples; give a split with some.")
-    for column, sentences_in_it in zip(columns, zip(*texts, strict=True), strict=False):
+    *sentence_columns, label_key = _choose_columns(origin, list(listed[0][1]), text_columns, label_column)
+    has_total = _is_total(listed[-1][1], sentence_columns)
+    labels = [
+        _spell_label(row.get(label_key), f"In {origin}, {place}") for place, row in listed[: -1 if has_total else None]
+    ]
+    names = label_names.get(label_key, ())
+    spellings = _class_spellings(labels, names, given_labels)
+    texts, kept, left_out = [], [], []
+    for (place, row), label in zip(listed, [*labels, ""], strict=False):
+        sentences = [row.get(column) for column in sentence_columns]
+        if label not in spellings:
+            left_out.append(place)
+        elif all(isinstance(sentence, str) for sentence in sentences):
+            texts.append(tuple(str(sentence).strip() for sentence in sentences))
+            kept.append(spellings[label])
+        else:
+            raise UserError(f"In {origin}, {place} has no text in {' and '.join(sentence_columns)}; mend it.")
+    if not texts:
+        raise _unlabelled(origin)
+    for column, sentences_in_it in zip(sentence_columns, zip(*texts, strict=True), strict=True):
         if not any(sentences_in_it):
             raise UserError(f"In {origin}, the column {column} is empty; name the text's with data.text_columns.")
-    names = label_names.get(columns[-1], ())
-    if len(unlabelled) == len(texts):
-        raise _unlabelled(origin)
-    if names and (unknown := sorted(set(labels) - {*map(str, range(len(names))), *_NO_LABEL})):
+    if names and (unknown := sorted(set(kept) - set(map(str, range(len(names)))))):
         raise UserError(f"{origin} has the label {some_of(unknown)}; give the numbers 0 to {len(names) - 1}.")
-    is_polarity = not names and set(labels) in ({"-1", "1"}, {"-1", "0", "1"})  # There, -1 means negative.
-    if unlabelled and not is_polarity:
-        raise UserError(f"In {origin}, there is no label in {some_of(unlabelled)}; label or remove those samples.")
-    return LabelledTexts(origin, texts, labels, names)
+    return LabelledTexts(origin, texts, kept, names, left_out)
+
+
+def _is_total(row: Mapping[str, Any], text_columns: Sequence[str]) -> bool:
+    """Whether a last row is a spreadsheet's sum: it has no text, or only a word such as "Total"."""
+    return all(not (text := str(row.get(column, "?")).strip()) or _TOTAL.fullmatch(text) for column in text_columns)
+
+
+def _class_spellings(labels: Sequence[str], names: Sequence[str], given: Sequence[Any] | None) -> dict[str, str]:
+    """The class of each label that stands for one. Of labels that differ only in case, the commonest names it."""
+    wanted = set() if given is None else set(map(str, given))
+    counts = Counter(label for label in labels if label in wanted or not _NO_LABEL.fullmatch(label))
+    # The Hub marks a missing label as -1. On a scale such as -1, 0, 1 it means negative.
+    is_scale = any(re.fullmatch(r"-\d+", label) for label in counts.keys() - {"-1"}) or (
+        len(counts) > 1 and counts.keys() <= {"-1", "0", "1"}
+    )
+    if names or ("-1" not in wanted if wanted else not is_scale):
+        del counts["-1"]
+    commonest: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        commonest.setdefault(label.casefold(), label)
+    return {label: commonest[label.casefold()] for label in counts}
 
 
 def _unlabelled(origin: str) -> UserError:
@@ -189,13 +236,17 @@ def _spell_label(label: object, where: str) -> str:
     return str(int(number))
 
 
+def _find_text_columns(columns: list[str], text_columns: Sequence[str] | None) -> Sequence[str] | None:
+    choices = _TEXT_COLUMNS if text_columns is None else [[name.casefold() for name in text_columns]]
+    return next((choice for choice in choices if set(choice) <= {name.casefold() for name in columns}), None)
+
+
 def _choose_columns(
     origin: str, columns: list[str], text_columns: Sequence[str] | None, label_column: str | None
 ) -> list[str]:
     """Those of the text, and then that of the label. Their case does not matter."""
     known, listed = {name.casefold(): name for name in columns}, some_of([name[:30] for name in columns], 6)
-    choices = _TEXT_COLUMNS if text_columns is None else [[name.casefold() for name in text_columns]]
-    texts = next((choice for choice in choices if known.keys() >= set(choice)), None)
+    texts = _find_text_columns(columns, text_columns)
     if texts is None:
         wanted = "sentence, text or the like" if text_columns is None else " and ".join(text_columns)
         raise UserError(

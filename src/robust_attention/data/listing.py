@@ -1,16 +1,18 @@
-"""Lists the image files below a folder, once: the list is kept until a folder in it changes."""
+"""Lists the image files below a folder, and notices when one changes. A list is kept until a folder in it changes."""
 
 import hashlib
 import logging
 import os
 import time
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from robust_attention.core.caching import cached, once
+from robust_attention.data.reading import in_threads
 from robust_attention.errors import some_of
 from robust_attention.files import atomic_write, cache_folder
 from robust_attention.hashing import digest
@@ -23,6 +25,7 @@ _CLUTTER_STARTS = ("readme", "license", "licence", "thumbs.db", "desktop.ini")
 _CLUTTER_ENDS = ("_boxes.txt",)  # Tiny ImageNet's
 # A folder changed this recently may change again without getting a new time.
 _SETTLED_SECONDS = 2
+_STAT_THREADS, _SLOW_STAT_SECONDS = 16, 30e-6
 
 
 class _Listing(NamedTuple):
@@ -54,6 +57,44 @@ def folder_stamp(root: Path) -> str:
     listing = _listing_of(root)
     content = hashlib.sha256(listing.images.tobytes() + listing.folder_times.astype("<i8").tobytes())
     return digest([str(root.resolve()), content.hexdigest()])
+
+
+def files_stamp(root: Path, names: np.ndarray, positions: np.ndarray) -> str:
+    """Changes when one of those files does, or the target of a link. A command asks about each file once.
+
+    Args:
+        names: paths relative to `root`, as bytes. `positions` chooses among them.
+    """
+    listed = hashlib.sha256(names.tobytes()).hexdigest()
+    marks = once(("files", root.absolute(), listed), lambda: np.zeros(len(names), np.int64))
+    if len(unknown := positions[marks[positions] == 0]):
+        folder = os.open(root, os.O_RDONLY)
+        try:
+            marks[unknown] = in_threads(partial(_mark, folder), names[unknown].tolist(), _threads_for(folder, names))
+        finally:
+            os.close(folder)
+    return digest([str(root.resolve()), listed, hashlib.sha256(marks[positions].tobytes()).hexdigest()])
+
+
+def _threads_for(folder: int, names: np.ndarray) -> int:
+    """Threads hide a file server's delay, and only get in each other's way where the answers come from memory."""
+    probed, start = names[:: max(1, len(names) // 32)].tolist(), time.perf_counter()
+    for name in probed:
+        _mark(folder, name)
+    return _STAT_THREADS if time.perf_counter() - start > _SLOW_STAT_SECONDS * len(probed) else 1
+
+
+def _mark(folder: int, name: bytes) -> int:
+    """A hash of a file's size and times, which is never 0."""
+    try:
+        status = os.stat(name, dir_fd=folder)
+    except OSError:  # It is named when it is read.
+        return 1
+    changed = status.st_ctime_ns
+    # A file system that counts whole seconds would give a second edit the same time.
+    if changed % 10**9 == 0 and abs(time.time() - changed / 1e9) < _SETTLED_SECONDS:
+        changed = time.time_ns()
+    return hash((status.st_size, status.st_mtime_ns, changed)) | 1
 
 
 def is_hidden(name: str) -> bool:

@@ -61,7 +61,7 @@ class _WorkerIterator(_MultiProcessingDataLoaderIter):
         self._deadline = time.monotonic() + LOADER_TIMEOUT.read().total_seconds()
         return super()._get_data()
 
-    def _try_get_data(self, *timeout: float) -> Any:  # type: ignore[override]
+    def _try_get_data(self, *timeout: float) -> Any:
         has_data, data = super()._try_get_data(*timeout)
         if has_data or time.monotonic() < self._deadline:
             return has_data, data

@@ -1,7 +1,6 @@
 """The order of training samples, as a function of the seed and the step, and subsets that depend on the data alone."""
 
 import hashlib
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,18 +10,13 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
+from robust_attention.core.seeding import seed_all
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError, some_of
 from robust_attention.files import read_text
 from robust_attention.hashing import derive_seed, digest
 
 _PROBED_SAMPLES = 16
-
-
-def seed_cpu(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
 
 
 # Subsets that depend on the data alone, never on a run's seed.
@@ -156,7 +150,7 @@ class SeededSamples(Dataset[Any]):
 
     def __getitem__(self, draw: tuple[int, int]) -> Any:
         index, seed = draw
-        seed_cpu(seed)
+        seed_all(seed)
         return self._samples[index]
 
     def fingerprint(self) -> str:

@@ -1,10 +1,11 @@
 """Finds a split's file, and reads its rows: TSV, CSV, JSON Lines, parquet, fastText's form, or a set on the Hub."""
 
 import csv
-import io
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,23 @@ from robust_attention.files import read_text, visible_files
 _FILE = re.compile(r"(?P<stem>.*?)\.(?P<kind>(tsv|csv|jsonl|json|txt)(?=(\.gz)?$)|parquet$)(\.gz)?", re.IGNORECASE)
 _FASTTEXT = "__label__"
 Row = tuple[str, Mapping[str, Any]]  # where it stands, and its fields
+IsHeader = Callable[[list[str]], bool]
+
+_SEPARATORS = "\t,;|"
+_EXCELS_SEPARATOR = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)
+_MOST_TITLE_LINES = 20
+# How pandas and Excel write a field of a TSV: in quotes if it has a quote, or for Excel a comma.
+_WRITTEN_FIELD = re.compile(r'[^"]*|"(?=.*[",].*")([^"]|"")*"')
 
 
-def open_split(root: str, names: Sequence[str], key: str) -> tuple[str, Iterator[Row], dict[str, list[str]]]:
-    """Its name for messages, its rows, and the names of the labels in each column that has some."""
+def open_split(
+    root: str, names: Sequence[str], key: str, is_header: IsHeader
+) -> tuple[str, Iterator[Row], dict[str, list[str]]]:
+    """Its name for messages, its rows, and the names of the labels in each column that has some.
+
+    Args:
+        is_header: says whether the fields of a table's line name the columns that are needed.
+    """
     if HUB_PREFIX.match(root):
         splits = DatasetSplits(root)
         split = splits.find(sorted(names, key="validation".__ne__), key)
@@ -27,7 +41,7 @@ def open_split(root: str, names: Sequence[str], key: str) -> tuple[str, Iterator
         return splits.origin(split), numbered(dataset, "row"), _label_names(dataset.features)
     files = _find_files(Path(root), names, key)
     if files[0].suffix.lower() != ".parquet":
-        return str(files[0]), _read_rows(files[0]), {}
+        return str(files[0]), _read_rows(files[0], is_header), {}
     import datasets
     import pyarrow
     import pyarrow.parquet
@@ -87,7 +101,7 @@ def _one_split(files: list[Path], root: Path, key: str) -> list[Path]:
     return files
 
 
-def _read_rows(file: Path) -> Iterator[Row]:
+def _read_rows(file: Path, is_header: IsHeader) -> Iterator[Row]:
     found, text = _FILE.fullmatch(file.name), read_text(file)
     if found is None:
         raise UserError(f"{file} has no suffix that says what it is; end it in .tsv, .csv, .jsonl, .parquet or .txt.")
@@ -96,7 +110,7 @@ def _read_rows(file: Path) -> Iterator[Row]:
     kind = found["kind"].lower()
     if text.lstrip().startswith(_FASTTEXT):
         return _fasttext_rows(file, text)
-    return _json_rows(file, text) if kind.startswith("json") else _table_rows(file, text, kind)
+    return _json_rows(file, text) if kind.startswith("json") else _table_rows(file, text, is_header)
 
 
 def _filled_lines(text: str) -> Iterator[tuple[str, str]]:
@@ -121,24 +135,53 @@ def _json_rows(file: Path, text: str) -> Iterator[Row]:
             ) from error
 
 
-def _table_rows(file: Path, text: str, kind: str) -> Iterator[Row]:
-    """A TSV is unquoted, as GLUE's are: unless its header is quoted. Many spreadsheets put `;` into a CSV."""
-    first = text.lstrip().partition("\n")[0]
-    if kind == "csv" or first.startswith('"'):
-        reader = csv.reader(
-            io.StringIO(text), delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True
-        )
-        fix = "put a text with a comma into quotes"
+def _table_rows(file: Path, text: str, is_header: IsHeader) -> Iterator[Row]:
+    lines = list(split_lines(text))
+    start, separator = _find_header(lines, is_header)
+    lines = lines[start:]
+    if separator != "\t" or _is_quoted(lines):
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        fix = f"put a text with {'a tab' if separator == chr(9) else repr(separator)} into quotes"
     else:
-        reader = csv.reader(io.StringIO(text), delimiter="\t", quoting=csv.QUOTE_NONE)
+        reader = csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
         fix = "keep tabs and line breaks out of the texts, or save it as CSV"
     try:
-        rows = (fields for fields in reader if any(map(str.strip, fields)))
-        header = [name.strip() for name in next(rows, [])]
-        for fields in rows:
-            if any(map(str.strip, fields[len(header) :])) or any(header[len(fields) :]):
-                counts = f"{len(fields)} field(s), and the header {len(header)}"
-                raise UserError(f"In {file}, line {reader.line_num:,} has {counts}; {fix}.")
-            yield f"line {reader.line_num:,}", dict(zip(header, fields, strict=False))
+        rows = [(start + reader.line_num, fields) for fields in reader if any(map(str.strip, fields))]
     except csv.Error as error:
-        raise UserError(f"In {file}, line {reader.line_num:,} cannot be read ({error}); mend it.") from error
+        raise UserError(f"In {file}, line {start + reader.line_num:,} cannot be read ({error}); mend it.") from error
+    header = [name.strip() for name in rows[0][1]] if rows else []
+    for number, fields in rows[1:]:
+        if any(map(str.strip, fields[len(header) :])) or any(header[len(fields) :]):
+            counts = f"{len(fields)} field(s), and the header {len(header)}"
+            raise UserError(f"In {file}, line {number:,} has {counts}; {fix}.")
+        yield f"line {number:,}", dict(zip(header, fields, strict=False))
+
+
+def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
+    """The first line that names the columns, and the separator with which it does. What is above it is a title."""
+    filled = [(place, line) for place, line in enumerate(lines[:_MOST_TITLE_LINES]) if line.strip()] or [(0, "")]
+    separators = _SEPARATORS
+    if len(filled) > 1 and (named := _EXCELS_SEPARATOR.fullmatch(filled[0][1])):
+        filled, separators = filled[1:], named[1]
+    for (place, line), separator in product(filled, separators):
+        with suppress(csv.Error):
+            if is_header(
+                [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+            ):
+                return place, separator
+    # Its columns will be refused by name.
+    place, line = next((one for one in filled if set(one[1]) & set(separators)), filled[0])
+    return place, max(separators, key=line.count)
+
+
+def _is_quoted(lines: list[str]) -> bool:
+    """Whether a TSV's quotes are a writer's. In GLUE's files they are part of the text, and follow no such rule."""
+    rows = [line.rstrip("\n").split("\t") for line in lines if line.strip()]
+    if not rows or any(name.startswith('"') for name in rows[0]):
+        return bool(rows)
+    if all(len(row) == len(rows[0]) for row in rows):
+        return all(_WRITTEN_FIELD.fullmatch(field) for row in rows for field in row)
+    try:  # A text may have a tab or a line break within its quotes.
+        return all(len(row) == len(rows[0]) for row in csv.reader(lines, delimiter="\t", strict=True) if row)
+    except csv.Error:
+        return False

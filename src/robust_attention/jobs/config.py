@@ -65,6 +65,7 @@ class TrainConfig:
     init_from: str | None
     init_state: str
     resume_from: str | None
+    allow_changed: list[str]
     batch_size: int
     max_device_batch: int
     activation_checkpointing: bool
@@ -119,6 +120,10 @@ class TrainConfig:
             init_from=init_from,
             init_state=init_state,
             resume_from=config["resume_from"],
+            allow_changed=[
+                require_choice("allow_changed", one, ("code", "data"))
+                for one in as_list(config.get("allow_changed") or [])
+            ],
             batch_size=require_integer("batch_size", config["batch_size"]),
             max_device_batch=require_integer("max_device_batch", config["max_device_batch"]),
             activation_checkpointing=require_flag("activation_checkpointing", config["activation_checkpointing"]),
@@ -212,7 +217,7 @@ def _with_absolute_paths(given: Config) -> Config:
         if data["root"] is None and data.get("source") != "digits":
             data["root"] = default_root(str(config["task"]))
         data["root"] = absolute(data["root"])
-    if isinstance(data.get("classes"), str):
+    if isinstance(data.get("classes"), str) and data["classes"] != "ade20k":
         data["classes"] = absolute(data["classes"])
     for options in config["suites"].values():
         for key in ("root", "source"):

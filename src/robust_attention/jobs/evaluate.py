@@ -3,13 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from robust_attention.core.identity import Identity, split_record
 from robust_attention.core.plugins import load_plugins
 from robust_attention.core.runs import expand, find_runs
 from robust_attention.data.loading import count_workers
@@ -29,7 +30,7 @@ from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.suites import require_suite, trials_of
 from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import EvalContext, Trial
-from robust_attention.tasks import task_class
+from robust_attention.tasks import Task, task_class
 from robust_attention.training.devices import Devices, find_devices
 from robust_attention.training.loggers import open_loggers
 from robust_attention.training.targets import check_logger
@@ -69,7 +70,10 @@ def evaluate_module(model: Model, config: EvalConfig, name: str | None = None) -
     with _restoring(model):
         loaded = LoadedCheckpoint.of_module(model.eval(), task_class(task).name, name)
         if task == trained.get("task"):
-            loaded = replace(loaded, config=trained)
+            chosen = {"chosen_by": trained["chosen_by"]} if trained["chosen_by"] else {}
+            loaded = replace(
+                loaded, config=trained, weights=loaded.weights | chosen, validated_on=trained["validated_on"]
+            )
         return JobResult(_score(_prepare_loaded(loaded, config), config, devices))
 
 
@@ -202,25 +206,45 @@ def _find_checkpoints(pattern: str) -> list[str]:
     return found
 
 
-def prepare(checkpoint: str, config: EvalConfig, *, in_sweep: bool) -> EvalJob:
+def prepare(checkpoint: str, config: EvalConfig, *, in_sweep: bool, planning: bool = False) -> EvalJob:
+    """With `planning`, no split is read to compare it with the training run's. The job itself does that."""
     loaded = LoadedCheckpoint.load(
         checkpoint, config.weights, config.backend, in_sweep=in_sweep, attention=config.attention
     )
     if config.expected_task not in (None, task := loaded.run["task"]):
         raise UserError(f"{checkpoint} is a model of the task {task}, not {config.expected_task}; leave task out.")
-    return _prepare_loaded(loaded, config)
+    return _prepare_loaded(loaded, config, planning)
 
 
-def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig) -> EvalJob:
+def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig, planning: bool = False) -> EvalJob:
     task, trained = task_class(loaded.run["task"]), loaded.config
     seeds = {} if config.seed is None else {name: {"seed": config.seed} for name in config.suite}
     suites = build_suites(config.suite, task.name, trained.get("suites", {}), seeds, config.suites)
-    subject = task.subject(loaded.model, loaded.run["settings"].get("data", {}) | trained.get("data", {}), config.data)
     store = ResultStore(loaded.scores_folder(config.runs_root, config.run_dir))
     store.require_owner(loaded.run)
+    loaded = loaded.identified(store.folder)
+    data = loaded.run["settings"].get("data", {}) | trained.get("data", {})
+    subject = task.subject(loaded.model, data if planning else _with_samples(data, loaded, task), config.data)
     for name in (".", "cells", "records"):
         require_writable(store.folder.path / name, "run_dir for the scores")
     return EvalJob(loaded, store, trials_of(suites, subject))
+
+
+def _with_samples(data: dict[str, Any], loaded: LoadedCheckpoint, task: type[Task]) -> dict[str, Any]:
+    """The training run's `data.*`, with what is known of its training and validation samples."""
+    trained = dict(data)
+    if loaded.file is not None and loaded.identity is not None and loaded.identity.data:
+        # A sample may have been repaired since this checkpoint was saved.
+        latest = Identity.known_of(loaded.own_folder(Path()))
+        trained["digests"] = loaded.identity.data + latest.data
+    if loaded.weights.get("chosen_by"):
+        chosen_on = loaded.validated_on
+        if chosen_on is None:  # An older checkpoint: its run's validation split may still be where it was.
+            with suppress(UserError):
+                hashes = task.validation_hashes(task.subject(loaded.model, trained, {}))
+                chosen_on = None if hashes is None else split_record(hashes)
+        trained["chosen_on"] = chosen_on
+    return trained
 
 
 def _score(job: EvalJob, config: EvalConfig, devices: Devices) -> dict[str, list[str]]:

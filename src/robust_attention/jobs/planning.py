@@ -1,5 +1,6 @@
 """Checks a job on a machine that will not run it, and finds what is left of it to do."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from robust_attention.core.settings import canonical
 from robust_attention.core.validation import require_choice, require_integer
+from robust_attention.data.reading import TooMuchToRead, reading_little
 from robust_attention.errors import UserError, explain
 from robust_attention.jobs import evaluate, train
 from robust_attention.jobs.config import Config, EvalConfig, TrainConfig
@@ -17,6 +19,7 @@ from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.training.devices import Devices, choose_precision
 from robust_attention.training.recovery import find_checkpoint, looks_resumable
 from robust_attention.training.resuming import branch_state
+from robust_attention.training.run_identity import identify_run
 from robust_attention.training.run_lock import DivergedBefore, require_own_folder
 
 # Those of torch.nn, and the steps of timm's truncated normal.
@@ -50,7 +53,7 @@ class _SkipInitialisation(TorchFunctionMode):
 
 
 def plan(command: str, config: Config, cluster_has_gpus: bool) -> list[Planned]:
-    """An evaluation has a job for each of its checkpoints."""
+    """An evaluation has a job for each of its checkpoints. A check that would read a large set is left to the job."""
     quieten_libraries()
     trainer, resources, devices = _fix_hardware(config["trainer"], cluster_has_gpus)
     config = config | {"trainer": trainer}
@@ -60,8 +63,13 @@ def plan(command: str, config: Config, cluster_has_gpus: bool) -> list[Planned]:
     checkpoints = evaluate.find_checkpoints(typed)
     for checkpoint in checkpoints:
         own = config | {"checkpoint": checkpoint, "one_of_many": len(checkpoints) > 1}
-        job = evaluate.prepare(checkpoint, typed, in_sweep=len(checkpoints) > 1)
-        is_done = StoredCells(job.loaded, job.store, devices.dtype, devices.tf32).cover(job.trials)
+        job = evaluate.prepare(checkpoint, typed, in_sweep=len(checkpoints) > 1, planning=True)
+        stored, is_done = (
+            StoredCells(job.loaded, job.store, devices.dtype, devices.tf32, job.store.has_random_model()),
+            False,
+        )
+        with suppress(TooMuchToRead), reading_little():
+            is_done = stored.cover(job.trials)
         planned.append(Planned(own, job.store.folder.path, resources, None, is_done))
     return planned
 
@@ -90,8 +98,14 @@ def _plan_training(config: TrainConfig, resources: Resources, devices: Devices) 
         require_own_folder(folder, *identity, module.parent_record)
     except DivergedBefore:
         return planned._replace(problem="it diverged, and is not tried again")
-    if config.resume_from is None and train.is_complete(job):
-        return planned._replace(is_done=True)
+    with suppress(TooMuchToRead), reading_little():
+        if folder.identity_file.is_file():
+            try:
+                identify_run(folder, module, config.allow_changed)
+            except UserError as error:
+                return planned._replace(problem=explain(error))
+        if config.resume_from is None and train.is_complete(job):
+            return planned._replace(is_done=True)
     try:
         is_new = not looks_resumable(folder) and find_checkpoint(folder, module, config.resume_from) is None
     except UserError as error:

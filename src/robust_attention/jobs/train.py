@@ -3,16 +3,21 @@
 import logging
 import shlex
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
 
 from robust_attention.core.caching import once
 from robust_attention.core.plugins import load_plugins
 from robust_attention.core.runs import RunFolder, unless_damaged
-from robust_attention.core.settings import differences, folder_name, spell
+from robust_attention.core.settings import differences, folder_name, rounded, spell
+from robust_attention.data.segmentation.classes import UnknownClasses
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import DamagedFile, UserError
 from robust_attention.jobs.config import Config, JobResult, TrainConfig
@@ -33,6 +38,7 @@ from robust_attention.training.fit import fit
 from robust_attention.training.loggers import Loggers
 from robust_attention.training.module import TaskModule
 from robust_attention.training.recovery import FinalWeightsLost
+from robust_attention.training.run_lock import saved_run
 from robust_attention.training.targets import UserCallbacks, check_logger
 from robust_attention.training.trainer import TrainerConfig
 
@@ -47,6 +53,7 @@ class TrainJob(NamedTuple):
     folder: RunFolder
     trials: list[Trial]
     scoring: Devices  # those of training, at `eval_precision`
+    validation_hashes: Callable[[], np.ndarray | None]
 
     @property
     def backend(self) -> str:
@@ -65,6 +72,8 @@ def train(config: TrainConfig) -> JobResult:
             callbacks=job.callbacks,
             when_finished=partial(_score, job),
             resume_from=config.resume_from,
+            allow_changed=config.allow_changed,
+            validation_hashes=job.validation_hashes,
         )
     except FinalWeightsLost as error:
         if not Ranks.of_job().broadcast(lambda: is_complete(job)):
@@ -105,7 +114,7 @@ def is_complete(job: TrainJob) -> bool:
     if training := (unless_damaged(folder.results) or {}).get("training"):
         job.module.data.resume_on(training.get("pipeline"))  # It refuses another pipeline's scores.
     loaded = LoadedCheckpoint(job.module.model, None, {"hash": hashes[-1]}, {}, {}, job.backend)
-    return StoredCells(loaded, store, job.scoring.dtype, job.scoring.tf32).cover(job.trials)
+    return StoredCells(loaded, store, job.scoring.dtype, job.scoring.tf32, store.has_random_model()).cover(job.trials)
 
 
 def check_options(config: TrainConfig) -> tuple[Task, list[Suite], UserCallbacks]:
@@ -121,8 +130,42 @@ def check_options(config: TrainConfig) -> tuple[Task, list[Suite], UserCallbacks
 
 
 def prepare(config: TrainConfig, devices: Devices | None = None) -> TrainJob:
-    """Writes nothing but caches. `devices` are those of another machine."""
+    """Writes nothing but caches. `devices` are those of another machine.
+
+    A stored run keeps the `earlier_defaults` of its task that it was trained with.
+    """
     quieten_libraries()
+    load_plugins(config.plugins)
+    data = config.composed["data"]
+    earlier = {
+        key: value for key, value in task_class(config.task).earlier_defaults.items() if data.get(key, 0) is None
+    }
+
+    def as_earlier() -> TrainJob:
+        return _prepare(TrainConfig.from_dict(config.composed | {"data": data | earlier}), devices)
+
+    try:
+        job = _prepare(config, devices)
+    except UnknownClasses:
+        with suppress(UserError):
+            if _was_trained_with(earlier, (job := as_earlier()).folder):
+                return job
+        raise
+    return as_earlier() if _was_trained_with(earlier, job.folder) else job
+
+
+def _was_trained_with(options: Mapping[str, Any], folder: RunFolder) -> bool:
+    """Whether the folder holds a saved run that has those `data.*` options, or is older than they are."""
+    if not options or not (folder.checkpoints() or folder.results_file.is_file()):
+        return False
+    try:
+        stored = yaml.safe_load(folder.config.read_bytes())["data"]
+    except (OSError, yaml.YAMLError, TypeError, KeyError):
+        stored = (saved_run(folder.checkpoints()) or {}).get("config", {}).get("data", dict.fromkeys(options))
+    return all(stored.get(key, value) == value for key, value in options.items())
+
+
+def _prepare(config: TrainConfig, devices: Devices | None) -> TrainJob:
     task, suites, callbacks = check_options(config)
     trainer = TrainerConfig(
         config.trainer,
@@ -151,7 +194,16 @@ def prepare(config: TrainConfig, devices: Devices | None = None) -> TrainJob:
             log.warning("%s", text)  # Better known before a long training than after it.
     folder = _run_folder(config, module)
     resolved = {"init_from": source, "attention": module.network.plan.settings(), "run_dir": str(folder.path)}
-    return TrainJob(config, config.composed | resolved, module, callbacks, folder, trials, scoring)
+    return TrainJob(
+        config,
+        config.composed | resolved,
+        module,
+        callbacks,
+        folder,
+        trials,
+        scoring,
+        partial(task.validation_hashes, subject),
+    )
 
 
 def _load_parent(config: TrainConfig, task: Task) -> tuple[str | None, Parent | None]:
@@ -210,12 +262,28 @@ def _run_folder(config: TrainConfig, module: TaskModule) -> RunFolder:
         if key != "backend"
     )
     name = folder_name([plan.name, *options, module.network.label], module.settings)
-    return RunFolder(config.runs_root / config.task / name / f"seed{config.seed}")
+    folder = RunFolder(config.runs_root / config.task / name / f"seed{config.seed}")
+    if folder.exists():
+        return folder
+    # Hydra's `range` gives 0.30000000000000004 for 0.3, and a run may have been stored under that.
+    others = once(("runs with long floats", folder.path.parents[1], config.seed), partial(_with_long_floats, folder))
+    return next((run for run, settings in others if not differences(settings, module.settings)), folder)
+
+
+def _with_long_floats(folder: RunFolder) -> list[tuple[RunFolder, Config]]:
+    """The task's runs of that seed whose settings change when they are rounded, each with its settings."""
+    found = []
+    for run in map(RunFolder, sorted(folder.path.parents[1].glob(f"*/{folder.path.name}"))):
+        with suppress(UserError, OSError):
+            if (status := run.status()) and rounded(status["settings"]) != status["settings"]:
+                found.append((run, status["settings"]))
+    return found
 
 
 def _score(job: TrainJob, loggers: Loggers) -> None:
     """From the saved file, so that `eval` at the same precision repeats the numbers."""
     loaded, trainer = LoadedCheckpoint.load(str(job.folder.last_checkpoint), backend=job.backend), job.module.config
+    loaded = loaded.identified(job.folder)
     batch_size, scoring = min(trainer.batch.per_device, EvalContext.batch_size), job.scoring
     context = EvalContext(Ranks.current(scoring.device), batch_size, trainer.workers, scoring.dtype, scoring.tf32)
     evaluator = Evaluator(loaded, ResultStore(job.folder), context)

@@ -62,13 +62,14 @@ def run_job(command: str, config: Config) -> JobResult:
             return supervise(command, config, *counts)
     code_version()
     _start_fork_server_early(config["data"].get("workers", "auto"))
+    from robust_attention.core.hardware import own_grad_mode
     from robust_attention.distributed.collectives import Ranks
     from robust_attention.distributed.process_group import joined
     from robust_attention.jobs.evaluate import evaluate
     from robust_attention.jobs.train import train
 
     quieten_libraries()
-    with joined(env, config["trainer"]), reading_data_once():
+    with joined(env, config["trainer"]), reading_data_once(), own_grad_mode():
         if env is not None:
             trainer = config["trainer"]
             config = config | {"trainer": Ranks.of_job().together(lambda: env.fitted(trainer))}

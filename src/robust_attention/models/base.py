@@ -84,7 +84,8 @@ class Model(nn.Module):
     # In `eval`: loads this model again as it was trained, which a transfer attack may take as its source.
     load_unchanged: Callable[[], "Model"] | None = None
     # Of one that was trained here: its `task`, and the `data` and `suites` options that `evaluate` starts from.
-    training_run: Mapping[str, Any] | None = None
+    # `chosen_by` and `validated_on` are its checkpoint's.
+    training_run: dict[str, Any] | None = None
     is_swapped = False  # whether `eval` has changed its attention
 
     def __init__(self, network: nn.Module) -> None:
@@ -112,9 +113,13 @@ class Model(nn.Module):
         """A forward pass on one blank sample, from which the cost is counted and the kernels are checked."""
         self(self.network.example_input().to(device))
 
+    def probe_input(self, device: torch.device) -> Any:
+        """A small input, perhaps from the global random generator."""
+        return self.network.example_input().to(device)
+
     def probe(self, device: torch.device) -> Tensor:
-        """The output on a small input from the global random generator, which tells two models apart."""
-        return self(self.network.example_input().to(device))
+        """The output on `probe_input`, which tells two models apart."""
+        return self(self.probe_input(device))
 
     def normalisation(self) -> dict[str, Any]:
         """The `mean` and `std` that its weights expect of an image."""

@@ -15,6 +15,8 @@ from torch import nn
 
 from robust_attention.attention import variant_class, variant_names
 from robust_attention.core.checkpoint_summary import add_summary, read_summary
+from robust_attention.core.identity import Identity, same_code
+from robust_attention.core.plugin_copies import find_plugin_copy
 from robust_attention.core.plugins import NEWER_VARIANTS, advice_to_load, has_changed, load_plugins, plugin_of
 from robust_attention.core.runs import RunFolder, require_format_version
 from robust_attention.core.settings import canonical
@@ -23,6 +25,7 @@ from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import atomic_write
 from robust_attention.hashing import digest
 from robust_attention.models.base import Model, backbone_class, backbone_names
+from robust_attention.models.behaviour import measure_code
 from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, misfits_of, read_export, state_hash
 from robust_attention.models.hf.backbones import HFBackbone, load_hf_model
 from robust_attention.models.pretrained import load_timm_model, names_published_model, names_timm_model
@@ -159,7 +162,7 @@ def _hashes_of(checkpoint: dict[str, Any]) -> dict[str, str]:
 
 
 def model_from_checkpoint(
-    checkpoint: dict[str, Any], file: Path, *, weights: str = "raw", backend: str = "auto"
+    checkpoint: dict[str, Any], file: Path, *, weights: str = "raw", backend: str = "auto", warn_of_edits: bool = True
 ) -> Model:
     state = checkpoint.get(WEIGHTS_KEYS[require_choice("weights", weights, WEIGHTS_KEYS)])
     if exported := checkpoint.get("weights"):
@@ -170,7 +173,7 @@ def model_from_checkpoint(
         raise UserError(f"{file} has no EMA weights; use weights=raw, or train with ema.enabled=true.")
     stored = checkpoint["model"]
     attention = copy.deepcopy(stored["attention"])
-    _require_plugins(stored, checkpoint.get("run", {}).get("plugin_helpers"), file)
+    _require_plugins(stored, file)
     if backend != "auto" and not with_backends(attention):
         attention["backend"] = backend  # The variant refuses it by name.
     for options in with_backends(attention):
@@ -186,7 +189,23 @@ def model_from_checkpoint(
         config, settings = run["config"], run["settings"]
         data = settings.get("data", {}) | config.get("data", {})
         model.training_run = {"task": settings["task"], "data": data, "suites": config.get("suites", {})}
+        model.training_run |= {"chosen_by": checkpoint.get("chosen_by"), "validated_on": run.get("validated_on")}
+    if warn_of_edits and has_edited_source(checkpoint, model):
+        trained = (Identity.from_stored(checkpoint.get("run", {}).get("identity")) or Identity()).code
+        if not trained or not same_code(trained[-1], measure_code(model)):
+            verdict = "so it computes" if trained else "so it may compute"
+            log.warning("The code of a plug-in has changed since %s was trained, %s something else.", file, verdict)
     return model.eval()
+
+
+def has_edited_source(checkpoint: dict[str, Any], model: Model) -> bool:
+    """Whether the text of a plug-in of that model, or of a helper, differs from the checkpoint's."""
+    plan, stored = model.network.plan, checkpoint["model"]
+    definitions = {"plugin": plan.main.variant, "backbone_plugin": type(model.network)}
+    if plan.others is not None:
+        definitions["others_plugin"] = plan.others.variant
+    helpers = checkpoint.get("run", {}).get("plugin_helpers")
+    return any(has_changed(one, stored[key]["source"], helpers) for key, one in definitions.items() if key in stored)
 
 
 def with_backends(attention: dict[str, Any]) -> list[dict[str, Any]]:
@@ -199,7 +218,7 @@ def _others(attention: dict[str, Any]) -> dict[str, Any]:
     return others if isinstance(others, dict) and "name" in others else {}
 
 
-def _require_plugins(stored: dict[str, Any], helpers: dict[str, str] | None, file: Path) -> None:
+def _require_plugins(stored: dict[str, Any], file: Path) -> None:
     needs: list[tuple[str, str, Any, list[str], Callable[[str], type]]] = [
         ("variant", stored["attention"]["name"], stored.get("plugin"), variant_names(), variant_class),
         ("backbone", stored["architecture"], stored.get("backbone_plugin"), backbone_names(), backbone_class),
@@ -216,13 +235,11 @@ def _require_plugins(stored: dict[str, Any], helpers: dict[str, str] | None, fil
                 )
             continue
         if not is_plugin:
+            kept = find_plugin_copy(file, plugin["file"])
+            advice = advice_to_load(plugin) + (f", or read its copy and add plugins={kept}" if kept else "")
             raise UserError(
                 f"{file} needs the {kind} '{name}' of the plug-in {plugin['file']}, and never runs code by itself; "
-                f"{advice_to_load(plugin)}."
-            )
-        if has_changed(find(name), plugin["source"], helpers):
-            log.warning(
-                "The code of '%s' has changed since %s was trained, so it may compute something else.", name, file
+                f"{advice}."
             )
 
 

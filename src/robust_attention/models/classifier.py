@@ -25,16 +25,22 @@ class Preprocessing:
 
 
 class ImageModel(Model):
-    """Takes RGB in [0, 1] and normalises inside, so that an attack's budget is in pixels."""
+    """Takes RGB in [0, 1] and normalises inside, so that an attack's budget is in pixels.
+
+    `classes` has the data's own names. `class_ids` has their WordNet ids where those are known, and is what suites use.
+    """
 
     reads = "images"
     preprocessing_class: ClassVar[type]
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, classes: Sequence[str], preprocessing: Any) -> None:
+    def __init__(
+        self, network: nn.Module, classes: Sequence[str], preprocessing: Any, class_ids: Sequence[str] | None = None
+    ) -> None:
         super().__init__(network)
         self.classes, self.preprocessing = standard_spelling(classes), preprocessing
+        self.class_ids = self.classes if class_ids is None else standard_spelling(class_ids)
         self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1), persistent=False)
 
@@ -45,23 +51,28 @@ class ImageModel(Model):
         return {"mean": self.preprocessing.mean, "std": self.preprocessing.std}
 
     def stored(self) -> dict[str, Any]:
-        return {"classes": list(self.classes), "preprocessing": asdict(self.preprocessing)}
+        ids = {} if self.class_ids == self.classes else {"class_ids": list(self.class_ids)}
+        return {"classes": list(self.classes), **ids, "preprocessing": asdict(self.preprocessing)}
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], build: Callable[[int], Backbone]) -> Self:
-        return cls(build(len(stored["classes"])), stored["classes"], cls.preprocessing_class(**stored["preprocessing"]))
+        classes, view = stored["classes"], cls.preprocessing_class(**stored["preprocessing"])
+        return cls(build(len(classes)), classes, view, stored.get("class_ids"))
 
     def run_example(self, device: torch.device) -> None:
         size = self.preprocessing.image_size
         self(torch.zeros(1, 3, size, size, device=device))
 
-    def probe(self, device: torch.device) -> Tensor:
+    def probe_input(self, device: torch.device) -> Tensor:
         size = self.preprocessing.image_size
-        return self(torch.rand(2, 3, size, size).to(device))
+        return torch.rand(2, 3, size, size).to(device)
 
     def head_rows(self, source: "ImageModel") -> list[int] | None:
-        known = {name: row for row, name in enumerate(source.classes)}
-        return [known[name] for name in self.classes] if known.keys() >= set(self.classes) else None
+        for own, theirs in ((self.classes, source.classes), (self.class_ids, source.class_ids)):
+            known = {name: row for row, name in enumerate(theirs)}
+            if known.keys() >= set(own):
+                return [known[name] for name in own]
+        return None
 
 
 class ImageClassifier(ImageModel):

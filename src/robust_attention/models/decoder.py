@@ -73,8 +73,8 @@ class LanguageModel(Model):
         tokens = torch.zeros(1, self.network.shape.context, dtype=torch.int64, device=device)
         self.network.losses(tokens, tokens)
 
-    def probe(self, device: torch.device) -> Tensor:
-        return self(torch.randint(len(self.vocabulary), (1, min(self.network.shape.context, 8))).to(device))
+    def probe_input(self, device: torch.device) -> Tensor:
+        return torch.randint(len(self.vocabulary), (1, min(self.network.shape.context, 8))).to(device)
 
     def head_rows(self, source: "LanguageModel") -> None:
         if source.vocabulary.fingerprint != self.vocabulary.fingerprint:

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from robust_attention.core.plugin_copies import write_plugin_copies
 from robust_attention.core.runs import read_versioned, write_versioned
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import atomic_write, read_json, visible_files
@@ -38,20 +39,25 @@ WEIGHTS_NAME, CONFIG_NAME = "model.safetensors", "config.json"
 _PATH_KEYS = ("root", "source")
 
 
-def write_export(folder: Path, checkpoint: dict[str, Any], state: dict[str, Any], kind: str) -> None:
-    """`state` holds the checkpoint's weights of that `kind`. The config comes last, and completes the export."""
+def write_export(
+    folder: Path, checkpoint: dict[str, Any], state: dict[str, Any], kind: str, plugin_files: Mapping[str, str]
+) -> None:
+    """`state` holds the checkpoint's weights of that `kind`. The config follows them, and makes the export loadable."""
     run = checkpoint["run"]
     parent = run.get("parent") and run["parent"] | {"source": run["settings"]["init_from"].get("pretrained", "a run")}
+    left_out = ("plugin_files",) if checkpoint["chosen_by"] else ("plugin_files", "validated_on")
+    kept = {key: value for key, value in run.items() if key not in left_out}
     content = {
         "weights": {"hash": state_hash(state), "kind": kind},
         "model": checkpoint["model"],
-        "run": run | {"config": _scoring_defaults(run["config"]), "parent": parent},
+        "run": kept | {"config": _scoring_defaults(run["config"]), "parent": parent},
         "progress": checkpoint.get("progress"),
         "chosen_by": checkpoint["chosen_by"],
     }
     with atomic_write(folder / WEIGHTS_NAME) as stream:
         stream.write(safetensors.torch.save({name: tensor.contiguous().clone() for name, tensor in state.items()}))
     write_versioned(folder / CONFIG_NAME, content)
+    write_plugin_copies(folder, plugin_files)
 
 
 def exported_hash(folder: Path) -> str | None:

@@ -106,7 +106,7 @@ def names_timm_model(path: str | os.PathLike[str]) -> bool:
 
 
 def names_published_model(path: str | os.PathLike[str]) -> bool:
-    return names_timm_model(path) or names_hf_model(path)
+    return names_hf_model(path) or names_timm_model(path)
 
 
 def timm_folder(path: str | os.PathLike[str]) -> Path | None:

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from mmcv.transforms import LoadImageFromFile, RandomResize
 from mmengine.fileio import BaseStorageBackend, register_backend
-from mmseg.datasets import ADE20KDataset, LoadAnnotations, PhotoMetricDistortion, RandomCrop
+from mmseg.datasets import ADE20KDataset, PhotoMetricDistortion, RandomCrop
 from mmseg.datasets.transforms import RandomFlip
 
 CLASSES = tuple(name.strip() for name in ADE20KDataset.METAINFO["classes"])
@@ -47,12 +47,6 @@ def load_image(content: bytes) -> np.ndarray | None:
         return _swap_channels(loaded({"img_path": _as_path(content)})["img"])
     except (AssertionError, cv2.error):
         return None
-
-
-def load_labels(content: bytes) -> np.ndarray:
-    """uint8 [H, W]. The only place where the file's 0 becomes 255 and the classes move down by one."""
-    sample = {"seg_map_path": _as_path(content), "reduce_zero_label": True, "seg_fields": []}
-    return LoadAnnotations(backend_args=_FROM_MEMORY)(sample)["gt_seg_map"]
 
 
 def augment(

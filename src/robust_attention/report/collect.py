@@ -1,12 +1,15 @@
 """Reads run folders, and says which runs and scores cannot go into a comparison."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from robust_attention.core.identity import Identity, code_names
 from robust_attention.core.runs import RunFolder, expand, find_runs
+from robust_attention.core.settings import rounded, settings_hash
 from robust_attention.errors import DamagedFile, UserError, explain, some_of
 from robust_attention.hashing import digest
 from robust_attention.report.old_runs import checkpoint_hashes
@@ -20,6 +23,20 @@ class ScoredRun:
     path: Path
     results: dict[str, Any]
     records: list[Record]  # of its current weights, oldest first
+    edits: dict[str, str] = field(default_factory=dict)  # the name that all runs share for each `edited_variant`
+    lost: str | None = None  # "diverged" or "failed", for a run that has no scores because of that
+
+
+class Collected(NamedTuple):
+    runs: list[ScoredRun]
+    lost: list[ScoredRun]
+    left_out: list[str]  # a sentence on everything that is not among `runs`
+
+
+class _Lost(UserError):
+    def __init__(self, status: dict[str, Any]) -> None:
+        super().__init__(f"failed at step {status['step']:,}. {status['error']}")
+        self.status = status
 
 
 def weights_name(record: Record) -> str:
@@ -28,8 +45,7 @@ def weights_name(record: Record) -> str:
     return f"{kept_as(weights)} EMA".strip() if weights["kind"] == "ema" else kept_as(weights)
 
 
-def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
-    """The usable runs, and a sentence on everything that is left out."""
+def collect(patterns: Sequence[str]) -> Collected:
     for pattern in patterns:
         if not find_runs(expand(pattern), with_swaps=True):
             raise UserError(f"There is no run in {pattern}; give run folders, or a folder or glob that has some.")
@@ -45,6 +61,9 @@ def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
             records, superseded = _split_by_weights(folder, ResultStore(folder).records(damaged), damaged)
         except (UserError, OSError) as error:
             left_out += [f"{name}: {text}" for text in (*damaged, explain(error))]
+            if isinstance(error, _Lost):
+                head = error.status | {"task": error.status["settings"]["task"]}
+                runs.append(ScoredRun(name, folder.path.resolve(), head, [], lost=head["state"]))
             continue
         left_out += [f"{name}: {text}" for text in damaged]
         if superseded:
@@ -54,9 +73,45 @@ def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
             runs.append(ScoredRun(name, folder.path.resolve(), results, records))
         elif not superseded and not damaged:
             left_out.append(f"{name}: its records/ folder is missing or empty; evaluate it again.")
-    if not runs:
+    if all(run.lost for run in runs):
         raise UserError(f"No run has scores to compare. {some_of(left_out)}")
-    return runs, left_out
+    _tell_apart(runs, left_out)
+    return Collected([run for run in runs if not run.lost], [run for run in runs if run.lost], left_out)
+
+
+def _tell_apart(runs: list[ScoredRun], left_out: list[str]) -> None:
+    """Adds `data.digest`, `code` and `swap_code` to the settings of runs that only those set apart.
+
+    A run that has not stored one of them is taken for the others, as long as they all agree.
+    """
+    identities = [_identity_of(run, left_out) for run in runs]
+    by_data, by_settings = defaultdict(list), defaultdict(list)
+    for run, identity in zip(runs, identities, strict=True):
+        settings = run.results["settings"]
+        by_data[settings.get("data", {}).get("fingerprint")].append((settings, identity))
+        by_settings[settings_hash(rounded(settings))].append((run, identity))
+    for members in by_data.values():
+        digests = ["+".join(one[:8] for one in identity.data) or None for _, identity in members]
+        if len(set(digests) - {None}) > 1:
+            for (settings, _), name in zip(members, digests, strict=True):
+                settings["data"]["digest"] = name
+    for alike in by_settings.values():
+        trained, swapped = [one.code for _, one in alike], [[one.swap] if one.swap else [] for _, one in alike]
+        for key, names in {"code": code_names(trained), "swap_code": code_names(swapped)}.items():
+            if len(set(names) - {None}) > 1:
+                for (run, _), name in zip(alike, names, strict=True):
+                    run.results["settings"][key] = name
+        edits = [(run, edit) for run, identity in alike for edit in identity.edits]
+        for (run, edit), name in zip(edits, code_names([[edit] for _, edit in edits]), strict=True):
+            run.edits[edit["id"]] = str(name)
+
+
+def _identity_of(run: ScoredRun, left_out: list[str]) -> Identity:
+    try:
+        return Identity.read(RunFolder(run.path)) or Identity()
+    except (UserError, OSError) as error:
+        left_out.append(f"{run.name}: {explain(error)}")
+        return Identity()
 
 
 def _finished_results(folder: RunFolder, damaged: list[str]) -> dict[str, Any]:
@@ -73,7 +128,7 @@ def _finished_results(folder: RunFolder, damaged: list[str]) -> dict[str, Any]:
         # Seeds that were trained with other helpers share a folder's hash, and must not share a row.
         results["settings"]["plugin_helpers"] = digest(results["plugin_helpers"], 10)
     if status is not None and status["state"] in ("failed", "diverged"):
-        raise UserError(f"failed at step {status['step']:,}. {status['error']}")
+        raise _Lost(status)
     progress = status or (results or {}).get("training")
     if progress and progress["step"] < progress["total_steps"] and (status or not _only_best(results)):
         raise UserError(f"unfinished, at step {progress['step']:,} of {progress['total_steps']:,}.")

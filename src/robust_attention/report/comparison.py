@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from robust_attention.core.settings import flatten, settings_hash
+from robust_attention.core.settings import flatten, rounded, settings_hash
 from robust_attention.errors import UserError
 from robust_attention.report.collect import ScoredRun, weights_name
 from robust_attention.report.defaults import GROUPS, IMPLIED, has_choice, is_same
@@ -32,6 +32,7 @@ class Row:
     full_label: str = ""  # never cut short
     runs: list[ScoredRun] = field(default_factory=list)
     scores: dict[ScoreKey, dict[Any, Record]] = field(default_factory=lambda: defaultdict(dict))  # by seed
+    lost: dict[Any, str] = field(default_factory=dict)  # for each seed that has no scores: "diverged" or "failed"
 
     @property
     def is_swap(self) -> bool:
@@ -48,6 +49,8 @@ class Row:
             facts |= flatten(self.settings["swap"], "attention.")
         names = {"attention": "attention.name", "attention.others": "attention.others.name", "swap": "swap.name"}
         names |= {"trained": "trained.name", "checkpoint": "pretrained", "model": "backbone"}
+        results = self.runs[0].results
+        facts["steps"] = results.get("training", results).get("total_steps")
         return facts | {short: facts[key] for short, key in names.items() if key in facts}
 
     @cached_property
@@ -58,7 +61,7 @@ class Row:
         """`value` is as it is typed. A setting that is unset is null, false or 0."""
         if key in GROUPS and has_choice(self.facts, key, value):
             return True
-        if key not in self.facts:
+        if self.facts.get(key) is None:
             return value in ("null", "false", "0")
         return is_same(self.facts[key], value)
 
@@ -82,14 +85,18 @@ class Score:
         partial = ", partial" if self.example["partial"] else ""
         arrow = " ↓" if self.metrics[metric].lower_is_better else ""
         title = f"{self.title}{partial}: {self.metrics[metric].title}{arrow}"
-        return Column(title, metric, self.metrics[metric], [row.scores.get(self.key, {}) for row in rows])
+        seeds = [row.scores.get(self.key, {}) for row in rows]
+        return Column(title, metric, self.metrics[metric], seeds, [row.lost for row in rows])
 
 
 class Comparison:
-    def __init__(self, task: str, runs: Sequence[ScoredRun], row_per_seed: bool = False) -> None:
+    def __init__(
+        self, task: str, runs: Sequence[ScoredRun], row_per_seed: bool = False, lost: Sequence[ScoredRun] = ()
+    ) -> None:
         self.task, self._row_per_seed = task, row_per_seed
         self.left_out: list[str] = []
         self.rows = self._group(runs)
+        self.lost_rows = [] if row_per_seed else self._count_lost(lost)  # experiments that have no seed left
         self.scores = self._find_scores()
         named = (row for name in _USUAL_BASELINES for row in self.rows if _variant(row) == name)
         # A swap to softmax leaves a published model as it is.
@@ -102,6 +109,7 @@ class Comparison:
             if row is not self.baseline
             and not row.weights
             and not row.is_swap
+            and "scored_code" not in row.settings
             and _variant(row) == _variant(self.baseline)
         ]
 
@@ -122,9 +130,9 @@ class Comparison:
         rows: dict[tuple[Any, ...], Row] = {}
         owners: dict[tuple[Any, ...], tuple[str, str]] = {}
         for run in runs:
-            settings, seed = run.results["settings"], run.results["seed"]
-            for record in run.records:
-                group = settings_hash(settings), weights_name(record), seed if self._row_per_seed else None
+            seed = run.results["seed"]
+            for settings, record in _with_settings(run):
+                group = settings_hash(rounded(settings)), weights_name(record), seed if self._row_per_seed else None
                 row = rows.setdefault(group, Row(settings, group[1]))
                 # Folders with the same weights add up; another training of one seed is no further seed.
                 weights, owner = owners.setdefault((*group, seed), (record["weights"]["hash"], run.name))
@@ -135,12 +143,26 @@ class Comparison:
                 if run not in row.runs:
                     row.runs.append(run)
         self.left_out = list(dict.fromkeys(self.left_out))
-        results = [row.runs[0].results for row in rows.values()]
+        results = [row.runs[0].results | {"settings": row.settings} for row in rows.values()]
         labels = zip(row_labels(results), row_labels(results, short=False), strict=True)
         for ((_, weights, seed), row), (short, full) in zip(rows.items(), labels, strict=True):
             ending = ("" if seed is None else f" seed={seed}") + (f" ({weights} weights)" if weights else "")
             row.label, row.full_label = short + ending, full + ending
         return sorted(rows.values(), key=lambda row: (_variant(row) not in _USUAL_BASELINES, row.label))
+
+    def _count_lost(self, lost: Sequence[ScoredRun]) -> list[Row]:
+        """Notes each lost seed in its rows. Returns a row for each experiment that has none."""
+        alone: dict[str, Row] = {}
+        for run in lost:
+            settings, seed = run.results["settings"], run.results["seed"]
+            rows = [row for row in self.rows if _training(row.settings) == _training(settings)]
+            if not rows:
+                label = " ".join(attention_words(run.results))
+                rows = [alone.setdefault(_training(settings), Row(settings, "", label, label, [run]))]
+            for row in rows:
+                if all(one.lost or one.results["seed"] != seed for one in row.runs):  # Another folder may have it.
+                    row.lost[seed] = str(run.lost)
+        return list(alone.values())
 
     def _find_scores(self) -> list[Score]:
         found: dict[ScoreKey, list[Record]] = defaultdict(list)
@@ -168,6 +190,21 @@ class Comparison:
             and all(row.scores.get(key, {}).keys() <= row.scores.get(other, {}).keys() for row in self.rows)
             for other, records in found.items()
         )
+
+
+def _with_settings(run: ScoredRun) -> Iterator[tuple[dict[str, Any], Record]]:
+    """Scores that edited code has made go into a row of their own, under the same columns."""
+    for record in run.records:
+        protocol, settings = dict(record["protocol"]), run.results["settings"]
+        if edit := protocol.pop("edited_variant", None):
+            settings = settings | {"scored_code": run.edits.get(edit, edit)}
+        yield settings, record | {"protocol": protocol}
+
+
+def _training(settings: dict[str, Any]) -> str:
+    """Equal for the rows that come from one experiment's runs."""
+    later = "swap", "swap_code", "scored_code", "plugin_helpers"
+    return settings_hash(rounded({key: value for key, value in settings.items() if key not in later}))
 
 
 def _variant(row: Row) -> str | None:

@@ -63,6 +63,7 @@ def entry_fields(entry: Entry, baseline: str) -> dict[str, Any]:
 
 def significance_fields(entry: Entry) -> dict[str, Any]:
     fields = {"std": deviation(entry.values), "interval_over": None, "p_value": None, "significant": None}
+    fields |= {f"seeds_{state}": entry.lost.count(state) for state in ("diverged", "failed")}
     if entry.difference is None or entry.difference.margin is None:
         return fields
     significant = entry.significant if entry.is_tested else None
@@ -91,6 +92,11 @@ def as_seeds_csv(report: Report) -> str:
                         for name, value in record["metrics"].items()
                     }
                 )
+        for row in (row for row in (*comparison.rows, *comparison.lost_rows) if not row.weights):
+            for seed, state in row.lost.items():
+                heads.append({"task": comparison.task, "model": row.label, "seed": seed, "state": state})
+                settings.append({key: _cell(value) for key, value in flatten(row.settings).items() if key != "task"})
+                scores.append({})
     empty = dict.fromkeys(key for part in (heads, settings, scores) for row in part for key in row)
     return csv_text([empty | head | own | found for head, own, found in zip(heads, settings, scores, strict=True)])
 

@@ -25,11 +25,14 @@ _LAYER_STATISTIC = re.compile(r"train/(?:decoder/)?layer\d+/(.+)")
 
 def compare_runs(patterns: Sequence[str], row_per_seed: bool = False) -> tuple[list[Comparison], list[str]]:
     """A comparison for each task, and a sentence on everything that is left out."""
-    runs, left_out = collect(patterns)
+    runs, lost, left_out = collect(patterns)
     by_task = defaultdict(list)
     for run in runs:
         by_task[run.results["task"]].append(run)
-    comparisons = [Comparison(task, members, row_per_seed) for task, members in sorted(by_task.items())]
+    comparisons = [
+        Comparison(task, members, row_per_seed, [run for run in lost if run.results["task"] == task])
+        for task, members in sorted(by_task.items())
+    ]
     return comparisons, left_out + [text for one in comparisons for text in one.left_out]
 
 
@@ -131,7 +134,9 @@ class Report:
                 notes.append("With one seed there is no interval over seeds, and so no winner.")
             for name in dict.fromkeys(one.name for one in grid.columns if one.metric.lower_is_better is None):
                 notes.append(f"{name} has no winner, since its direction is unknown; declare it with register_metric.")
-            notes += tables.difference_notes(grid) + tables.doubt_notes(entries)
+            notes += tables.difference_notes(grid) + tables.doubt_notes(grid)
+            if any(entry is None for row in grid.entries for entry in row):
+                notes.append(f"{ABSENT} in place of a mean: that model has not been scored under that protocol.")
             legend += [f"{comparison.task}: {note}" for note in notes] if len(self.grids) > 1 else notes
         return legend
 
@@ -212,6 +217,8 @@ def row_warnings(row: Row, scores: Sequence[Score]) -> Iterator[str]:
     if len({one for versions in code.values() for one in versions}) > 1:
         listed = "; ".join(f"seed {seed}: {' then '.join(versions)}" for seed, versions in code.items())
         yield f"{row.label}: its seeds ran different code ({listed}). See each run's commit and code/."
+    if "scored_code" in row.settings:
+        yield f"{row.label}: these scores were made with other code than the weights were trained with."
     for score in scores:
         for seed, record in row.scores.get(score.key, {}).items():
             who = row.label if seed is None else f"{row.label}, seed {seed}"

@@ -36,7 +36,7 @@ def load_results(*runs: str | os.PathLike[str]) -> pd.DataFrame:
     """
     if not all(isinstance(run, str | os.PathLike) for run in runs):
         raise UserError('load_results takes folders or globs; write load_results("runs"), or load_results(*folders).')
-    found, left_out = collect([os.fspath(run) for run in runs or ["runs"]])
+    found, _, left_out = collect([os.fspath(run) for run in runs or ["runs"]])
     for text in left_out:
         log.warning("Left out: %s", text)
     return as_frame((run.path, run.results, run.records) for run in found)

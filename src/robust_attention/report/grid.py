@@ -12,7 +12,7 @@ import numpy as np
 from robust_attention.report import statistics
 from robust_attention.report.statistics import Estimate
 from robust_attention.robustness.metrics import Metric
-from robust_attention.robustness.results import HIDDEN_GRADIENTS, Record
+from robust_attention.robustness.results import AT_CHANCE, Record, has_warning, is_flattered
 
 Seeds = Mapping[Any, Record]  # one model's records of one score, by seed
 
@@ -23,6 +23,18 @@ class Column:
     name: str  # of the metric
     metric: Metric
     seeds: Sequence[Seeds]  # for each row
+    lost: Sequence[Mapping[Any, str]] = ()  # for each row, why each of its other seeds has no score
+
+    def lost_seeds(self, row: int) -> list[str]:
+        return list(self.lost[row].values()) if self.lost else []
+
+    def is_chosen_here(self, row: int) -> bool:
+        weights = [record["weights"] for record in self.seeds[row].values()]
+        return any(one["chosen_on_scored_split"] or self.name in one.get("chosen_on_metrics", ()) for one in weights)
+
+    def is_at_chance(self, row: int) -> bool:
+        """Whether the score rests on a guess at the labels, and is no better than chance."""
+        return any(has_warning(record, AT_CHANCE) for record in self.seeds[row].values())
 
     def values(self, row: int) -> dict[Any, float]:
         records = self.seeds[row].items()
@@ -38,6 +50,9 @@ class Entry:
     winner: bool
     chosen_on_scored_split: bool
     warned: bool
+    is_flattered: bool  # whether a warning says that it is too good
+    is_at_chance: bool
+    lost: list[str]  # "diverged" or "failed", for each seed that the mean lacks
     is_tested: bool  # whether that interval can show that the models differ
     pairs: int | None  # the seeds behind a paired difference, if some have no partner
     significant: bool = False  # whether the difference stands after the correction
@@ -110,6 +125,8 @@ class Grid:
             difference = over_samples or self._over_seeds(column, row, self.baseline)
         # Two trainings of one model also differ on a test set, so only a swap is tested on that alone.
         is_tested = over_samples is None or len(_trainings(column.seeds[row], column.seeds[self.baseline])) == 1
+        # Nor is a mean over the seeds that survived, or a score that is no result.
+        is_tested &= not any(column.lost_seeds(one) or column.is_at_chance(one) for one in (row, self.baseline))
         pairs = len(_by_seed(column, row, self.baseline))
         has_odd_seeds = pairs < max(len(values), len(column.values(self.baseline)))
         return Entry(
@@ -120,7 +137,10 @@ class Grid:
             difference=difference,
             over_samples=over_samples is not None,
             winner=self._wins(row, column),
-            chosen_on_scored_split=_chosen_here(column.seeds[row]),
+            chosen_on_scored_split=column.is_chosen_here(row),
+            is_flattered=any(map(is_flattered, column.seeds[row].values())),
+            is_at_chance=column.is_at_chance(row),
+            lost=column.lost_seeds(row),
             warned=any(record["warnings"] for record in column.seeds[row].values()),
         )
 
@@ -133,23 +153,19 @@ class Grid:
         return Estimate(fmean(own) - fmean(theirs), None)
 
     def _rivals(self, column: Column) -> list[int]:
-        """Weights that were picked on these images do not compete."""
-        return [row for row, seeds in enumerate(column.seeds) if column.values(row) and not _chosen_here(seeds)]
+        """Weights that were picked on these images do not compete, and nor does a score that is no result."""
+        scored = (row for row in range(len(column.seeds)) if column.values(row))
+        return [row for row in scored if not column.is_chosen_here(row) and not column.is_at_chance(row)]
 
     def _wins(self, row: int, column: Column) -> bool:
         """It must lead every other row. The columns share the 5% level, and one column has at most one winner."""
         rivals, lower_is_better = self._rivals(column), column.metric.lower_is_better
-        warnings = [text for record in column.seeds[row].values() for text in record["warnings"]]
-        is_flattered = any(text.startswith(HIDDEN_GRADIENTS) for text in warnings)
-        if row not in rivals or len(rivals) < 2 or is_flattered or lower_is_better is None:
+        is_doubtful = bool(column.lost_seeds(row)) or any(map(is_flattered, column.seeds[row].values()))
+        if row not in rivals or len(rivals) < 2 or is_doubtful or lower_is_better is None:
             return False
         level = statistics.LEVEL / self.contested_columns
         leads = (self._over_seeds(column, row, other) for other in rivals if other != row)
         return all(lead.p_value < level and (lead.value < 0) == lower_is_better for lead in leads)
-
-
-def _chosen_here(seeds: Seeds) -> bool:
-    return any(record["weights"]["chosen_on_scored_split"] for record in seeds.values())
 
 
 def _trainings(*rows: Seeds) -> set[str]:

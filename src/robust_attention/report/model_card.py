@@ -19,6 +19,7 @@ def model_card(
     parameters: int,
     records: Sequence[Record],
     plugin: dict[str, str] | None,
+    has_copy: bool = False,
 ) -> str:
     """`records` are those of exactly these weights."""
     step = f" at step {weights['step']:,} of {weights['total_steps']:,}" if "step" in weights else ""
@@ -27,7 +28,8 @@ def model_card(
     needs = ', plugins="path/to/plugin.py"' * bool(plugin)
     about = f"{parameters:,} parameters. These are the {weights['kind']} weights{seed}{step}{chosen}."
     if plugin:
-        about += f" They need the plug-in {plugin['file']}, which is code and is not included; pass it as plugins=."
+        where = "Its copy in plugins/ is never run unasked: read it, and" if has_copy else "It is not included;"
+        about += f" They need the plug-in {plugin['file']}, which is code. {where} pass it as plugins=."
     settings = [[Text(key), Text(spell(value))] for key, value in flatten(run["settings"]).items()]
     parts = [
         "---\nlibrary_name: robust-attention\n---",

@@ -38,6 +38,9 @@ def overview_files(grids: Mapping[str, Grid]) -> dict[str, bytes]:
             title = f"{heading}difference from {grid.names[grid.baseline]}, with 95% intervals; orange: significant"
             if any(entry.over_samples for entry in grid.all_entries):
                 title += "; hollow: an interval over the test set alone"
+            short = [row for row, entries in enumerate(grid.entries) if any(one and one.lost for one in entries)]
+            if short:
+                title += f"; § lost seeds{', as did the baseline' * (grid.baseline in short)}"
             part.supxlabel(title, size=8, wrap=True)
             panels = part.subplots(1, len(places), sharey=True, squeeze=False)[0]
             for axes, place in zip(panels, places, strict=True):
@@ -51,6 +54,6 @@ def overview_files(grids: Mapping[str, Grid]) -> dict[str, bytes]:
                 axes.tick_params(labelsize=7.5)
                 axes.spines[["top", "right"]].set_visible(False)
                 axes.xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
-            panels[0].set_yticks(range(len(rows)), [labels[grid.names[row]] for row in rows])
+            panels[0].set_yticks(range(len(rows)), [labels[grid.names[row]] + " §" * (row in short) for row in rows])
             panels[0].set_ylim(len(rows) - 0.5, -0.5)
         return {format: as_file(figure, format) for format in ("png", "pdf")}

@@ -66,7 +66,7 @@ class PaperTable:
         names = [row.name for row in rows]
         baseline = 0 if spec.baseline is None else names.index(spec.baseline)
         grid = Grid(names, [one.column for one in chosen], baseline, paired)
-        all_rows, warnings = [row for one in comparisons for row in one.rows], list(selection.warnings(rows, chosen))
+        all_rows, warnings = selection.all_rows(), list(selection.warnings(rows, chosen))
         return cls(spec, chosen, grid, rows, all_rows, left_out, warnings, resolve)
 
     @property
@@ -99,6 +99,7 @@ class PaperTable:
             ],
             [(sources[row.quoted], [Text(row.name), *self._values(row)]) for row in self._quoted],
             self._score_notes()
+            + self._empty_notes()
             + self._quoting_note()
             + [f"({letter}) {source.rstrip('.')}." for source, letter in sources.items() if source],
             [row.cite for row in (*self.rows, *self._quoted)],
@@ -118,7 +119,7 @@ class PaperTable:
             ],
             quoted=[],
             cites=[""] * (len(grid.names) - 1),
-            notes=tables.difference_notes(grid) + tables.doubt_notes(grid.all_entries),
+            notes=tables.difference_notes(grid) + tables.doubt_notes(grid),
         )
         return [scores, differences]
 
@@ -135,7 +136,7 @@ class PaperTable:
     def _score_notes(self) -> list[str]:
         grid, seeds = self.grid, self._most_seeds
         if not self.spec.notes:
-            return tables.doubt_notes(grid.all_entries)
+            return tables.doubt_notes(grid)
         spread = {"ci95": " ± 95% interval", "std": " ± standard deviation", "none": ""}[self.spec.spread]
         fewer = ", or over n" if any(len(entry.values) < seeds for entry in grid.all_entries) else ""
         notes = [f"Mean{spread} over {seeds} seeds{fewer}." if seeds > 1 else "Each score is of one model."]
@@ -149,11 +150,39 @@ class PaperTable:
         for one in (one for one in self.chosen if one.score.example["partial"]):
             partial[max(cell["samples"] for cell in one.score.example["cells"].values())].append(one.column.title)
         notes += [f"Partial, on {count:,} samples: {'; '.join(titles)}." for count, titles in partial.items()]
-        notes += tables.doubt_notes(grid.all_entries)
+        notes += tables.doubt_notes(grid)
         return notes
 
+    def why_empty(self, row: int, place: int) -> str | None:
+        """None for a cell that has a score."""
+        chosen = self.chosen[place]
+        found, lost = chosen.rows[row], chosen.column.lost_seeds(row)
+        if self.grid.entries[row][place] is not None:
+            return None
+        if found is None:
+            return "no run"
+        if lost and not found.scores:
+            return tables.lost_text(lost, 0)
+        has_suite = any(suite == chosen.score.key[0] and records for (suite, _), records in found.scores.items())
+        return "scored only under another protocol" if has_suite else "not scored"
+
+    def _empty_notes(self) -> list[str]:
+        notes = []
+        for row, name in enumerate(self.grid.names):
+            by_reason = defaultdict(list)
+            for place, column in enumerate(self.grid.columns):
+                if reason := self.why_empty(row, place):
+                    by_reason[reason].append(column.title)
+            for reason, titles in by_reason.items():
+                where = "" if len(titles) == len(self.chosen) else f" in {', '.join(titles)}"
+                notes.append(f"{name}{where}: {reason}")
+        return [f"{ABSENT} {'; '.join(notes)}."] if notes else []
+
     def _quoting_note(self) -> list[str]:
-        return ["Quoted rows were not run here, and their protocols may differ."] if self._quoted else []
+        notes = ["Quoted rows were not run here, and their protocols may differ."] if self._quoted else []
+        if any(len(row.values) < len(self.chosen) for row in self._quoted):
+            notes.append(f"In those, {ABSENT} is a figure that is not quoted.")
+        return notes
 
     def checks(self) -> dict[str, list[str]]:
         """What the author should read, and the paper need not show."""
@@ -201,15 +230,21 @@ def as_markdown(paper: PaperTable) -> str:
 
 def as_csv(paper: PaperTable) -> str:
     grid, rows = paper.grid, list[dict[str, Any]]()
-    for name, entries in zip(grid.names, grid.entries, strict=True):
-        for entry, column in zip(entries, grid.columns, strict=True):
-            if entry is not None:
+    empty = []
+    for at, (name, entries) in enumerate(zip(grid.names, grid.entries, strict=True)):
+        for place, (entry, column) in enumerate(zip(entries, grid.columns, strict=True)):
+            head = {"row": name, "column": column.title, "metric": column.name}
+            if entry is None:
+                empty.append(head | {"notes": paper.why_empty(at, place)})
+            else:
                 fields = entry_fields(entry, grid.names[grid.baseline]) | significance_fields(entry)
-                rows.append({"row": name, "column": column.title, "metric": column.name, **fields, "quoted": None})
+                warnings = dict.fromkeys(text for record in column.seeds[at].values() for text in record["warnings"])
+                marks = {"chosen_on_scored_split": entry.chosen_on_scored_split, "notes": " ".join(warnings)}
+                rows.append(head | fields | {"quoted": None} | marks)
     for row in paper.spec.rows:
         for place, value in row.values.items():
             column = grid.columns[place]
             rows.append(
                 {"row": row.name, "column": column.title, "metric": column.name, "mean": value, "quoted": row.quoted}
             )
-    return csv_text(rows)
+    return csv_text(rows + empty)

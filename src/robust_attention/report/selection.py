@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cached_property
 from typing import NamedTuple
 
 from robust_attention.core.settings import flatten, spell
@@ -17,7 +18,18 @@ from robust_attention.robustness.attacks.budgets import spell_budget
 
 # A score that has one of these is another kind of score, so a column must ask for it.
 _MUST_BE_NAMED = ("source",)
-_ALWAYS_KNOWN = ("seed", "swap", "trained", "checkpoint", *GROUPS)
+_ALWAYS_KNOWN = ("seed", "swap", "trained", "checkpoint", "code", "scored_code", "swap_code", "data.digest", *GROUPS)
+_NOT_OF_A_RECIPE = (
+    "init_from.run",
+    "init_from.attention",
+    "task",
+    "trainer.precision",
+    "data.classes",
+    "code",
+    "scored_code",
+    "swap_code",
+    "data.digest",
+)
 
 
 class Missing(UserError):
@@ -48,29 +60,36 @@ class Selection:
             return named
         taken = {_attention_where(row) for column in self.columns(named) for row in column.rows if row}
         others = []
-        for words in sorted({_attention_where(row) for row in self._all_rows()} - taken - {()}):
+        for words in sorted({_attention_where(row) for row in self.all_rows()} - taken - {()}):
             where = dict(words)
             options = (f"{key.removeprefix('attention.')}={value}" for key, value in words if "." in key)
             name = " ".join([*([where["trained"], "→"] if "trained" in where else []), where["attention"], *options])
             is_taken = any(row.name == name for row in named)
             others.append(RowSpec(f"{name} (other runs)" if is_taken else name, where))
         found = [self._column(column, named + others) for column in self.spec.columns]
-        return named + [row for at, row in enumerate(others, len(named)) if any(one.column.values(at) for one in found)]
+        return named + [
+            row
+            for at, row in enumerate(others, len(named))
+            if any(one.column.values(at) or one.column.lost_seeds(at) for one in found)
+        ]
 
     def columns(self, rows: Sequence[RowSpec]) -> list[Chosen]:
         if not self.spec.skip_missing:
             self._require_known_keys()
         for row in rows:
             where = self.spec.where | row.where
-            if not any(_fits(one, where) for one in self._all_rows()):
+            if not any(not self._misfits(one, where) for one in self.all_rows()):
+                nearest = min(self.all_rows(), key=lambda one: len(self._misfits(one, where)))
+                words = [f"{key}={spell(nearest.facts.get(key))}" for key in self._misfits(nearest, where)]
                 raise Missing(
                     row,
                     f"No run fits the row '{row.name}' ({_spell(where)}); mend its `where`, or remove it. "
-                    f"The runs are: {some_of([one.label for one in self._all_rows()], 20)}.",
+                    f"The nearest run has {some_of(words, 8)}. "
+                    f"The runs are: {some_of([one.label for one in self.all_rows()], 20)}.",
                 )
         chosen = [self._column(column, rows) for column in self.spec.columns]
         for place, row in enumerate(rows):
-            if not any(one.column.values(place) for one in chosen):
+            if not any(one.column.values(place) or one.column.lost_seeds(place) for one in chosen):
                 raise Missing(
                     row,
                     f"The row '{row.name}' has no score in any column; score its runs with eval, or name in its "
@@ -78,8 +97,8 @@ class Selection:
                 )
         return chosen
 
-    def _all_rows(self) -> list[Row]:
-        return [row for one in self.comparisons for row in one.rows]
+    def all_rows(self) -> list[Row]:
+        return [row for one in self.comparisons for row in (*one.rows, *one.lost_rows)]
 
     def _scores(self, column: ColumnSpec) -> list[tuple[Comparison, Score]]:
         found = [(one, score) for one in self.comparisons for score in one.scores if score.key[0] == column.suite]
@@ -104,13 +123,14 @@ class Selection:
                 of_runs[key] = value
         return of_runs, of_suite
 
+    @cached_property
     def _named_keys(self) -> set[str]:
         wheres = [self.spec.where, *(row.where for row in self.spec.rows)]
         return {key for where in wheres + [self._split_where(one)[0] for one in self.spec.columns] for key in where}
 
     def _require_known_keys(self) -> None:
-        known = {key for row in self._all_rows() for key in row.facts} | set(_ALWAYS_KNOWN)
-        for key in sorted(self._named_keys() - known):
+        known = {key for row in self.all_rows() for key in row.facts} | set(_ALWAYS_KNOWN)
+        for key in sorted(self._named_keys - known):
             if any(key in _options(score) for one in self.comparisons for score in one.scores):
                 raise UserError(f"{key} is an option of a suite; move it to the `where` of that suite's column.")
             close = sorted(one for one in known if one.endswith(f".{key}")) or get_close_matches(key, known)
@@ -126,25 +146,52 @@ class Selection:
                 column, f"The column '{column.title}' has metric: {column.metric}; choose from {', '.join(metrics)}."
             )
         wheres = [_joined(self.spec.where | row.where, of_runs) for row in rows]
-        candidates = [row for one in dict.fromkeys(one for one, _ in scores) for row in one.rows]
-        fitting = _with_one_recipe([self._fitting(candidates, where) for where in wheres], self._named_keys())
-        found = [_plainest(own, spec, column) for own, spec in zip(fitting, rows, strict=True)]
+        candidates = [row for one in dict.fromkeys(one for one, _ in scores) for row in (*one.rows, *one.lost_rows)]
+        found = [
+            _only(self._fitting(candidates, where), spec, column) for where, spec in zip(wheres, rows, strict=True)
+        ]
         present = [score for _, score in scores if any(row and row.scores.get(score.key) for row in found)]
         score = _choose_score(present, of_suite, column)
         metric = column.metric or score.example["main_metric"]
         seeds = [_seeds(row, score, where) for row, where in zip(found, wheres, strict=True)]
-        return Chosen(score, found, Column(column.title, metric, score.metrics[metric], seeds))
+        lost = [
+            {seed: state for seed, state in row.lost.items() if _has_seed(where, seed)}
+            if row and where is not None
+            else {}
+            for row, where in zip(found, wheres, strict=True)
+        ]
+        return Chosen(score, found, Column(column.title, metric, score.metrics[metric], seeds, lost))
 
     def _fitting(self, candidates: Sequence[Row], where: Where | None) -> list[Row]:
         if where is None:
             return []
-        # A run on dirty data must not stand in for a missing one on clean data.
-        elsewhere = self._named_keys() - where.keys()
-        return [row for row in candidates if _fits(row, where) and not any(_is_changed(row, key) for key in elsewhere)]
+        # A run on dirty data must not stand in for a missing one on clean data, nor EMA weights for the last.
+        unnamed = (self._named_keys | {"weights", "scored_code"}) - where.keys()
+        if "trained" in where or "swap" in where:
+            unnamed -= {"trained", "swap"}
+        fitting = [
+            row
+            for row in candidates
+            if not self._misfits(row, where) and not any(_is_changed(row, key) for key in unnamed)
+        ]
+        if self.spec.other_rows and "attention" in where:  # Each further option or swap gets a row of its own.
+            said = where.keys() | ({"trained"} if "swap" in where else set())
+            fitting = [row for row in fitting if said >= dict(_attention_where(row)).keys()]
+        return [row for row in fitting if row.scores] or fitting
+
+    def _misfits(self, row: Row, where: Where) -> list[str]:
+        """The keys in which a row is not what `where` asks for."""
+        misfits = [key for key, value in where.items() if key != "seed" and not row.has(key, value)]
+        if not any(_has_seed(where, seed) for seed in (*(run.results["seed"] for run in row.runs), *row.lost)):
+            misfits.append("seed")
+        if self.spec.exact:
+            named = where.keys() | (self._named_keys & IMPLIED.keys())
+            misfits += [key for key in _not_default(row) if key not in named and key.partition(".")[0] not in named]
+        return misfits
 
     def warnings(self, rows: Sequence[RowSpec], chosen: Sequence[Chosen]) -> Iterator[str]:
         """What sets the chosen runs apart, and the table file does not say."""
-        named = self._named_keys()
+        named = self._named_keys
         for one in chosen:
             pairs = enumerate(zip(rows, one.rows, strict=True))
             found = [(spec, row) for place, (spec, row) in pairs if row and one.column.values(place)]
@@ -173,7 +220,16 @@ def _attention_where(row: Row) -> tuple[tuple[str, str], ...]:
 def _recipe(row: Row, named: set[str]) -> dict[str, str]:
     """Its settings, without the attention and those that the table names."""
     # Each variant may have a parent of its own, and a group's choice sets all of the group's keys.
-    free = ("attention.", "swap.", "init_from.run", "init_from.attention", *(f"{key}." for key in named))
+    free = (
+        "attention.",
+        "swap.",
+        "init_from.run",
+        "init_from.attention",
+        "code",
+        "scored_code",
+        "swap_code",
+        *(f"{key}." for key in named),
+    )
     return {
         key: spell(value)
         for key, value in flatten(row.settings).items()
@@ -182,42 +238,46 @@ def _recipe(row: Row, named: set[str]) -> dict[str, str]:
     }
 
 
-def _with_one_recipe(fitting: list[list[Row]], named: set[str]) -> list[list[Row]]:
-    """Keeps the experiments whose recipe every row has, if there is such a recipe."""
-    recipes = [[sorted(_recipe(row, named).items()) for row in rows] for rows in fitting]
-    kept = [
-        [row for row, recipe in zip(rows, own, strict=True) if all(recipe in other for other in recipes if other)]
-        for rows, own in zip(fitting, recipes, strict=True)
+def _not_default(row: Row) -> list[str]:
+    """The settings that are not its task's defaults. The attention, and what follows from the data, are left out."""
+    if "pretrained" in row.settings:
+        return []
+    own, defaults = flatten(row.settings), task_defaults(row.facts["task"])
+    turned_off = [key for key in defaults if key.startswith(("augment.", "trainer.max_", "trainer.gradient_"))]
+    return [
+        key
+        for key in dict.fromkeys([*own, *turned_off])
+        if not key.startswith(("attention.", "swap.")) and not is_hash(key) and key not in _NOT_OF_A_RECIPE
+        if not is_same(own.get(key), defaults.get(key))
     ]
-    return kept if any(kept) else fitting
 
 
-def _plainest(fitting: Sequence[Row], spec: RowSpec, column: ColumnSpec) -> Row | None:
-    """The experiment that changes only such defaults as all the others change too."""
-    differing = {key for key in differing_keys([row.facts for row in fitting]) if not is_hash(key)}
-    changes = [{key for key in differing if _is_changed(row, key, by_value=True)} for row in fitting]
-    plainest = [row for row, own in zip(fitting, changes, strict=True) if not any(other < own for other in changes)]
-    if len(plainest) < 2:
-        return plainest[0] if plainest else None
-    keys = differing_keys([row.facts for row in plainest])
-    latest = max(plainest, key=lambda row: max(record["requested"] for run in row.runs for record in run.records))
-    words = " ".join(f"{key}={spell(latest.facts.get(key))}" for key in keys[:3])
+def _only(fitting: Sequence[Row], spec: RowSpec, column: ColumnSpec) -> Row | None:
+    if len(fitting) < 2:
+        return fitting[0] if fitting else None
+    keys: list[str] = []  # as few as tell them apart, and hashes only where nothing else does
+    for key in sorted(differing_keys([row.facts for row in fitting]), key=_how_obscure):
+        if len({_words(row, [*keys, key]) for row in fitting}) > len({_words(row, keys) for row in fitting}):
+            keys.append(key)
+    choices = [f"{_words(row, keys)} ({len(row.one_run_per_seed())} seed(s))" for row in fitting]
+    choices.sort()
     raise UserError(
-        f"The row '{spec.name}' fits several experiments in the column '{column.title}' "
-        f"({some_of([row.label for row in plainest], 6)}); "
-        f"to take the one that was scored last, add {words} to its `where`."
+        f"The row '{spec.name}' fits several experiments in the column '{column.title}'; "
+        f"add one of these to its `where`: {some_of(choices, 8)}."
     )
+
+
+def _how_obscure(key: str) -> tuple[bool, bool]:
+    return is_hash(key) or key == "steps", key.endswith(".name") or key.startswith(("trained.", "swap."))
+
+
+def _words(row: Row, keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={spell(row.facts.get(key))}" for key in keys)
 
 
 def _joined(where: Where, other: Where) -> Where | None:
     """None where a row and a column ask for different runs."""
     return where | other if all(is_same(where[key], other[key]) for key in where.keys() & other.keys()) else None
-
-
-def _fits(row: Row, where: Where) -> bool:
-    if "seed" in where and not any(_has_seed(where, run.results["seed"]) for run in row.runs):
-        return False
-    return all(row.has(key, value) for key, value in where.items() if key != "seed")
 
 
 def _has_seed(where: Where, seed: int | None) -> bool:
@@ -230,20 +290,17 @@ def _seeds(row: Row | None, score: Score, where: Where | None) -> Seeds:
     return {seed: record for seed, record in row.scores.get(score.key, {}).items() if _has_seed(where, seed)}
 
 
-def _is_changed(row: Row, key: str, by_value: bool = False) -> bool:
-    """Whether a setting is switched on. With `by_value`, also whether any other differs from the task's default."""
+def _is_changed(row: Row, key: str) -> bool:
+    """Whether a setting is switched on."""
+    if key == "scored_code":
+        return key in row.settings
     if key == "weights":
         return bool(row.weights)
     if key in ("swap", "trained"):
         return row.is_swap and "pretrained" not in row.settings
     if key.startswith("attention."):
         return any(word.partition("=")[0] == key.removeprefix("attention.") for word in row.attention[1:])
-    if key in IMPLIED:
-        return not is_same(row.facts[key], IMPLIED[key])
-    defaults = task_defaults(row.facts["task"])
-    if by_value and key in row.facts and key in defaults and key != "task":
-        return not is_same(row.facts[key], defaults[key])
-    return False
+    return key in IMPLIED and not is_same(row.facts[key], IMPLIED[key])
 
 
 def _options(score: Score) -> dict[str, object]:

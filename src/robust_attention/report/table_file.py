@@ -46,6 +46,7 @@ class TableSpec:
     baseline: str | None = None  # a row's name; if given, the differences from it are a second table
     other_rows: bool = False
     skip_missing: bool = False
+    exact: bool = False  # whether a setting that no `where` names must be the task's default
     notes: bool = True
     wide: bool | None = None  # whether it spans both columns of a page; None: if it has to
 
@@ -87,6 +88,7 @@ class TableSpec:
             baseline=baseline and require_choice("baseline", baseline, measured),
             other_rows=require_flag("other_rows", content.get("other_rows", False)),
             skip_missing=require_flag("skip_missing", content.get("skip_missing", False)),
+            exact=require_flag("exact", content.get("exact", False)),
             notes=require_flag("notes", content.get("notes", True)),
             wide=require_flag("wide", content["wide"]) if "wide" in content else None,
         )

@@ -54,7 +54,14 @@ class NumberStyle:
 
 
 def doubts(entry: Entry) -> list[str]:
-    return [mark for mark, applies in {"†": entry.chosen_on_scored_split, "!": entry.warned}.items() if applies]
+    marks = {"†": entry.chosen_on_scored_split, "§": entry.lost, "?": entry.is_at_chance}
+    marks["!"] = entry.warned and not entry.is_at_chance
+    return [mark for mark, applies in marks.items() if applies]
+
+
+def lost_text(lost: Sequence[str], survivors: int) -> str:
+    """As in "2 of 5 seeds diverged"."""
+    return f"{len(lost)} of {len(lost) + survivors} seeds {' or '.join(sorted(set(lost)))}"
 
 
 def mean_text(entry: Entry | None, column: Column, seeds: int) -> Text:
@@ -93,12 +100,22 @@ def seeds_table(grid: Grid, difference: float, prefix: str = "") -> Table:
     return Table(f"{prefix}seeds needed to detect a difference of {difference:g} with 80% power", head, rows)
 
 
-def doubt_notes(entries: Sequence[Entry]) -> list[str]:
-    notes = []
+def doubt_notes(grid: Grid) -> list[str]:
+    entries, notes = grid.all_entries, []
+    rows = zip(grid.names, grid.entries, strict=True)
+    lost = [f"{name}: {lost_text(one.lost, len(one.values))}" for name, row in rows for one in row if one and one.lost]
+    if lost:
+        notes.append(f"§ {'; '.join(dict.fromkeys(lost))}. The mean is over the others, and cannot win.")
+    if any(entry.is_at_chance for entry in entries):
+        notes.append("? The labels were matched by a guess, and the score is at chance, so it is no result.")
     if any(entry.chosen_on_scored_split for entry in entries):
         notes.append("† These weights were chosen on the scored split, which flatters them; they cannot win.")
-    if any(entry.warned for entry in entries):
-        notes.append("! This score may mislead, as it does where gradients are masked; the report's warnings say why.")
+    if any("!" in doubts(entry) for entry in entries):
+        notes.append(
+            "! This score may mislead, as with masked gradients or a random model; the report's warnings say why."
+        )
+    if any(entry.is_flattered for entry in entries):
+        notes[-1] += " A score that is known to be flattered cannot win."
     return notes
 
 

@@ -31,6 +31,7 @@ class QueuedCell:
     suite: str
     title: str
     save: Callable[[Outcome], None]
+    seed: int  # of what the model draws
     samples_key: str | None  # equal for cells that can share a pass
     inputs_key: str | None  # among those, equal for cells whose models get the same pixels
 
@@ -104,7 +105,7 @@ class CellQueue:
         def on_progress(share: float) -> None:
             self._estimate(first.suite, time.monotonic() - start, share * len(cells))
 
-        context = replace(self._context, on_progress=on_progress)
+        context = replace(self._context, seed=first.seed, on_progress=on_progress)
         try:
             with allowing_tf32(context.tf32):
                 if len(cells) == 1:

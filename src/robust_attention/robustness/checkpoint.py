@@ -1,5 +1,6 @@
 """The weights that an evaluation scores, with what is known of how they were made."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +10,19 @@ from typing import Any, Self
 
 import torch
 
-from robust_attention.attention import AttentionPlan, variant_class
+from robust_attention.attention import AttentionPlan
 from robust_attention.core.code_hash import code_hash
-from robust_attention.core.plugins import has_changed, plugin_of
+from robust_attention.core.identity import Identity
 from robust_attention.core.runs import RunFolder
+from robust_attention.core.seeding import seeded
 from robust_attention.core.settings import canonical, flatten, folder_name, spell
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
-from robust_attention.models import Backbone, Model, load_model
+from robust_attention.models import Model, load_model
+from robust_attention.models.behaviour import measure_code
 from robust_attention.models.checkpoints import (
     checkpoint_file,
+    has_edited_source,
     model_from_checkpoint,
     model_hash,
     read_checkpoint,
@@ -28,6 +32,8 @@ from robust_attention.models.checkpoints import (
 from robust_attention.models.exports import WEIGHTS_NAME, state_hash
 from robust_attention.models.pretrained import names_published_model, pretrained_name
 from robust_attention.models.swap import change_attention
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,10 @@ class LoadedCheckpoint:
     backend: str = "auto"
     reuses_scores: bool = True
     remarks: Sequence[str] = ()  # what a swap of its attention has lost or added
+    identity: Identity | None = None  # the checkpoint's own; after `identified`, all that is known
+    has_edited_source: bool = False  # whether a plug-in's text differs from that of training
+    validated_on: str | None = None  # a `split_record` of the training run's validation samples
+    swapped_in: AttentionPlan | None = None
 
     @classmethod
     def load(
@@ -71,7 +81,30 @@ class LoadedCheckpoint:
         changed = [key for key in plan.changed_settings() if key != "backend"]
         run = self.run | {"settings": self.run["settings"] | {"swap": swap}, "changed_swap": changed}
         self.model.is_swapped = True
-        return replace(self, weights=which, run=run, remarks=remarks)
+        return replace(self, weights=which, run=run, remarks=remarks, swapped_in=plan)
+
+    def identified(self, folder: RunFolder) -> Self:
+        """Compares the code with that of training. If it computes something else, `weights` has `edited_code`.
+
+        Args:
+            folder: where its scores go. Nothing is written.
+        """
+        if self.file is None and self.swapped_in is None:  # Its hash says all that is known of it.
+            return self
+        known = self.identity or Identity()
+        for place in dict.fromkeys([folder] if self.file is None else [folder, self.own_folder(Path())]):
+            known = known.merged(Identity.known_of(place))
+        code = measure_code(self.model, self.swapped_in if self.file is None else None)
+        is_swap = self.swapped_in is not None
+        identity, edit = known.scored_with(code, is_swap=is_swap, may_be_original=not self.has_edited_source)
+        if edit is None:
+            return replace(self, identity=identity)
+        log.warning(
+            "The code has changed since %s, and the model %s something else. Its scores are recorded apart.",
+            f"{folder.path} was first scored" if is_swap else f"{self.file} was trained",
+            "computes" if is_swap or known.code else "may compute",
+        )
+        return replace(self, identity=identity, weights=self.weights | {"edited_code": edit})
 
     @classmethod
     def _as_trained(cls, checkpoint: str, weights: str, backend: str, in_sweep: bool) -> Self:
@@ -94,7 +127,7 @@ class LoadedCheckpoint:
         content = read_checkpoint(file)
         if in_sweep and not with_backends(content["model"]["attention"]):
             backend = "auto"
-        model = model_from_checkpoint(content, file, weights=weights, backend=backend)
+        model = model_from_checkpoint(content, file, weights=weights, backend=backend, warn_of_edits=False)
         made, progress = content["run"], content.get("progress")  # An imported model has none.
         which = {
             "hash": weights_hash(model.network),
@@ -103,8 +136,6 @@ class LoadedCheckpoint:
             **({key: progress[key] for key in ("step", "total_steps")} if progress else {}),
             "chosen_by": content["chosen_by"],
         }
-        if edit := _edit_of(model.network, made):
-            which["edited_plugin"] = edit
         run = {
             "task": made["settings"]["task"],
             "attention": made["settings"]["attention"],
@@ -114,7 +145,17 @@ class LoadedCheckpoint:
             **({"training": {**progress, "environment": made["environment"]}} if progress else {}),
             **{key: made[key] for key in ("parent", "plugin_helpers") if made.get(key)},
         }
-        return cls(model, file, which, run, made["config"], backend)
+        return cls(
+            model,
+            file,
+            which,
+            run,
+            made["config"],
+            backend,
+            identity=Identity.from_stored(made.get("identity")),
+            has_edited_source=has_edited_source(content, model),
+            validated_on=made.get("validated_on"),
+        )
 
     @classmethod
     def of_module(cls, model: Model, task: str, name: str | None = None) -> Self:
@@ -133,7 +174,10 @@ class LoadedCheckpoint:
 
     @property
     def plugin_helpers(self) -> dict[str, str]:
-        return self.model.backbone.plugin_helpers() if self.model.backbone else {}
+        """Part of a cell's key. Those of training stand for any that compute the same."""
+        own = self.model.backbone.plugin_helpers() if self.model.backbone else {}
+        trained = self.run.get("plugin_helpers", {}) if self.swapped_in is None else {}
+        return {name: trained.get(name, source) for name, source in own.items()}
 
     def scores_folder(self, runs_root: Path, run_dir: Path | None) -> RunFolder:
         folder = self.own_folder(runs_root) if run_dir is None else RunFolder(run_dir)
@@ -163,22 +207,9 @@ class LoadedCheckpoint:
         return RunFolder(self.file.with_name(f"{file.stem}-scores"))
 
 
-def _edit_of(network: Backbone, run: dict[str, Any]) -> str | None:
-    """A hash of the plug-ins' code if that has changed since the run, so that its scores are kept apart."""
-    definitions = {"plugin_source": variant_class(network.plan.name), "backbone_source": type(network)}
-    if network.plan.others is not None:
-        definitions["others_source"] = network.plan.others.variant
-    plugins = {key: plugin for key, one in definitions.items() if (plugin := plugin_of(one))}
-    if not any(has_changed(definitions[key], run["settings"].get(key), run.get("plugin_helpers")) for key in plugins):
-        return None
-    source, helpers = "+".join(plugin["source"] for plugin in plugins.values()), network.plugin_helpers()
-    return digest([source, helpers], 10) if helpers else source
-
-
 @torch.no_grad()
 def _probe(model: Model) -> str:
     """A hash of the model's output on one fixed input."""
     device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
-    with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
-        torch.manual_seed(0)
+    with seeded(0, device):
         return state_hash({"output": model.probe(device)})

@@ -1,7 +1,7 @@
 """Runs trials on a model, and turns their outcomes into records."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from robust_attention.core.hardware import allowing_tf32, environment, now
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.models import Model
+from robust_attention.models.behaviour import is_random
 from robust_attention.models.blocks import describe_attention
 from robust_attention.robustness.attacks.comparison import peers_of, with_warnings, worst_cases
 from robust_attention.robustness.cell_queue import CellQueue, QueuedCell, sharing_keys
@@ -19,7 +20,15 @@ from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.cost import model_cost
 from robust_attention.robustness.kernel_choice import choose_kernels
 from robust_attention.robustness.metrics import declarations
-from robust_attention.robustness.results import Record, ResultStore, protocol_hash
+from robust_attention.robustness.results import (
+    AT_CHANCE,
+    MISLED_QUERIES,
+    RANDOM_MODEL,
+    Record,
+    ResultStore,
+    protocol_hash,
+    with_meaningful_metrics,
+)
 from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.robustness.titles import score_title
 from robust_attention.robustness.trials import Cell, ClassificationOutcome, EvalContext, Outcome, Trial
@@ -41,13 +50,15 @@ class Evaluator:
         self._queue = queue or CellQueue(context)
         device = context.ranks.device
         self._ranks.broadcast(lambda: store.require_owner(loaded.run))
+        if loaded.identity is not None:
+            self._ranks.broadcast(partial(store.add_identity, loaded.identity))
         self._model = loaded.model.to(device).eval().requires_grad_(False)
         self._choose_kernels(self._model, alone=self._queue.is_empty)
         self._head = loaded.run | {"cost": model_cost(self._model, device)}
         self._environment = environment(device)
         self.cells_scored = self.cells_reused = 0
-        self._edited_variant = loaded.weights.get("edited_plugin")
-        self._stored = StoredCells(loaded, store, context.dtype, context.tf32)
+        self._is_random = any(self._ranks.all_gather(lambda: is_random(self._model, device)))
+        self._stored = StoredCells(loaded, store, context.dtype, context.tf32, self._is_random)
         self._planned: list[tuple[Trial, list[str]]] = []  # each with its cells' keys
         self._queued: dict[str, QueuedCell] = {}
         self._finished: dict[str, dict[str, Any]] = {}  # a cell's `outcome`, and the `environment` that scored it
@@ -101,14 +112,21 @@ class Evaluator:
         title = score_title({"suite": trial.suite, "protocol": trial.protocol, "main_metric": main})
         if len(trial.cells) > 1:
             title += f": {cell.name}"
-        save = partial(self._save_cell, trial, cell, key)
+        remember = self._ranks.together(lambda: None if self._ranks.index else cell.watch_data())
+        save = partial(self._save_cell, trial, cell, key, remember)
         sharing = self._ranks.broadcast(lambda: sharing_keys(trial, cell, self._model))
-        self._queued[key] = QueuedCell(cell, self._model, trial.suite, title, save, *sharing)
+        if self._is_random:  # In a shared pass, its draws would depend on the other cells.
+            sharing = None, None
+        self._queued[key] = QueuedCell(cell, self._model, trial.suite, title, save, trial.seed, *sharing)
         return key
 
-    def _save_cell(self, trial: Trial, cell: Cell, key: str, outcome: Outcome) -> None:
+    def _save_cell(
+        self, trial: Trial, cell: Cell, key: str, remember: Callable[[Outcome], None] | None, outcome: Outcome
+    ) -> None:
+        if remember is not None:
+            remember(outcome)
         scored_in = self._environment | {"attention": self.backends, "time": now()}
-        fresh: dict[str, Any] = {"outcome": outcome.stored(), "environment": scored_in}
+        fresh: dict[str, Any] = {"outcome": outcome.stored(), "environment": scored_in, "gradients_enabled": True}
         if (picture := outcome.picture) is not None:
             name = f"{trial.suite}/{cell.name.replace('/', '-')}" if not cell.reference else f"clean/{cell.name}"
             fresh["picture"] = self._ranks.broadcast(lambda: self._store.write_picture(f"{name}-{key[:8]}", picture))
@@ -124,10 +142,20 @@ class Evaluator:
             protocol["autocast"] = str(self._context.dtype).removeprefix("torch.")
         if self._context.tf32:
             protocol["tf32"] = True
-        if self._edited_variant:
-            protocol["edited_variant"] = self._edited_variant
-        weights = self._loaded.weights
+        for outcome in counted.values():
+            protocol |= outcome.protocol
+        weights = dict(self._loaded.weights)
+        if edit := weights.pop("edited_code", None):
+            protocol["edited_variant"] = edit
+        if self._is_random and trial.seed and "seed" not in protocol:
+            protocol["model_seed"] = trial.seed
+        weights["chosen_on_scored_split"] = bool(weights.get("chosen_by")) and trial.on_chosen_split
+        if weights.get("chosen_by") and trial.chosen_metrics:
+            weights["chosen_on_metrics"] = list(trial.chosen_metrics)
         warnings = [text for outcome in outcomes.values() for text in outcome.warnings()]
+        if self._is_random:
+            warnings.append(_random_warning(trial))
+        population = self._ranks.broadcast(trial.cells[0].population) if "threat" in protocol else None
         metrics = trial.metrics(outcomes)
         if not metrics:
             raise UserError(f"The suite {trial.suite} gives no metric; return one or more from its outcome's metrics.")
@@ -144,7 +172,8 @@ class Evaluator:
             "notes": [*trial.notes, *self._loaded.remarks, *_calibration_notes(counted.values(), metrics)],
             "warnings": [*trial.warnings, *dict.fromkeys(warnings), *_chance_warnings(trial, outcomes)],
             **({"class_guess": trial.class_guess} if trial.class_guess else {}),
-            "weights": weights | {"chosen_on_scored_split": bool(weights.get("chosen_by")) and trial.on_chosen_split},
+            **({"population": population} if population else {}),
+            "weights": weights,
             "cells": {
                 name: outcome.summary()
                 | ({} if name in counted else {"reference": True})
@@ -156,7 +185,7 @@ class Evaluator:
             "requested": now(),
             "environment": max((finished[name]["environment"] for name in counted), key=lambda one: one["time"]),
         }
-        return cast(Record, record)
+        return with_meaningful_metrics(cast(Record, record))
 
     def _save(self, record: Record) -> None:
         with self._store.updating(self._head):
@@ -186,20 +215,24 @@ def _calibration_notes(outcomes: Iterable[Outcome], metrics: dict[str, float]) -
     return []
 
 
+def _random_warning(trial: Trial) -> str:
+    if trial.uses_queries:
+        return f"{RANDOM_MODEL}, which {MISLED_QUERIES}, so this score is too high. Use pgd, or a transfer attack."
+    return f"{RANDOM_MODEL}, so this score is one draw. The seed, the batch size and the devices decide which."
+
+
 def _chance_warnings(trial: Trial, outcomes: dict[str, Outcome]) -> list[str]:
-    """A guess at the classes' order is probably wrong if undisturbed images score no better than chance."""
-    undisturbed = outcomes.get("clean") or outcomes.get(trial.suite)
-    if trial.class_guess is None or undisturbed is None or "top1" not in undisturbed.metrics:
+    """A guess at the classes' order is probably wrong if even the least disturbed samples score at chance."""
+    found = [(one.metrics.get("clean_top1", one.metrics.get("top1")), one.samples) for one in outcomes.values()]
+    scores = [(top1, samples) for top1, samples in found if top1 is not None]
+    if trial.class_guess is None or not scores:
         return []
-    top1, samples = undisturbed.metrics["top1"], undisturbed.samples
+    top1, samples = max(scores)
     # A wrong order may still leave a few classes in their place.
     chance = min(1 / trial.protocol["classes"] + 0.01, 1)
     if round(top1 / 100 * samples) > binom.ppf(0.999, samples, chance):
         return []
-    text = (
-        f"Top-1 is {top1:.2f}, no better than chance, so the guessed order of the labels is probably wrong. "
-        "Name the classes by their WordNet ids."
-    )
+    text = f"Top-1 is {top1:.2f}, {AT_CHANCE}, so the guessed order of the labels is probably wrong. {trial.guess_fix}"
     log.warning("%s", text)
     return [text]
 

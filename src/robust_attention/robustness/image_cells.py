@@ -1,6 +1,5 @@
 """Cells of labelled images: each is scored once, at any batch size, on any number of ranks."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -11,46 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from robust_attention.core.caching import cached_json
 from robust_attention.core.cropping import Crop
-from robust_attention.data.images.dataset import LabelledImages, reading_threads, warn_of_exif_rotation
-from robust_attention.data.segmentation.dataset import SegmentationDataset
+from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.data.images.decoding import exif_orientation
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.calibration import calibration_error
 from robust_attention.robustness.passes import Attack, PixelCell
 from robust_attention.robustness.subject import model_crop
 from robust_attention.robustness.trials import ClassificationOutcome, EvalContext
-
-log = logging.getLogger(__name__)
-
-
-# The last look at an image set's files, before a cell of format version 1 is adopted under today's key.
-#
-# The answers are cached, so a set is read once however many runs have scored it.
-
-
-_WORTH_ANNOUNCING = 1000
-
-
-def old_stamp(images: LabelledImages | SegmentationDataset) -> str:
-    def compute() -> dict[str, str]:
-        if len(images) >= _WORTH_ANNOUNCING:
-            log.info("Checking %s files once, to reuse the scores that are stored for them.", f"{len(images):,}")
-        return {"stamp": images.old_stamp()}
-
-    return cached_json("old_cells", images.stamp(), "check the files", compute)["stamp"]
-
-
-def data_checksum(
-    images: LabelledImages | SegmentationDataset, indices: list[int], checksum: Callable[[int], int]
-) -> str:
-    """The `data` of an outcome on those images. An old key alone may stand for another folder, or other pixels."""
-
-    def compute() -> dict[str, str]:
-        with reading_threads() as pool:
-            return {"data": f"{sum(pool.map(checksum, indices)) % 2**64:016x}"}
-
-    return cached_json("old_cells", [images.stamp(), indices], "check the files", compute)["data"]
 
 
 class MaskedClassifier(nn.Module):
@@ -59,7 +26,7 @@ class MaskedClassifier(nn.Module):
     def __init__(self, model: ImageClassifier, classes: Sequence[str], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.model, self.classes, self.dtype = model, tuple(classes), dtype
-        place = {name: index for index, name in enumerate(model.classes)}
+        place = {name: index for index, name in enumerate(model.class_ids)}
         self.columns = torch.tensor([place[name] for name in classes], device=model.mean.device)
 
     def around(self, other: ImageClassifier) -> Self:
@@ -83,7 +50,7 @@ class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
         image = images.decode(index, content)
         pixels = self.crop(image)
         mark = images.checksum(index, content, image)
-        return pixels, int(images.labels[index]), index, mark, images.is_left_sideways(image)
+        return pixels, int(images.labels[index]), index, mark, exif_orientation(image) is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +60,19 @@ class ImageOutcome(ClassificationOutcome):
     top5_correct: int
     zero_gradients: int | None = None
     confidence: list[float] | None = None  # for detection, where accuracy means nothing
+    turned: int = 0  # as their EXIF tags say
+    left_sideways: int = 0  # although they are no benchmark's
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {"exif_rotation": True} if self.turned else {}
+
+    def warnings(self) -> list[str]:
+        sideways = (
+            f"{self.left_sideways:,} images are scored as they are stored, though their EXIF tag turns them, since "
+            "data.exif_rotation is false for this run or this command; data.exif_rotation=true turns them."
+        )
+        return super().warnings() + ([sideways] if self.left_sideways else [])
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -121,31 +101,33 @@ class ImageCell(PixelCell):
     keep_confidence: bool = False
 
     @cached_property
-    def _stamp(self) -> str:
-        return self.images().stamp()
+    def _place(self) -> str:
+        return self.images().place()
 
     def identity(self, model: ImageClassifier) -> Any:
-        return self._identity(model, self._stamp)
+        return self._identity(model, self._place)
 
     def old_identity(self, model: ImageClassifier, populations: Collection[str]) -> Any:
-        images = self.images()
-        return self._identity(model, old_stamp(images)) if images.fingerprint() in populations else None
+        return (stamp := self.old_stamp(populations)) and self._identity(model, stamp)
 
     def _identity(self, model: ImageClassifier, stamp: str) -> Any:
-        return [model.classes, asdict(model.preprocessing), stamp, self.subset, self.options, self.keep_confidence]
+        return [model.class_ids, asdict(model.preprocessing), stamp, self.subset, self.options, self.keep_confidence]
 
-    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
+    def data(self) -> LabelledImages:
+        return self.images()
+
+    def checksums(self) -> Callable[[int], int]:
         images = self.images()
 
         def checksum(index: int) -> int:
             content = images.read(index)
             return images.checksum(index, content, images.decode(index, content, reduction=8))
 
-        return outcome["data"] == data_checksum(images, self.indices(), checksum)
+        return checksum
 
-    def indices(self) -> list[int]:
-        count = len(self.images())
-        return list(range(count)) if self.subset is None else self.subset.indices(count).tolist()
+    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
+        # A cell that does not say how many images it turned cannot give its protocol.
+        return ("turned" in outcome or not self.images().exif_rotation) and super().has_data_of(outcome)
 
     def samples(self, model: ImageClassifier) -> _Samples:
         return _Samples(self.images(), self.crop or model_crop(model))
@@ -153,7 +135,7 @@ class ImageCell(PixelCell):
     def samples_identity(self, model: ImageClassifier) -> Any:
         view = model.preprocessing
         crop = [view.image_size, view.crop_fraction, view.interpolation, view.crop_mode]
-        return [self._stamp, self.subset, crop, None if self.crop is None else self.options]
+        return [self._place, self.subset, crop, None if self.crop is None else self.options]
 
     def tally(self, model: ImageClassifier, context: EvalContext) -> "_Tally":
         masked = MaskedClassifier(model, self.images().classes, context.dtype)
@@ -164,8 +146,7 @@ class ImageCell(PixelCell):
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         order = np.argsort(columns["index"])
         certainty = np.where(columns["finite"], columns["confidence"], np.nan)
-        if columns["sideways"].any():
-            warn_of_exif_rotation()
+        oriented = int(columns["oriented"].sum())
         return ImageOutcome(
             correct="".join(np.where(columns["correct"][order], "1", "0")),
             indices=None if len(order) == len(images) else columns["index"][order].tolist(),
@@ -176,6 +157,8 @@ class ImageCell(PixelCell):
             non_finite=int((~columns["finite"]).sum()),
             zero_gradients=int(columns["flat"].sum()) if "flat" in columns else None,
             confidence=columns["confidence"][order].tolist() if self.keep_confidence else None,
+            turned=oriented if images.exif_rotation else 0,
+            left_sideways=oriented if images.exif_rotation is False else 0,
         )
 
 
@@ -192,7 +175,7 @@ class _Tally:
         self._done = 0
 
     def add(self, inputs: Tensor, targets: Tensor, *details: Tensor) -> None:
-        found = dict(zip(("index", "mark", "sideways"), details, strict=True))
+        found = dict(zip(("index", "mark", "oriented"), details, strict=True))
         if self._attack is not None:
             inputs, flat = self._attack(self._model, inputs, targets, found["index"].tolist())
             if flat is not None:

@@ -1,6 +1,6 @@
 """Scores many cells and models in one pass over some images, each of which is decoded and distorted once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -8,9 +8,14 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
+from robust_attention.core.caching import cached_json
+from robust_attention.core.identity import data_digest
+from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.transforms import distorted
 from robust_attention.data.loading import make_loader
+from robust_attention.data.reading import read_all
 from robust_attention.data.sampling import fixed_order, hash_samples
+from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome
 
 # From uint8 [3, H, W] and the image's index to uint8 [3, H, W]. Runs in the loader's workers.
@@ -61,8 +66,44 @@ class PixelCell(Cell):
         """Plain data that is equal for cells whose `samples` and `indices` are."""
         raise NotImplementedError
 
-    def indices(self) -> list[int]:
+    def data(self) -> LabelledImages | SegmentationDataset:
         raise NotImplementedError
+
+    def checksums(self) -> Callable[[int], int]:
+        """From a sample's index to its part of the outcome's `data`."""
+        raise NotImplementedError
+
+    def indices(self) -> list[int]:
+        count = len(self.data())
+        return list(range(count)) if self.subset is None else self.subset.indices(count).tolist()
+
+    def old_stamp(self, populations: Collection[str]) -> str | None:
+        """What format version 1 has in a cell's key in place of `place`. None if no old cell is of this data."""
+        data = self.data()
+        if data.fingerprint() not in populations:
+            return None
+        return cached_json("old_cells", data.stamp(), "check the files", lambda: {"stamp": data.old_stamp()})["stamp"]
+
+    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
+        def read() -> str:
+            task = "Reading %s images once, to reuse the scores that are stored for them."
+            return f"{sum(read_all(self.checksums(), self.indices(), task)) % 2**64:016x}"
+
+        return outcome["data"] == _cached_checksum(self._files(), read)
+
+    def watch_data(self) -> Callable[[Outcome], None]:
+        files = self._files()
+
+        def remember(outcome: Outcome) -> None:
+            _cached_checksum(files, lambda: outcome.data)
+
+        return remember
+
+    def _files(self) -> list[Any]:
+        return [self.data().stamp(), self.subset]
+
+    def population(self) -> str:
+        return data_digest(self.data().hashes())
 
     def tally(self, model: Any, context: EvalContext) -> Tally:
         raise NotImplementedError
@@ -78,6 +119,11 @@ class PixelCell(Cell):
 
     def score(self, model: Any, context: EvalContext, title: str) -> Any:
         return score_together([[Request(self, model, title)]], context, title)[0]
+
+
+def _cached_checksum(files: list[Any], compute: Callable[[], str]) -> str:
+    """A set is read once until one of its files changes, however many runs have scored it."""
+    return cached_json("checksums", files, "check the files", lambda: {"data": compute()})["data"]
 
 
 class Request(NamedTuple):

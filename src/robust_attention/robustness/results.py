@@ -13,6 +13,7 @@ from filelock import FileLock
 from PIL import Image
 
 from robust_attention.core import schemas
+from robust_attention.core.identity import Identity
 from robust_attention.core.runs import RunFolder, read_versioned, unless_damaged, write_versioned
 from robust_attention.core.settings import canonical
 from robust_attention.errors import DamagedFile
@@ -21,7 +22,14 @@ from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
 
-HIDDEN_GRADIENTS = "Gradients may be hidden: "  # starts such a warning in a record
+# Each of these is part of a kind of warning in a record.
+HIDDEN_GRADIENTS = "Gradients may be hidden: "
+RANDOM_MODEL = "The model gives different outputs for one input"
+MISLED_QUERIES = "misleads an attack that goes by its answers"
+AT_CHANCE = "no better than chance"
+_FLATTERING = (HIDDEN_GRADIENTS, MISLED_QUERIES, "The scored split is the training", "The model was trained on some")
+
+_STOP_AT_FIRST_ERROR = ("spsa", "square", "autoattack", "cw", "patch_fool")
 
 
 class Record(TypedDict):
@@ -38,6 +46,7 @@ class Record(TypedDict):
     notes: list[str]
     warnings: list[str]
     class_guess: NotRequired[str]
+    population: NotRequired[str]  # of an attack: a digest of the whole split
     weights: dict[str, Any]
     cells: dict[str, dict[str, Any]]
     class_iou: NotRequired[dict[str, float | None]]
@@ -48,6 +57,29 @@ class Record(TypedDict):
 
 def protocol_hash(record: Mapping[str, Any]) -> str:
     return digest(canonical(record["protocol"]), 8)
+
+
+def has_warning(record: Record, *kinds: str) -> bool:
+    return any(kind in text for text in record["warnings"] for kind in kinds)
+
+
+def is_flattered(record: Record) -> bool:
+    """Whether the score is likely better than the model, so that it must win nothing."""
+    return has_warning(record, *_FLATTERING)
+
+
+def with_meaningful_metrics(record: Record) -> Record:
+    """Without top-5 of five classes or fewer, and without what an attack that stops early leaves to chance."""
+    protocol, dropped = record["protocol"], set()
+    if isinstance(protocol.get("classes"), int) and protocol["classes"] <= 5:
+        dropped = {"top5"}
+    if record["suite"] in _STOP_AT_FIRST_ERROR and "plugin" not in protocol:
+        dropped = {"top5", "ece"}
+
+    def kept(values: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name not in dropped or name == record["main_metric"]}
+
+    return record | {"metrics": kept(record["metrics"]), "cells": {k: kept(one) for k, one in record["cells"].items()}}
 
 
 def kept_as(weights: dict[str, Any]) -> str:
@@ -67,6 +99,14 @@ class ResultStore:
         owner = status or self.folder.results()
         if owner is not None:
             self.folder.require_same_run(owner, run)
+
+    def add_identity(self, identity: Identity) -> None:
+        """Stores what the folder does not know yet."""
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder.path / ".results.lock"):
+            stored = unless_damaged(partial(Identity.read, self.folder))
+            if (merged := identity if stored is None else stored.merged(identity)) != stored:
+                merged.write(self.folder)
 
     def read_cell(self, key: str) -> dict[str, Any] | None:
         file = self.cell_file(key)
@@ -101,11 +141,14 @@ class ResultStore:
                     left_out.append(str(error))
         return sorted(records, key=lambda record: record["requested"])
 
+    def has_random_model(self) -> bool:
+        return any(has_warning(record, RANDOM_MODEL) for record in self.records())
+
     def _read_record(self, file: Path) -> Record:
         record = read_versioned(file, schemas.record_schema)
         if not record["metrics"] or not record["cells"] or protocol_hash(record) not in file.name:
             raise DamagedFile(f"{file} is incomplete, or was edited or renamed; restore or delete it.")
-        return cast(Record, record | {"main_metric": schemas.main_metric(record)})
+        return with_meaningful_metrics(cast(Record, record | {"main_metric": schemas.main_metric(record)}))
 
     def write_record(self, record: Record) -> None:
         write_versioned(self.folder.path / self.record_name(record), dict(record))

@@ -1,6 +1,6 @@
 """Cells of images with masks. Corruptions, attacks and scoring all act at each image's own size."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +13,6 @@ from robust_attention.data.segmentation.dataset import SegmentationDataset, mmse
 from robust_attention.data.segmentation.transforms import WholeImages
 from robust_attention.models import SegmentationModel
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
-from robust_attention.robustness.image_cells import data_checksum, old_stamp
 from robust_attention.robustness.passes import Attack, PixelCell
 from robust_attention.robustness.trials import EvalContext, Outcome
 
@@ -29,7 +28,7 @@ def draw_row(
     height, width = targets.shape
     factor = min(_WIDTH / width, _TALLEST / height)
     size = max(1, round(width * factor)), max(1, round(height * factor))
-    colours = np.vstack([palette, np.zeros((1, 3), np.uint8)])
+    colours = np.vstack([np.resize(palette, (len(classes), 3)), np.zeros((1, 3), np.uint8)])
     maps = [labels.masked_fill(labels < 0, len(classes)).cpu().numpy() for labels in (predicted, targets)]
     photo = (255 * image.clamp(0, 1)).round().to(torch.uint8).permute(1, 2, 0).cpu().numpy()
     panels = [Image.fromarray(photo).resize(size, Image.Resampling.LANCZOS)]
@@ -128,27 +127,26 @@ class SegmentationCell(PixelCell):
     inference: Mapping[str, Any]  # the model's `stride`, `scales` and `flip`
 
     def identity(self, model: SegmentationModel) -> Any:
-        return self._identity(model, self.scenes.stamp())
+        return self._identity(model, self.scenes.place())
 
     def old_identity(self, model: SegmentationModel, populations: Collection[str]) -> Any:
-        return self._identity(model, old_stamp(self.scenes)) if self.scenes.fingerprint() in populations else None
+        return (stamp := self.old_stamp(populations)) and self._identity(model, stamp)
 
     def _identity(self, model: SegmentationModel, stamp: str) -> Any:
-        return [asdict(model.preprocessing), stamp, self.inference, self.subset, self.options]
+        own = self.scenes.mask_classes.settings()
+        return [asdict(model.preprocessing), stamp, self.inference, self.subset, self.options, *([own] if own else [])]
 
-    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
-        scenes = self.scenes
-        return outcome["data"] == data_checksum(scenes, self.indices(), lambda at: scenes.checksum(scenes.read(at)))
+    def data(self) -> SegmentationDataset:
+        return self.scenes
 
-    def indices(self) -> list[int]:
-        count = len(self.scenes)
-        return list(range(count)) if self.subset is None else self.subset.indices(count).tolist()
+    def checksums(self) -> Callable[[int], int]:
+        return lambda index: self.scenes.checksum(self.scenes.read(index))
 
     def samples(self, model: SegmentationModel) -> WholeImages:
         return WholeImages(self.scenes)
 
     def samples_identity(self, model: SegmentationModel) -> Any:
-        return [self.scenes.stamp(), self.subset]
+        return [self.scenes.place(), self.subset, self.scenes.mask_classes.settings()]
 
     def tally(self, model: SegmentationModel, context: EvalContext) -> "_Tally":
         indices = self.indices()

@@ -12,7 +12,7 @@ from torch import Tensor
 from robust_attention.data.labelled_texts import LabelledTexts
 from robust_attention.hashing import digest
 from robust_attention.models import TextClassifier
-from robust_attention.robustness.attacks.deepwordbug import Sample, deepwordbug
+from robust_attention.robustness.attacks.deepwordbug import Attacked, Predict, Sample, deepwordbug
 from robust_attention.robustness.calibration import calibration_error
 from robust_attention.robustness.trials import Cell, ClassificationOutcome, EvalContext
 
@@ -48,10 +48,13 @@ class SentenceCell(Cell):
     indices: Sequence[int]  # of the samples that are scored
     max_tokens: int
     attack: Mapping[str, int] | None = None  # DeepWordBug's options
+    has_cut_samples: bool = False
 
     def identity(self, model: TextClassifier) -> Any:
         inputs = [self.data.fingerprint, digest([self.rows, self.indices]), digest(asdict(model.tokenizer))]
-        return [*inputs, self.max_tokens, self.attack]
+        # A cell that an earlier release stored has also attacked the words beyond the cut.
+        only_seen = ["seen words"] if self.attack is not None and self.has_cut_samples else []
+        return [*inputs, self.max_tokens, self.attack, *only_seen]
 
     def score(self, model: TextClassifier, context: EvalContext, title: str) -> SentenceOutcome:
         shares = context.ranks.all_gather(lambda: self._run(model, context, title))
@@ -79,12 +82,24 @@ class SentenceCell(Cell):
             finite = probabilities.isfinite().all(1).tolist()
             correct, queries = (probabilities.argmax(1) == torch.tensor(labels)).tolist(), [0] * len(batch)
             if self.attack is not None:
-                attacked = deepwordbug(predict, samples, labels, batch, unknown=model.tokenizer.unknown, **self.attack)
+                attacked = self._attack(model, predict, batch, self.attack)
                 correct, queries = [one.is_right for one in attacked], [one.queries * one.was_right for one in attacked]
             confidence = probabilities.amax(1).tolist()
             for row, index in enumerate(batch):
                 found[index] = correct[row] and finite[row], finite[row], queries[row], confidence[row]
         return found
+
+    def _attack(
+        self, model: TextClassifier, predict: Predict, batch: Sequence[int], options: Mapping[str, int]
+    ) -> list[Attacked]:
+        tokenizer, samples, seen = model.tokenizer, [], []
+        for *first, last in (self.data.texts[index] for index in batch):
+            # An edit may move later words into view, so some are kept. Each query would tokenise the rest in vain.
+            kept = tokenizer.seen_characters([last], 2 * self.max_tokens + sum(map(len, first)))
+            samples.append((*first, last[:kept]))
+            seen.append(tokenizer.seen_characters([*first, last], self.max_tokens))
+        labels = [self.rows[index] for index in batch]
+        return deepwordbug(predict, samples, labels, batch, unknown=tokenizer.unknown, seen=seen, **options)
 
     @torch.no_grad()
     def _predict(self, model: TextClassifier, context: EvalContext, samples: list[Sample]) -> Tensor:

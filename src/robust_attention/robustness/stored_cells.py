@@ -26,22 +26,24 @@ class StoredCells:
     store: ResultStore
     dtype: torch.dtype = torch.float32
     tf32: bool = False
+    is_random: bool = False  # whether the model draws random numbers
 
     def key(self, trial: Trial, cell: Cell) -> str:
         return self._key(trial, cell, cell.identity(self.loaded.model), _KEY_LENGTH)
 
     def find(self, trial: Trial, cell: Cell, adopt: bool = True) -> dict[str, Any] | None:
-        """Its `outcome` and `environment`. With `adopt`, a cell that is found under an old key gets today's too."""
+        """Its `outcome` and `environment`, if it is stored and its data has not changed since.
+
+        With `adopt`, a cell that is found under an old key gets today's too.
+        """
         key = self.key(trial, cell)
-        if (stored := self._read(key, cell)) is not None or not self._old_cells:
-            return stored
-        identity = cell.old_identity(self.loaded.model, set(self._old_cells.values()))
-        if identity is None:
+        stored = self._read(key, cell)
+        is_old = stored is None and bool(self._old_cells)
+        if is_old and (identity := cell.old_identity(self.loaded.model, set(self._old_cells.values()))) is not None:
+            stored = self._read(self._key(trial, cell, identity, _OLD_KEY_LENGTH), cell)
+        if stored is None or _may_lack_gradients(stored) or not cell.has_data_of(stored["outcome"]):
             return None
-        stored = self._read(self._key(trial, cell, identity, _OLD_KEY_LENGTH), cell)
-        if stored is None or not cell.has_data_of(stored["outcome"]):
-            return None
-        if adopt:
+        if is_old and adopt:
             self.store.write_cell(key, stored)
         return stored
 
@@ -57,7 +59,9 @@ class StoredCells:
     def _key(self, trial: Trial, cell: Cell, identity: Any, length: int) -> str:
         weights = self.loaded.weights
         how = [weights["hash"], self.loaded.backend, "tf32" if self.tf32 else str(self.dtype)]
-        how += filter(None, [weights.get("edited_plugin"), self.loaded.plugin_helpers])
+        how += filter(None, [weights.get("edited_code"), self.loaded.plugin_helpers])
+        if self.is_random:
+            how.append({"seed": trial.seed})
         if "plugin" in trial.protocol:  # A plug-in's cells may have equal identities, so add their names.
             how.append([trial.suite, trial.protocol, cell.name])
         return digest(canonical([*how, identity]), length)
@@ -77,3 +81,10 @@ class StoredCells:
         """The fingerprint of each old cell's data, by its key."""
         found = {key: self.store.read_cell(key) for key in self.store.cell_keys() if len(key) == _OLD_KEY_LENGTH}
         return {key: stored["outcome"].get("population", "") for key, stored in found.items() if stored is not None}
+
+
+def _may_lack_gradients(stored: dict[str, Any]) -> bool:
+    """Before cells stored `gradients_enabled`, a caller's `inference_mode` could switch an attack's gradients off."""
+    outcome = stored["outcome"]
+    samples = len(outcome.get("correct") or outcome.get("correct_pixels") or ())
+    return "gradients_enabled" not in stored and outcome.get("zero_gradients") == samples

@@ -1,14 +1,14 @@
 """The model under test, as suites see it: with its data, its input and its classes."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from robust_attention.core.cropping import Crop, evaluation_crop
-from robust_attention.data.corpus import Corpus
+from robust_attention.data.corpus import Corpus, Text
 from robust_attention.data.images.classes import imagenet_classes
-from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.data.images.dataset import LabelledImages, Naming
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.labelled_texts import TextData
 from robust_attention.data.segmentation.ade20k import SegmentationData
@@ -16,6 +16,10 @@ from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
 from robust_attention.models import ImageClassifier, LanguageModel, SegmentationModel, TextClassifier
+from robust_attention.robustness.trials import Trial
+
+_BY_POSITION = "The model's classes have only numbers, so each is taken for the data's class of that number."
+_POSITION_FIX = "Name its classes: by id2label in its config.json, or by classes= in `robust-attention import`."
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,11 @@ class Selection:
 
     images: LabelledImages
     notes: list[str]
+    guess_fix: str = Trial.guess_fix
 
     @property
     def protocol(self) -> dict[str, Any]:
-        protocol = {"classes": len(self.images.classes), "class_list": digest(sorted(self.images.classes), 8)}
-        return protocol | ({"exif_rotation": True} if self.images.exif_rotation else {})
+        return {"classes": len(self.images.classes), "class_list": digest(sorted(self.images.classes), 8)}
 
     @property
     def class_guess(self) -> str | None:
@@ -47,7 +51,9 @@ class DataSubject:
 class Subject:
     model: ImageClassifier
     data: ImageData
-    same_split: bool = True  # whether `data` validates on what the training run did
+    same_split: bool = True  # whether `data` validates on the samples that chose the weights
+    held_out: bool = False  # whether the training run validated on a holdout
+    is_trained_here: bool = False
 
     @property
     def image_size(self) -> int:
@@ -59,17 +65,29 @@ class Subject:
 
     @cached_property
     def validation(self) -> Selection:
-        """Predictions range over all of the model's classes."""
-        known = set(self.model.classes)
-        images = self.data.validation().named_for(known)
+        """Predictions range over all of the model's classes, but on ImageNet over no more than its 1,000."""
+        model, imagenet = self.model, set(imagenet_classes())
+        known = set(model.class_ids)
+        images = self.data.validation().named_for(dict(zip(model.classes, model.class_ids, strict=True)))
         if self.data.classes is None and known & set(images.classes):
-            require_known_classes(images, known | set(imagenet_classes()), "The validation split", "the model")
-        return self.select(images, known | set(images.classes), "the validation split")
+            require_known_classes(images, known | imagenet, "The validation split", "the model")
+        if not self.is_trained_here and len(known) > len(imagenet) and imagenet.issuperset(images.classes):
+            known &= imagenet
+        if self._has_unnamed_classes:
+            images = replace(images, naming=Naming(guess=_BY_POSITION))
+        selection = self.select(images, known | set(images.classes), "the validation split")
+        return replace(selection, guess_fix=_POSITION_FIX) if self._has_unnamed_classes else selection
+
+    @property
+    def _has_unnamed_classes(self) -> bool:
+        """Whether it is a published or an imported model whose outputs are only numbered."""
+        is_numbered = self.model.classes == tuple(map(str, range(len(self.model.classes))))
+        return is_numbered and self.model.backbone is not None and not self.is_trained_here
 
     def select(self, images: LabelledImages, classes: Collection[str], where: str) -> Selection:
         """Keep the logits of the `classes` that the model has, and the images that belong to those."""
         wanted = set(classes)
-        shared = [name for name in self.model.classes if name in wanted]
+        shared = [name for name in self.model.class_ids if name in wanted]
         kept = images.with_classes(shared) if shared else None
         if kept is None or not len(kept):
             raise UserError(
@@ -92,17 +110,21 @@ class Subject:
 class TextSubject:
     model: LanguageModel
     data: Corpus
-    chosen_split: str | None = None  # the training run's `data.val_split`
+    chosen_split: Callable[[Text], bool] | None = None  # says whether a text is the one that chose the weights
     trained_on: str | None = None  # the fingerprint of its training text
+
+    def was_chosen_on(self, text: Text) -> bool:
+        return self.chosen_split is not None and self.chosen_split(text)
 
 
 @dataclass(frozen=True)
 class SentenceSubject:
     model: TextClassifier
     data: TextData
-    same_split: bool = True  # whether `data` validates on what the training run did
+    same_split: bool = True  # whether `data` validates on the samples that chose the weights
     trained_on: str | None = None  # the fingerprint of its training samples
     reads_pairs: bool | None = None  # None for a model that was not trained here
+    is_own_data: bool = False  # whether `data` lies where the training run's did
 
     @property
     def max_tokens(self) -> int:
@@ -113,7 +135,7 @@ class SentenceSubject:
 class SceneSubject:
     model: SegmentationModel
     data: SegmentationData
-    same_split: bool = True  # whether `data` validates on what the training run did
+    same_split: bool = True  # whether `data` validates on the samples that chose the weights
     trained_on: str | None = None  # the fingerprint of its training images
     training_split: bool = False  # whether `data` validates on the split that it was trained on
 
@@ -123,7 +145,14 @@ class SceneSubject:
 
     @cached_property
     def scenes(self) -> SegmentationDataset:
-        return self.data.validation()
+        scenes = self.data.validation()
+        if scenes.classes != self.model.classes:
+            raise UserError(
+                f"The masks have the classes {some_of(list(scenes.classes))} ({len(scenes.classes)} in all), and the "
+                f"model {some_of(list(self.model.classes))} ({len(self.model.classes)}); give data.classes the "
+                "model's names in its order, or score it on data of its own classes."
+            )
+        return scenes
 
     @cached_property
     def has_seen_them(self) -> bool:

@@ -41,9 +41,10 @@ class TextCell(Cell):
     ids: np.ndarray
     context: int
     stride: int
+    bos: int | None = None  # starts each window
 
     def identity(self, model: LanguageModel) -> Any:
-        return [fingerprint(self.ids), self.context, self.stride]
+        return [fingerprint(self.ids), self.context, self.stride, *([] if self.bos is None else [self.bos])]
 
     def score(self, model: LanguageModel, eval_context: EvalContext, title: str) -> TextOutcome:
         shares = eval_context.ranks.all_gather(lambda: self._run(model, eval_context, title))
@@ -56,7 +57,7 @@ class TextCell(Cell):
 
     @torch.no_grad()
     def _run(self, model: LanguageModel, eval_context: EvalContext, title: str) -> tuple[int, float]:
-        windows, device = Windows(self.ids, self.context, self.stride), eval_context.ranks.device
+        windows, device = Windows(self.ids, self.context, self.stride, self.bos), eval_context.ranks.device
         at_once = max(1, _MOST_TARGETS_AT_ONCE // self.stride)
         tokens, loss = 0, 0.0
         for inputs, targets in eval_context.own_batches(windows, range(len(windows)), title):

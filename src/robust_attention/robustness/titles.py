@@ -30,7 +30,7 @@ def score_title(score: Mapping[str, Any], with_budget: bool = True) -> str:
         preset: preset != "full",
         str(protocol.get("part")): score["suite"] == "advglue" and "part" in protocol,
         "multi-scale": len(protocol.get("scales", ())) > 1,
-        "variant's code edited": "edited_variant" in protocol,
+        "code edited": "edited_variant" in protocol,
         "flip": protocol.get("flip"),
     }
     remarks = [remark for remark, applies in possible.items() if applies]

@@ -10,8 +10,10 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from robust_attention.core.printing import with_progress
+from robust_attention.core.seeding import seed_all
 from robust_attention.data.loading import make_loader
 from robust_attention.distributed.collectives import Ranks
+from robust_attention.hashing import derive_seed
 from robust_attention.models import Model
 
 
@@ -22,6 +24,7 @@ class EvalContext:
     workers: int = 0
     dtype: torch.dtype = torch.float32
     tf32: bool = False
+    seed: int = 0  # of what a model draws
     on_progress: Callable[[float], None] | None = None  # is told what share of a pass is done
 
     def own_batches(self, samples: Dataset[Any], indices: Sequence[Any], title: str) -> Iterable[Any]:
@@ -31,12 +34,12 @@ class EvalContext:
         return self.with_progress(loader, title, len(loader))
 
     def with_progress(self, batches: Iterable[Any], title: str, total: int) -> Iterator[Any]:
-        if self.ranks.index:
-            yield from batches
-            return
-        for done, batch in enumerate(with_progress(batches, title, total), 1):
+        """Also seeds the random generators for each batch, so that a model that draws gets one score."""
+        shown = batches if self.ranks.index else with_progress(batches, title, total)
+        for done, batch in enumerate(shown, 1):
+            seed_all(derive_seed("scoring", self.seed, self.ranks.index, done), self.ranks.device)
             yield batch
-            if self.on_progress is not None:
+            if self.on_progress is not None and not self.ranks.index:
                 self.on_progress(done / total)
 
 
@@ -60,6 +63,11 @@ class Outcome:
     @property
     def metrics(self) -> dict[str, float]:
         raise NotImplementedError
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """What the record's protocol gains from what was found in the data."""
+        return {}
 
     def summary(self) -> dict[str, Any]:
         return {"samples": self.samples, **self.metrics}
@@ -102,7 +110,7 @@ class Cell:
     reference: bool = False  # scored for comparison, and left out of the trial's mean
 
     def identity(self, model: Any) -> Any:
-        """All that the outcome depends on, the weights aside, as plain data."""
+        """All that the outcome depends on, as plain data, but for the weights and what `has_data_of` checks."""
         raise NotImplementedError
 
     def old_identity(self, model: Any, populations: Collection[str]) -> Any:
@@ -113,8 +121,16 @@ class Cell:
         return self.identity(model)
 
     def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
-        """Whether an old cell with that identity really scored this cell's data."""
+        """Whether a stored cell with this identity really scored this cell's data."""
         return True
+
+    def watch_data(self) -> Callable[[Outcome], None] | None:
+        """Called before it is scored. The result is given the outcome, which spares `has_data_of` a second reading."""
+        return None
+
+    def population(self) -> str | None:
+        """A digest of all samples of its data, also of those that a limit leaves out."""
+        return None
 
     def score(self, model: Any, context: EvalContext, title: str) -> Outcome:
         """Called on every rank, and the same on all."""
@@ -134,6 +150,10 @@ class Trial:
     on_chosen_split: bool = False  # whether its data derives from the split that chose `best.ckpt`
     class_guess: str | None = None  # how its classes were identified, if that is a guess
     source: Model | None = None  # another model that its cells run, as a transfer attack does
+    guess_fix: str = "Name the classes by their WordNet ids."  # what replaces `class_guess` with knowledge
+    chosen_metrics: Sequence[str] = ()  # those that are of the split that chose `best.ckpt`, if only some are
+    uses_queries: bool = False  # whether it is an attack that goes by the model's answers
+    seed: int = 0  # of its suite
 
     def metrics(self, outcomes: Mapping[str, Outcome]) -> dict[str, float]:
         scored = [outcomes[cell.name].metrics for cell in self.cells if not cell.reference]

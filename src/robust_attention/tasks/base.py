@@ -1,16 +1,23 @@
 """What a task has, and tasks by name."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, fields, is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from robust_attention.core.plugins import blaming, helpers_of, note_definition, plugin_of
+import numpy as np
+
+from robust_attention.core.plugins import blaming, helpers_of, note_definition, plugin_of, source_files
 from robust_attention.core.runs import absolute, default_root
+from robust_attention.core.seeding import seed_all
+from robust_attention.core.settings import canonical
 from robust_attention.core.validation import from_options
 from robust_attention.data.hub import HUB_PREFIX
-from robust_attention.data.sampling import seed_cpu
+from robust_attention.data.listing import files_stamp
 from robust_attention.errors import UserError
+from robust_attention.files import visible_files
 from robust_attention.hashing import derive_seed
 from robust_attention.models import Backbone, Model
 from robust_attention.models.base import backbone_class
@@ -43,6 +50,8 @@ class Task:
     augment_config: ClassVar[type | None] = None  # likewise, for `augment.*`
     loader_options: ClassVar[Collection[str]] = ("workers",)  # of `data.*`, and not in `data_config`
     eval_options: ClassVar[Collection[str] | None] = None  # those of `data.*` that `eval` may change; None for all
+    # What these `data.*` options were when unset, in the runs that store no other value. Such a run keeps that.
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {}
     trains_adversarially: ClassVar[bool] = False  # whether its modules follow `adversarial.*`
 
     def __init__(self, config: TaskConfig) -> None:
@@ -83,10 +92,16 @@ class Task:
         """What the task's suites score.
 
         Args:
-            trained: the `data.*` of the model's run; empty for a model that was not trained here.
+            trained: the `data.*` of the model's run, with the `digests` of its training samples and, if validation
+                chose the weights, `chosen_on`. Empty for a model that was not trained here.
             changes: the `data.*` that the user gave to `eval`.
         """
         return DataSubject(model, cls.data_config(**cls.data_options(trained, changes)))
+
+    @classmethod
+    def validation_hashes(cls, subject: Any) -> np.ndarray | None:
+        """A hash of each validation sample, by which the split that chose `best.ckpt` is known, or None."""
+        return None
 
     @classmethod
     def data_options(cls, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,11 +128,22 @@ class Task:
         with blaming(type(self)):
             data = self.datamodule(trainer, parent)
             settings = self._settings(data) | {"callbacks": callbacks.settings()}
-            seed_cpu(derive_seed("weights", trainer.seed))
+            seed_all(derive_seed("weights", trainer.seed))
             model = self.model(self.backbone_class(self.shape, data.outputs, attention), data)
             module = self.module_class(model, data, self.optimiser, self.config.ema, settings, parent)
         module.plugin_helpers |= helpers_of(type(self)) | callbacks.helpers()
+        data.files_stamp = partial(self._files_stamp, [settings, module.plugin_helpers])
+        variants = (choice.variant for choice in module.network.plan.choices)
+        module.plugin_files = source_files([*variants, self.backbone_class, type(self), *callbacks.own_classes()])
         return module
+
+    def _files_stamp(self, code: Any) -> Any:
+        """Covers every file below `data.root`. None for a task that has none, whose data may come from anywhere."""
+        root = Path(str(getattr(self.data, "root", None))).expanduser()
+        if not root.is_dir():
+            return None
+        files = sorted(os.fsencode(file.relative_to(root)) for file in visible_files(root))
+        return [canonical(code), files_stamp(root, np.array(files, dtype=bytes), np.arange(len(files)))]
 
     def _settings(self, data: TaskDataModule) -> dict[str, Any]:
         settings = {"task": self.name, **data.settings()}

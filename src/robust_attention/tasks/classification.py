@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -13,10 +14,11 @@ from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
 from robust_attention.core.cropping import evaluation_crop
+from robust_attention.core.identity import data_digest, was_chosen_on
 from robust_attention.core.validation import require_choice, require_flag, require_number
 from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import erase
-from robust_attention.data.images.dataset import BrokenImage, warn_of_exif_rotation
+from robust_attention.data.images.dataset import BrokenImage
 from robust_attention.data.images.pipelines import AugmentedBatch, LoadedBatch, Pipeline
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.images.transforms import Augmentation, CroppedImages
@@ -67,6 +69,8 @@ class ImageDataModule(TaskDataModule):
         self.keeps_repeats = name == "fast"
         counts = f"{self.train_count:,} training and {self.validation_count:,} validation images"
         self.summary = f"{counts} of {self.outputs:,} classes"
+        if lacking := self.outputs - len(np.unique(self.validation_images.labels)):
+            self.summary += f", of which {lacking:,} have no validation image"
         if side := self.options.shorter_side:
             self.summary += f", the former shrunk to {side} px"
         if dirt := self.contamination.describe(self.train_count):
@@ -100,6 +104,9 @@ class ImageDataModule(TaskDataModule):
             settings["adversarial"] = asdict(self.adversarial)
         return settings
 
+    def train_hashes(self) -> np.ndarray:
+        return self.train_images.hashes()
+
     def check(self) -> None:
         self.pipeline.check()
         if self.train_images.naming and self.train_images.naming.guess:
@@ -124,8 +131,6 @@ class ImageDataModule(TaskDataModule):
         if not isinstance(batch, LoadedBatch):
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
         self.replaced_samples.update(batch.replaced)
-        if batch.sideways:
-            warn_of_exif_rotation()
         start = time.monotonic()
         try:
             return self.pipeline.finish(batch, device)
@@ -152,7 +157,11 @@ class ClassificationModule(TaskModule):
         classes = self.data.outputs
         self._validation_loss = MeanMetric(nan_strategy="disable")
         self._accuracy = MetricCollection(
-            {f"val/top{k}": MulticlassAccuracy(classes, min(k, classes), "micro", validate_args=False) for k in (1, 5)},
+            {
+                f"val/top{k}": MulticlassAccuracy(classes, k, "micro", validate_args=False)
+                for k in (1, 5)
+                if k < classes
+            },
             compute_groups=False,
         )
         self._adversary = None
@@ -218,6 +227,7 @@ class ImageClassification(Task):
     loader_options = ("workers", "crop_fraction", "pipeline", "replace_broken", *Contamination.option_names())
     trains_adversarially = True
     eval_options = ("root", "val_split", "holdout", "exif_rotation")
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"exif_rotation": False}
 
     def __init__(self, config: TaskConfig) -> None:
         super().__init__(config)
@@ -235,10 +245,12 @@ class ImageClassification(Task):
         return ImageDataModule(self, trainer, Preprocessing(self.shape.image_size, self.crop_fraction, **levels))
 
     def model(self, network: Backbone, data: ImageDataModule) -> ImageClassifier:
-        return ImageClassifier(network, data.train_images.class_ids, data.view)
+        return ImageClassifier(network, data.train_images.own_names, data.view, data.train_images.class_ids)
 
     @classmethod
     def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> Subject:
+        if is_trained_here := "fingerprint" in trained:
+            trained = {**cls.earlier_defaults, **trained}
         options, holdout = cls.data_options(trained, changes), trained.get("holdout", 0)
         if "val_split" in changes and "holdout" not in changes:
             options["holdout"] = 0
@@ -249,15 +261,21 @@ class ImageClassification(Task):
                 "leave data.holdout out, or give 0 for the validation split."
             )
         if data.holdout:
-            train, _ = replace(data, classes=model.classes).for_training()
-            if train.fingerprint() != trained["fingerprint"]:
+            train, _ = replace(data, classes=model.classes, exif_rotation=trained["exif_rotation"]).for_training()
+            digests = trained.get("digests")
+            if train.fingerprint() != trained["fingerprint"] or (
+                digests and data_digest(train.hashes()) not in digests
+            ):
                 raise UserError(
                     "The training images have changed, so the holdout would take some that the model has seen; "
                     "restore them, or give data.holdout=0 for the validation split."
                 )
-        chosen_on = replace(data, holdout=0, val_split=trained.get("val_split")).split
-        same_split = data.holdout == holdout and data.split == chosen_on
-        return Subject(model, data, same_split)
+        same_split = was_chosen_on(trained, lambda: data.validation().content_hashes())
+        return Subject(model, data, same_split, held_out=bool(holdout), is_trained_here=is_trained_here)
+
+    @classmethod
+    def validation_hashes(cls, subject: Subject) -> np.ndarray:
+        return subject.validation.images.content_hashes()
 
 
 class _Cifar(ImageClassification):

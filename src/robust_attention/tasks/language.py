@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 from torchmetrics import MeanMetric
 
-from robust_attention.core.text import Windows
-from robust_attention.data.corpus import Corpus
+from robust_attention.core.identity import hashes_of, was_chosen_on
+from robust_attention.core.text import Windows, whole_lines
+from robust_attention.data.corpus import Corpus, Text
 from robust_attention.data.tokens import TokenStream, encode, encode_for_training
 from robust_attention.errors import UserError
 from robust_attention.models import Backbone, LanguageModel
@@ -69,6 +71,9 @@ class TextDataModule(TaskDataModule):
     def settings(self) -> dict[str, Any]:
         return {"data": {"fingerprint": self.tokens.fingerprint, "vocabulary": self.vocabulary.fingerprint}}
 
+    def train_hashes(self) -> None:
+        return None
+
 
 class LanguageModule(TaskModule):
     model: LanguageModel
@@ -117,4 +122,17 @@ class LanguageModelling(Task):
     @classmethod
     def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> TextSubject:
         corpus = cls.data_config(**cls.data_options(trained, changes))
-        return TextSubject(model, corpus, trained.get("val_split"), trained.get("fingerprint"))
+
+        def chose_weights(text: Text) -> bool:
+            return was_chosen_on(trained, partial(_line_hashes, text))
+
+        return TextSubject(model, corpus, chose_weights, trained.get("fingerprint"))
+
+    @classmethod
+    def validation_hashes(cls, subject: TextSubject) -> np.ndarray:
+        return _line_hashes(subject.data.validation())
+
+
+def _line_hashes(text: Text) -> np.ndarray:
+    lines = (line.split() for line in whole_lines(text.lines()))
+    return hashes_of(" ".join(words).encode() for words in lines if words)

@@ -1,15 +1,19 @@
 """Semantic segmentation with Segmenter's recipe."""
 
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from robust_attention.data.hub import split_name
+from robust_attention.core.identity import was_chosen_on
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.transforms import AugmentedCrops, SegmentationAugmentation, WholeImages
+from robust_attention.errors import UserError
 from robust_attention.models import Backbone
 from robust_attention.models.blocks import Extras
 from robust_attention.models.parents import Parent
@@ -37,7 +41,13 @@ class SegmentationDataModule(TaskDataModule):
         self.summary = f"{len(train):,} training and {len(validation):,} validation images with masks"
 
     def settings(self) -> dict[str, Any]:
-        return {"data": {"fingerprint": self.train_images.fingerprint(), "images": self.options.limit}}
+        train = self.train_images
+        return {
+            "data": {"fingerprint": train.fingerprint(), "images": self.options.limit, **train.mask_classes.settings()}
+        }
+
+    def train_hashes(self) -> np.ndarray:
+        return self.train_images.hashes()
 
 
 class SegmentationModule(TaskModule):
@@ -80,7 +90,8 @@ class Segmentation(Task):
     data_config = SegmentationData
     augment_config = SegmentationAugmentation
     module_class = SegmentationModule
-    eval_options = ("root", "val_split", "images")
+    eval_options = ("root", "val_split", "images", "classes", "ignore_label")
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"classes": "ade20k"}
 
     def datamodule(self, trainer: TrainerConfig, parent: Parent | None) -> SegmentationDataModule:
         levels = parent.model.normalisation() if parent else {}
@@ -92,8 +103,26 @@ class Segmentation(Task):
     @classmethod
     def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> SceneSubject:
         data = cls.data_config(**cls.data_options(trained, changes))
-        same_split = split_name(data.val_split) == split_name(trained.get("val_split"))
+        if "classes" not in trained and "classes" not in changes and _has_its_scenes(data, trained):
+            data = replace(data, **cls.earlier_defaults)
+        same_split = was_chosen_on(trained, lambda: data.validation().content_hashes())
         same_place = data.root == cls.data_options(trained, {})["root"]
         return SceneSubject(
             model, data, same_split, trained.get("fingerprint"), same_place and data.validates_on_training_split
         )
+
+    @classmethod
+    def validation_hashes(cls, subject: SceneSubject) -> np.ndarray:
+        return subject.scenes.content_hashes()
+
+
+def _has_its_scenes(data: SegmentationData, trained: Mapping[str, Any]) -> bool:
+    """Whether the folder has the masks that a run took for ADE20K's, when every run did."""
+    with suppress(UserError):
+        if data.validation().mask_classes.is_ade20k:  # That spares reading the training split.
+            return True
+    try:
+        own = replace(data, classes="ade20k", images=trained.get("images"))
+        return own.train().fingerprint() == trained.get("fingerprint")
+    except UserError:
+        return False

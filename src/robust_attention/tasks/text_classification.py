@@ -1,13 +1,17 @@
 """Classification of sentences or pairs, by fine-tuning a model of Hugging Face."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from robust_attention.core.identity import was_chosen_on
 from robust_attention.data.labelled_texts import TextData
 from robust_attention.errors import UserError
 from robust_attention.models import Backbone, TextClassifier
@@ -17,6 +21,7 @@ from robust_attention.models.hf.tokenizer import Encoded, TokenBatch, Tokenizer
 from robust_attention.models.parents import Parent
 from robust_attention.robustness.subject import SentenceSubject
 from robust_attention.tasks.base import Task, register_task
+from robust_attention.training.config import TaskConfig
 from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
 from robust_attention.training.trainer import TrainerConfig
@@ -39,10 +44,14 @@ class SentenceDataModule(TaskDataModule):
         self.collate = self.validation_collate = partial(_padded, tokenizer)
         cut = sum(sample.is_truncated for sample, _ in splits[0])
         self.summary += f" of {self.outputs:,} classes; {cut:,} of the former are cut to {self.max_tokens} tokens"
+        self.summary += "".join(f". {data.remark}" for data in (train, options.validation()) if data.remark)
 
     def settings(self) -> dict[str, Any]:
         data = {"fingerprint": self._train.fingerprint, "pairs": len(self._train.texts[0]) == 2}
         return {"data": data | {"classes": self.classes, "max_tokens": self.max_tokens}}
+
+    def train_hashes(self) -> None:
+        return None
 
 
 def _padded(tokenizer: Tokenizer, samples: Sequence[tuple[Encoded, int]]) -> list[Tensor]:
@@ -73,6 +82,10 @@ class TextClassification(Task):
     module_class = SentenceModule
     eval_options = ("root", "val_split", "text_columns", "label_column", "labels", "max_tokens")
 
+    def __init__(self, config: TaskConfig) -> None:
+        model = {key: value for key, value in config.model.items() if (key, value) != ("image_size", None)}
+        super().__init__(replace(config, model=model))  # `model=hf` also has the options of an image model.
+
     def _choose_backbone(self, name: object) -> type[Backbone]:
         """`model=hf` stands for the classifier of either input."""
         return super()._choose_backbone(self.backbone if name == "hf" else name)
@@ -86,6 +99,11 @@ class TextClassification(Task):
     @classmethod
     def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> SentenceSubject:
         data = cls.data_config(**cls.data_options(trained, changes))
-        chosen_on = TextData(val_split=trained.get("val_split")).split_title
-        same_split = bool(trained) and "root" not in changes and data.split_title == chosen_on
-        return SentenceSubject(model, data, same_split, trained.get("fingerprint"), trained.get("pairs"))
+        same_split = was_chosen_on(trained, lambda: data.validation().hashes())
+        is_own_data = bool(trained) and Path(str(data.root)).resolve() == Path(str(trained.get("root"))).resolve()
+        is_own_data |= bool(trained) and "root" not in changes
+        return SentenceSubject(model, data, same_split, trained.get("fingerprint"), trained.get("pairs"), is_own_data)
+
+    @classmethod
+    def validation_hashes(cls, subject: SentenceSubject) -> np.ndarray:
+        return subject.data.validation().hashes()

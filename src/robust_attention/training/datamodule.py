@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, ClassVar
 
+import numpy as np
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
+from robust_attention.core.seeding import seeded
 from robust_attention.data.loading import TimedLoader, TrainingLoader, ValidationLoader, make_loader
-from robust_attention.data.sampling import EpochOrder, RankSampler, SeededSamples
+from robust_attention.data.reading import sample_hashes
+from robust_attention.data.sampling import EpochOrder, RankSampler, SeededSamples, hash_samples
 from robust_attention.distributed import signals
 from robust_attention.errors import UserError
 from robust_attention.training.trainer import TrainerConfig
@@ -67,6 +70,8 @@ class TaskDataModule(LightningDataModule):
         self.summary = f"{self.train_count:,} training and {self.validation_count:,} validation samples"
         self.replaced_samples: set[str] = set()  # the broken ones that this rank has met
         self.signals_end_validation = True
+        # Changes whenever a training sample may have. If it gives None, they are read for `train_hashes` every time.
+        self.files_stamp: Callable[[], Any] = lambda: None
         self._train_loader: TimedLoader | None = None
         self._validation_loader: TimedLoader | None = None
 
@@ -77,6 +82,15 @@ class TaskDataModule(LightningDataModule):
     def settings(self) -> dict[str, Any]:
         """What the data adds to the run's hash, by config group. By default, a fingerprint of a few samples."""
         return {"data": {"fingerprint": self.train_samples.fingerprint()}}
+
+    def train_hashes(self) -> np.ndarray | None:
+        """A hash of each training sample. None if `settings` covers every sample already."""
+
+        def hash_sample(index: int) -> int:
+            return int(hash_samples([self.train_samples[index, 0]]), 16)
+
+        with seeded():  # Each sample seeds the global generators, so there is one thread.
+            return sample_hashes(self.files_stamp(), self.train_count, hash_sample, threads=1)
 
     def check(self) -> None:
         """Checks what is too slow to check for a run that has nothing left to train. Called on rank 0 alone."""

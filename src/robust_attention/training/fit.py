@@ -2,19 +2,23 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, cast
 
+import numpy as np
 import yaml
 from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 from robust_attention.core.code_version import code_version
 from robust_attention.core.hardware import allowing_tf32, environment, hardware_name
+from robust_attention.core.identity import split_record
+from robust_attention.core.plugin_copies import write_plugin_copies
 from robust_attention.core.runs import RunFolder, write_versioned
 from robust_attention.core.settings import canonical, differences
+from robust_attention.data.images.dataset import BrokenImage
 from robust_attention.distributed import signals
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.distributed.process_group import cluster_plugins
@@ -22,6 +26,7 @@ from robust_attention.errors import ReportedElsewhere, UserError, explain, some_
 from robust_attention.files import write_text
 from robust_attention.models.blocks import describe_attention
 from robust_attention.robustness.kernel_choice import choose_kernels
+from robust_attention.robustness.results import ResultStore
 from robust_attention.training.callbacks.checkpointing import AtomicCheckpointIO, Checkpoints
 from robust_attention.training.callbacks.interruptions import Interruptions, OutOfTime, StoppedTogether
 from robust_attention.training.callbacks.monitor import Diverged, Monitor, Progress
@@ -34,10 +39,10 @@ from robust_attention.training.recovery import (
     FinalWeightsLost,
     Saved,
     find_checkpoint,
-    require_same_helpers,
     restore_last,
 )
 from robust_attention.training.resuming import branch_state, catch_up_on_validation, warn_if_not_bitwise
+from robust_attention.training.run_identity import identify_run, require_same_helpers
 from robust_attention.training.run_lock import run_lock
 from robust_attention.training.targets import UserCallbacks
 
@@ -53,6 +58,8 @@ def fit(
     callbacks: UserCallbacks | None = None,
     when_finished: Callable[[Loggers], None] | None = None,
     resume_from: str | None = None,
+    allow_changed: Collection[str] = (),
+    validation_hashes: Callable[[], np.ndarray | None] = lambda: None,
 ) -> Progress:
     """Trains a run to its end, or until it is stopped. A finished run is not trained again.
 
@@ -60,13 +67,16 @@ def fit(
         config: is only stored.
         when_finished: is called while the run still holds its folder and its loggers.
         resume_from: a checkpoint that takes the place of a missing or damaged `last.ckpt`.
+        allow_changed: "code" or "data", if the run may go on although that has changed.
+        validation_hashes: gives a hash of each validation sample, which the checkpoints store.
     """
-    run, devices = _Run(module, folder, config, callbacks or UserCallbacks({})), module.config.devices
+    run = _Run(module, folder, config, callbacks or UserCallbacks({}), allow_changed, validation_hashes)
+    devices = module.config.devices
     devices.make_current()
     try:
         with ExitStack() as stack:
             run.require_same_on_all_ranks()
-            run.ranks.together(lambda: run.leads and stack.enter_context(run_lock(folder, **run.identity)))
+            run.ranks.together(lambda: run.leads and stack.enter_context(run_lock(folder, **run.which_run)))
             loggers = run.ranks.together(lambda: stack.enter_context(open_loggers(logger, folder.path, devices.rank)))
             with allowing_tf32(devices.tf32):
                 run.train(loggers, resume_from)
@@ -82,10 +92,19 @@ def fit(
 class _Run:
     """Trains or resumes a run, and keeps `status.json` in step with what has been saved."""
 
-    def __init__(self, module: TaskModule, folder: RunFolder, config: dict[str, Any], callbacks: UserCallbacks) -> None:
+    def __init__(
+        self,
+        module: TaskModule,
+        folder: RunFolder,
+        config: dict[str, Any],
+        callbacks: UserCallbacks,
+        allow_changed: Collection[str],
+        validation_hashes: Callable[[], np.ndarray | None],
+    ) -> None:
         self.module, self.folder, self.config, self.callbacks = module, folder, config, callbacks
+        self.allow_changed, self.validation_hashes = allow_changed, validation_hashes
         self.ranks, self.leads = Ranks.current(module.config.devices.device), module.config.devices.rank == 0
-        self.identity: dict[str, Any] = {
+        self.which_run: dict[str, Any] = {
             "seed": module.config.seed,
             "settings": canonical(module.settings),
             "parent": module.parent_record,
@@ -94,10 +113,10 @@ class _Run:
 
     def require_same_on_all_ranks(self) -> None:
         """Nodes that are started by hand may each have been given another command, or see other data."""
-        first = self.ranks.broadcast(lambda: self.identity)
+        first = self.ranks.broadcast(lambda: self.which_run)
 
         def compare() -> None:
-            runs = ({"seed": run["seed"], **run["settings"]} for run in (first, self.identity))
+            runs = ({"seed": run["seed"], **run["settings"]} for run in (first, self.which_run))
             if changes := differences(*runs):
                 raise UserError(
                     f"The run is not rank 0's: {some_of(changes)}. Give all nodes one command and data set."
@@ -106,6 +125,7 @@ class _Run:
         self.ranks.together(compare)
 
     def train(self, loggers: Loggers, resume_from: str | None) -> None:
+        self.identity = self.ranks.broadcast(lambda: identify_run(self.folder, self.module, self.allow_changed))
         checkpoint = self._read_checkpoint(resume_from)
         if checkpoint is not None:
             self.saved = Progress(**checkpoint["progress"])
@@ -115,6 +135,7 @@ class _Run:
         if self.saved.finished:
             log.info("%s has finished training, and is not trained again.", self.folder.path)
             self._set_state("finished")
+            self.ranks.broadcast(lambda: ResultStore(self.folder).add_identity(self.identity))
             return
         config = self.module.config
         self.ranks.broadcast(self.module.data.check)
@@ -158,7 +179,7 @@ class _Run:
             raise saved
         if saved is None:
             return self.ranks.together(lambda: branch_state(module))
-        self.ranks.together(lambda: require_same_helpers(saved.content["run"], module, folder))
+        self.ranks.together(lambda: require_same_helpers(saved.content["run"], module, folder, self.allow_changed))
         if saved.file != folder.last_checkpoint:
             self.ranks.broadcast(lambda: restore_last(saved, folder, module))
         return saved.content | {"chosen_by": None}
@@ -168,11 +189,13 @@ class _Run:
         if self.leads:
             self.folder.first_error.unlink(missing_ok=True)
             write_text(self.folder.config, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+            self.identity.write(self.folder)
+            write_plugin_copies(self.folder.path, self.module.plugin_files)
             if (code := code_version()).diff:
                 write_text(self.folder.path / "code" / f"{code.source}.diff", code.diff)
         loggers.own.resume_from(self.saved.step)
         for logger in loggers.all:
-            logger.log_hyperparams({"seed": self.identity["seed"], **self.identity["settings"]})
+            logger.log_hyperparams({"seed": self.which_run["seed"], **self.which_run["settings"]})
 
     def _run_lightning(self, checkpoint: dict[str, Any] | None, loggers: Loggers) -> None:
         module, users = self.module, list(self.callbacks.by_name.values())
@@ -203,7 +226,12 @@ class _Run:
     def _run_entry(self) -> dict[str, Any]:
         module = self.module
         trained_in = environment(module.config.devices.device) | {"attention": _backends(module)}
-        entry = {**self.identity, "config": self.config, "environment": trained_in}
+        entry = {**self.which_run, "config": self.config, "environment": trained_in}
+        entry["identity"] = asdict(replace(self.identity, edits=[], broken=None))
+        if (hashes := self.ranks.broadcast(self.validation_hashes)) is not None:
+            entry["validated_on"] = split_record(hashes)
+        if module.plugin_files:
+            entry["plugin_files"] = module.plugin_files
         if module.plugin_helpers or any(one.plugin_source() for one in module.network.plan.choices):
             entry["plugin_helpers"] = module.plugin_helpers
         return entry
@@ -214,6 +242,9 @@ class _Run:
         if failed and self.module.config.devices.ranks > 1:
             error = among_ranks(error, self.folder.first_error, self.module.config.devices.rank)
         with suppress(OSError):  # On a full disk, the first error is the one to see.
+            if isinstance(cause, BrokenImage) and cause.sample is not None:
+                hashes = cast(np.ndarray, self.module.data.train_hashes())
+                self.identity.with_broken_sample(cause.sample, hashes).write(self.folder)
             if not failed:
                 self._set_state("stopped")
             elif not isinstance(error, ReportedElsewhere):
@@ -231,7 +262,8 @@ class _Run:
 
     def _write_status(self, state: str, error: str | None) -> None:
         steps = {"step": self.saved.step, "total_steps": self.saved.total_steps}
-        write_versioned(self.folder.status_file, {"state": state, "error": error, **steps, **self.identity})
+        changed = {"changed_attention": list(self.module.network.plan.changed_settings())}
+        write_versioned(self.folder.status_file, {"state": state, "error": error, **steps, **self.which_run, **changed})
 
 
 def _warn_of_wrong_modes(callbacks: UserCallbacks, module: TaskModule) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from robust_attention.attention import Variant
-from robust_attention.data.sampling import seed_cpu
+from robust_attention.core.seeding import seed_all
 from robust_attention.distributed.process_group import mean_in_rank_order
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
@@ -68,6 +68,7 @@ class TaskModule(LightningModule):
             self.network.set_activation_checkpointing()
         self.ema = ModelEmaV3(self.network, ema.decay).requires_grad_(False) if ema.enabled else None
         self.plugin_helpers = self.network.plugin_helpers()
+        self.plugin_files: dict[str, str] = {}  # their code, for the run to keep
         self._validation_sums: dict[str, Tensor] = {}
         # All that affects training, the seed aside.
         self.settings: dict[str, Any] = {
@@ -162,9 +163,7 @@ class TaskModule(LightningModule):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         micro_batch = batch_idx % self.config.batch.accumulation
         seed = derive_seed("step", self.config.seed, self.global_step, micro_batch, self.global_rank)
-        seed_cpu(seed)
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).manual_seed(seed)
+        seed_all(seed, self.device)
         self._schedule.step_update(self.global_step)
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:

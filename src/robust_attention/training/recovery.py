@@ -83,17 +83,6 @@ def restore_last(saved: Saved, folder: RunFolder, module: TaskModule) -> None:
     log.info("last.ckpt is restored from %s, at step %s.", saved.file, f"{saved.step:,}")
 
 
-def require_same_helpers(run: dict[str, Any], module: TaskModule, folder: RunFolder) -> None:
-    """A plug-in's helper files are not in the folder's hash, so an edit to one leads back to the same folder."""
-    before, now = run.get("plugin_helpers"), module.plugin_helpers
-    if before is not None and before != now:
-        changed = sorted(name for name in before | now if before.get(name) != now.get(name))
-        raise UserError(
-            f"The plug-in's helper {some_of(changed)} has changed since {folder.path} was trained; "
-            "restore it to resume, or give another runs_root or run_dir to start a new run."
-        )
-
-
 def _read_own(file: Path, module: TaskModule) -> Saved:
     content = read_checkpoint(file)
     if "optimizer_states" not in content:

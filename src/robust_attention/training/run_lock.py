@@ -51,7 +51,7 @@ def require_own_folder(folder: RunFolder, seed: int, settings: dict[str, Any], p
     saved = folder.checkpoints()
     status = unless_damaged(folder.status) if saved else folder.status()
     if saved or folder.results_file.exists() or (status is not None and has_saved(status)):
-        owner = status or _saved_run(saved) or folder.results()
+        owner = status or saved_run(saved) or folder.results()
     elif status is None and (found := _taken_names(folder.path)):
         raise UserError(f"{folder.path} already holds {some_of(found)}; give another run_dir.")
     else:
@@ -83,7 +83,7 @@ def has_saved(status: dict[str, Any]) -> bool:
     return status["step"] > (status["parent"]["step"] if takes_state else 0)
 
 
-def _saved_run(checkpoints: list[Path]) -> dict[str, Any] | None:
+def saved_run(checkpoints: list[Path]) -> dict[str, Any] | None:
     for file in checkpoints:
         with suppress(DamagedFile):
             return read_checkpoint(file)["run"]

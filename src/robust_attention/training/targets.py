@@ -60,6 +60,11 @@ class UserCallbacks:
             settings[name] = {**self._configs[name], "source": plugin and plugin["source"]}
         return settings or None
 
+    def own_classes(self) -> list[type]:
+        """Those of the user's that affect the weights."""
+        classes = (type(callback) for callback in self.affecting_weights().values())
+        return [one for one in classes if not one.__module__.startswith("lightning.")]
+
     def helpers(self) -> dict[str, str]:
         found = (helpers_of(type(callback)) for callback in self.affecting_weights().values())
         return {name: code for helpers in found for name, code in helpers.items()}

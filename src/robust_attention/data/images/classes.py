@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from timm.data import ImageNetInfo
 from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
 
 WORDNET_ID = re.compile(r"n\d{8}")
+_IMAGENET_FILE = re.compile(r"(^|/)(n\d{8}_\d+|ILSVRC2012_(val|test)_\d{8}|val_\d+\.JPEG$)")
 
 
 @cache
@@ -71,7 +73,7 @@ def from_label_column(
     """
     values, places = np.unique(labels, return_inverse=True)
     values = values.tolist()
-    names = [label_names[value] if label_names else str(value) for value in values]
+    names = own = [label_names[value] if label_names else str(value) for value in values]
     if label_names and _are_imagenets_in_order(label_names):
         names = [imagenet_classes()[value] for value in values]
     elif not all(map(WORDNET_ID.fullmatch, names)):
@@ -81,7 +83,15 @@ def from_label_column(
     naming = _naming(names, dict)
     if naming.guess and not label_names and labels.dtype.kind in "iu":
         names, naming = [naming.ids[name] for name in names], Naming(guess=naming.guess)
+    elif (label_names and not _are_imagenets_in_order(label_names)) or labels.dtype.kind not in "iub":
+        naming = naming._replace(names={new: old for new, old in zip(names, own, strict=True) if new != old})
     return LabelledImages.of(source, np.array(names)[places], naming)
+
+
+def is_imagenet(source: ImageSource) -> bool:
+    """Whether the files are named as ImageNet's and Tiny ImageNet's are. Anyone may name a folder by a WordNet id."""
+    names = iter(source.file_names())
+    return all(_IMAGENET_FILE.search(name) for name in chain([next(names, "")], names))
 
 
 def ids_in_file_names(file_names: Iterable[str], labels: Iterable[Any]) -> dict[Any, str]:

@@ -2,8 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,27 +13,28 @@ from PIL import Image, UnidentifiedImageError
 
 from robust_attention.core.caching import cached_json
 from robust_attention.core.class_names import standard_spelling
+from robust_attention.core.identity import hash_of, hashes_of
 from robust_attention.data.images.decoding import (
     decode_image,
     decode_plain_jpeg,
     exif_orientation,
+    is_oriented,
     is_plain_jpeg,
     open_image,
     was_adjusted,
 )
-from robust_attention.distributed.env import usable_cores
+from robust_attention.data.reading import read_all, sample_hashes
 from robust_attention.errors import UserError, first_line
 from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
 
 _PROBED_IMAGES = 16
-_WORTH_ANNOUNCING = 1000
-_MOST_THREADS = 16
+_IS_ORIENTED = np.uint64(1)  # the bit of an image's hash that says whether a viewer turns it
 
 
 class BrokenImage(UserError):
-    pass
+    sample: int | None = None  # its index, if it stopped a training
 
 
 class ImageSource(Protocol):
@@ -45,14 +45,18 @@ class ImageSource(Protocol):
         """How a user finds that image."""
 
     def stamp(self, positions: np.ndarray) -> str:
-        """Tells these images from others, and changes with them. It takes a few system calls for each folder."""
+        """Changes whenever one of these images may have. It asks about each file that holds one."""
+
+    def place(self, positions: np.ndarray) -> str:
+        """Tells these images from those elsewhere, without asking about each file. Stored cells are found by it."""
+        return self.stamp(positions)
 
     def file_stamp(self, positions: np.ndarray) -> str:
-        """Changes only when a file that holds one of these images does. It may ask about every file."""
+        """Like `stamp`, but the same for a copy that keeps the files' times. `prepare` knows its shards by it."""
         return self.stamp(positions)
 
     def old_stamp(self, positions: np.ndarray) -> str | None:
-        """What the cells of format version 1 have in their keys in place of `stamp`."""
+        """What the cells of format version 1 have in their keys in place of `place`."""
         return self.file_stamp(positions)
 
     def file_names(self) -> Iterable[str]:
@@ -65,6 +69,7 @@ class Naming(NamedTuple):
 
     ids: Mapping[str, str] = {}  # each class's WordNet id, unless that is its name already
     guess: str | None = None  # a sentence that says how the ids were guessed, if they were
+    names: Mapping[str, str] = {}  # the data's own name of each class that goes by its id
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +81,7 @@ class LabelledImages:
     labels: np.ndarray
     classes: tuple[str, ...]
     naming: Naming | None = None  # None until the classes have been looked at
-    exif_rotation: bool | None = None  # None for a published set, whose protocol leaves it off
+    exif_rotation: bool | None = None  # None for a benchmark whose protocol leaves its images as they are stored
 
     @classmethod
     def of(cls, source: ImageSource, class_names: Sequence[str] | np.ndarray, naming: Naming | None = None) -> Self:
@@ -115,10 +120,6 @@ class LabelledImages:
                 return decode_plain_jpeg(content, header, reduction)
         return np.array(self.decode(index, content, reduction))
 
-    def is_left_sideways(self, image: Image.Image) -> bool:
-        """Whether a viewer would turn one of these images, while the user has left `data.exif_rotation` off."""
-        return self.exif_rotation is False and exif_orientation(image) is not None
-
     def checksum(self, index: int, content: bytes, image: Image.Image) -> int:
         """Of an image's file, its class and the way in which it was decoded."""
         name = self.classes[self.labels[index]].encode(errors="surrogateescape")
@@ -146,10 +147,8 @@ class LabelledImages:
             return None
 
         def check() -> dict[str, bool]:
-            if len(self) >= _WORTH_ANNOUNCING:
-                log.info("Checking %s validation images, once.", f"{len(self):,}")
-            with reading_threads() as pool:
-                refuse_broken([text for text in pool.map(problem, range(len(self))) if text])
+            problems = read_all(problem, range(len(self)), "Checking %s validation images, once.")
+            refuse_broken([text for text in problems if text])
             return {"passed": True}
 
         cached_json("checked", self.stamp(), "check the images", check)
@@ -169,13 +168,22 @@ class LabelledImages:
         ids = self.naming.ids if self.naming else {}
         return standard_spelling([ids.get(name, name) for name in self.classes])
 
-    def named_for(self, known: Collection[str]) -> Self:
-        """With the classes named as a model knows them: by their own names, or else by their WordNet ids."""
-        if self.naming is None or not self.naming.ids:
-            return replace(self, classes=self.class_ids)
-        if not set(known).isdisjoint(self.classes):
-            return replace(self, naming=Naming())
-        return replace(self, classes=self.class_ids, naming=Naming(guess=self.naming.guess))
+    @property
+    def own_names(self) -> tuple[str, ...]:
+        """The classes as the data names them."""
+        names = self.naming.names if self.naming else {}
+        return standard_spelling([names.get(name, name) for name in self.classes])
+
+    def named_for(self, ids: Mapping[str, str]) -> Self:
+        """With the classes under a model's `class_ids`. `ids` has the id of each of the model's classes, by name.
+
+        A class that has one of those names is that class. Otherwise the data's WordNet ids count.
+        """
+        if not ids.keys().isdisjoint(self.own_names):
+            classes = tuple(ids.get(name, name) for name in self.own_names)
+            guess = self.naming.guess if self.naming and classes != self.own_names else None
+            return replace(self, classes=classes, naming=Naming(guess=guess))
+        return replace(self, classes=self.class_ids, naming=Naming(guess=self.naming.guess if self.naming else None))
 
     @property
     def probed(self) -> np.ndarray:
@@ -183,7 +191,7 @@ class LabelledImages:
         return np.linspace(0, len(self) - 1, min(_PROBED_IMAGES, len(self)), dtype=int)
 
     def fingerprint(self) -> str:
-        """Tells data sets apart by their labels and a few images, wherever they are stored."""
+        """A hash of the labels and a few images, for a run's folder. `hashes` covers every image."""
         return self._fingerprint
 
     @cached_property
@@ -193,34 +201,44 @@ class LabelledImages:
             content.update(self.read(index))
         return digest([self.classes, content.hexdigest()])
 
-    def stamp(self) -> str:
-        """Changes with the images' place, names, labels, order and decoding, and with the fingerprint."""
-        return self._stamp
+    def content_hashes(self) -> np.ndarray:
+        """A hash of each image's file. The files are read again only after one has changed."""
 
-    @cached_property
-    def _stamp(self) -> str:
-        return self._with_labels([self.source.stamp(self.positions), self.fingerprint(), bool(self.exif_rotation)])
+        def hash_image(index: int) -> int:
+            try:
+                content = self.read(index)
+            except BrokenImage:  # Whatever decodes it will name it.
+                content = b""
+            return hash_of(content) & ~1 | is_oriented(content)
+
+        stamp = [self.source.stamp(self.positions), hashlib.sha256(self.positions.tobytes()).hexdigest()]
+        return sample_hashes(stamp, len(self), hash_image)
+
+    def hashes(self) -> np.ndarray:
+        """A hash of each image with its class, and with whether it is turned."""
+        content = self.content_hashes() if self.exif_rotation else self.content_hashes() & ~_IS_ORIENTED
+        names = hashes_of(name.encode(errors="surrogateescape") for name in self.classes)
+        return content * (names[self.labels] | np.uint64(1))
+
+    def stamp(self) -> str:
+        """Changes whenever an image may have, and with the labels, the order and the decoding."""
+        return self._with_labels([self.source.stamp(self.positions), bool(self.exif_rotation)])
+
+    def place(self) -> str:
+        """Changes with the images' place, names, labels, order and decoding, and with the fingerprint."""
+        return self._with_labels([self.source.place(self.positions), self.fingerprint(), bool(self.exif_rotation)])
 
     def file_stamp(self) -> str:
         """Changes when any of these images' files or labels does."""
         return digest([self.labels.tolist(), self.source.file_stamp(self.positions)])
 
     def old_stamp(self) -> str:
-        """What format version 1 stored in place of `stamp`. It asks about every file."""
+        """What format version 1 stored in place of `place`. It asks about every file."""
         return self._with_labels(self.source.old_stamp(self.positions))
 
     def _with_labels(self, source_stamp: object) -> str:
         arrays = hashlib.sha256(np.stack([self.positions, self.labels]).astype("<i8").tobytes())
         return digest([self.classes, arrays.hexdigest(), source_stamp])
-
-
-@contextmanager
-def reading_threads() -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def refuse_broken(problems: list[str], advice: str = "") -> None:
@@ -230,10 +248,3 @@ def refuse_broken(problems: list[str], advice: str = "") -> None:
         raise UserError(f"{len(problems):,} images are broken, as listed above; replace or remove them.{advice}")
     if problems:
         raise UserError(problems[0] + advice)
-
-
-def warn_of_exif_rotation() -> None:
-    log.warning(
-        "Some images have an EXIF tag by which a viewer turns them. They are used as they are stored, as the "
-        "benchmarks require; for photographs of your own, set data.exif_rotation=true."
-    )

@@ -19,6 +19,7 @@ _UPRIGHTING = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_EXIF_MARKS = (b"Exif", b"eXIf", b"EXIF")  # in JPEG and AVIF, PNG, and WebP
 _ADJUSTED = "robust_attention_adjusted"
 
 
@@ -90,6 +91,16 @@ def exif_orientation(image: Image.Image) -> int | None:
     except (SyntaxError, ValueError, OSError, struct.error):  # A viewer shows such a file as it is stored.
         return None
     return orientation if orientation in _UPRIGHTING else None
+
+
+def is_oriented(content: bytes) -> bool:
+    """Whether a file has an EXIF tag that turns or mirrors it. False for a broken one."""
+    if not any(mark in content for mark in _EXIF_MARKS):  # Opening every file would take longer than hashing it.
+        return False
+    try:
+        return exif_orientation(open_image(content)) is not None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def _scale_transparent_colour(image: Any) -> None:

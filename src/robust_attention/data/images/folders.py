@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from robust_attention.data.images.dataset import ImageSource, LabelledImages
-from robust_attention.data.listing import folder_stamp, list_images, subfolders
+from robust_attention.data.listing import files_stamp, folder_stamp, list_images, subfolders
 from robust_attention.errors import UserError, some_of
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,9 @@ class ImageFiles(ImageSource):
         return (os.fsdecode(name.rpartition(b"/")[2]) for name in self.names)
 
     def stamp(self, positions: np.ndarray) -> str:
+        return files_stamp(self.root, self.names, positions)
+
+    def place(self, positions: np.ndarray) -> str:
         return folder_stamp(self.root)
 
     def file_stamp(self, positions: np.ndarray) -> str:

@@ -1,7 +1,9 @@
 """Labelled images from Hugging Face `datasets`."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ import numpy as np
 from robust_attention.data.hub import HUB_PREFIX, DatasetSplits, dataset_stamp, pick_column
 from robust_attention.data.images.classes import from_label_column, ids_in_file_names, imagenet_classes
 from robust_attention.data.images.dataset import ImageSource, LabelledImages
+from robust_attention.data.listing import files_stamp
 from robust_attention.errors import UserError
+from robust_attention.hashing import digest
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp", "JPEG")
 _LABEL_COLUMNS = ("label", "cls", "labels", "fine_label")
@@ -46,7 +50,27 @@ class ImageRows(ImageSource):
         return (name or "" for name in names.to_pylist())
 
     def stamp(self, positions: np.ndarray) -> str:
+        """A row may hold only the path of its image."""
+        paths = self._linked_files
+        linked = files_stamp(Path(), paths, np.arange(len(paths))) if len(paths) else None
+        return digest([self.place(positions), self.column, linked])
+
+    def place(self, positions: np.ndarray) -> str:
         return dataset_stamp(self.dataset)
+
+    def file_stamp(self, positions: np.ndarray) -> str:
+        return self.place(positions)
+
+    @cached_property
+    def _linked_files(self) -> np.ndarray:
+        import pyarrow
+        import pyarrow.compute
+
+        column, paths = self.dataset.data.column(self.column), []
+        if pyarrow.types.is_struct(column.type):
+            is_linked = pyarrow.compute.struct_field(column, "bytes").is_null()
+            paths = pyarrow.compute.struct_field(column, "path").filter(is_linked).drop_null().to_pylist()
+        return np.array(list(map(os.fsencode, paths)), dtype=bytes)
 
 
 class DatasetReader:

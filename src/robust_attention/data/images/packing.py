@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,11 +49,16 @@ def pack(
     require_integer("workers", workers)
     if shorter_side is not None:
         require_integer("shorter_side", shorter_side)
+    benchmarks = {split: images.exif_rotation is None for split, images in splits.items()}
+    splits = {split: replace(images, exif_rotation=False) for split, images in splits.items()}  # The tags are kept.
     members = {
         split: [range(start, min(start + shard_images, len(images))) for start in range(0, len(images), shard_images)]
         for split, images in splits.items()
     }
-    described = {split: _describe(images, members[split]) for split, images in splits.items()}
+    described = {
+        split: _describe(images, members[split]) | {"is_imagenet": benchmarks[split]}
+        for split, images in splits.items()
+    }
     manifest = {"shorter_side": shorter_side, "shard_images": shard_images, "origin": origin, "splits": described}
     with _locked(folder), ThreadPoolExecutor(workers) as pool:
         if (folder / MANIFEST).is_file():

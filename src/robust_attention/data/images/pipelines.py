@@ -24,6 +24,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import InterpolationMode, crop, pil_to_tensor, resize
 
 from robust_attention.core.opencv import require_opencv
+from robust_attention.core.seeding import seed_all
 from robust_attention.core.validation import require_choice
 from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import BatchedOps
@@ -32,7 +33,6 @@ from robust_attention.data.images.decoding import is_plain_jpeg
 from robust_attention.data.images.draws import AugmentSampler, Box, Operation, fill_colour
 from robust_attention.data.images.resident import ResidentImages
 from robust_attention.data.images.transforms import Augmentation
-from robust_attention.data.sampling import seed_cpu
 from robust_attention.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,6 @@ class _Sample(NamedTuple):
     operations: list[Operation]  # those that are left to the device
     erased: Box
     label: int
-    sideways: bool = False  # a viewer would turn it
     replaced: str | None = None  # the name of the broken image that it stands in for
 
 
@@ -80,7 +79,6 @@ class LoadedBatch:
     encoded: dict[int, tuple[int, Box]] = field(default_factory=dict)  # a row's image and crop
     lengths: dict[int, int] = field(default_factory=dict)  # of each image's part of `files`
     files: Tensor | None = None
-    sideways: bool = False
     replaced: tuple[str, ...] = ()
     resident: Tensor | None = None  # [B, 5]: each row's image and crop, in place of all pixels
 
@@ -158,12 +156,12 @@ class Pipeline(Dataset[_Sample]):
             return self._sample(file, seed)
         except BrokenImage as error:
             if not self._replace_broken:
-                raise self._with_advice(error) from error
+                raise self._with_advice(error, file.index) from error
             other = _File(self._images, self._substitute(file.index))
             return self._sample(other, seed)._replace(replaced=self._images.name(file.index))
 
     def _sample(self, file: _File, seed: int) -> _Sample:
-        seed_cpu(seed)
+        seed_all(seed)
         image: Tensor | _Encoded | _Resident
         if self.name == "resident":
             header = self._resident.header
@@ -182,8 +180,7 @@ class Pipeline(Dataset[_Sample]):
                 image = _Encoded(file.index, file.content, box)
             else:
                 image = self._cropped(file, box, self._reduction(box) if header.format == "JPEG" else 1)
-        label, sideways = int(self._images.labels[file.index]), self._images.is_left_sideways(header)
-        return _Sample(image, operations, self._draws.erased(), label, sideways)
+        return _Sample(image, operations, self._draws.erased(), int(self._images.labels[file.index]))
 
     def _cropped(self, file: _File, box: Box, reduction: int) -> Tensor:
         top, left, height, width = (round(side / reduction) for side in box)
@@ -214,11 +211,13 @@ class Pipeline(Dataset[_Sample]):
                 return other
         raise UserError(f"Every image in the class of {self._images.name(index)} is broken; replace them.")
 
-    def _with_advice(self, error: BrokenImage) -> UserError:
-        return UserError(
+    def _with_advice(self, error: BrokenImage, index: int) -> BrokenImage:
+        advised = BrokenImage(
             f"{error} Or add data.replace_broken=true, and the run resumes with another image of that class. "
             "Removing the file changes the data's fingerprint, and so starts a new run."
         )
+        advised.sample = index
+        return advised
 
     def collate(self, samples: Sequence[_Sample]) -> LoadedBatch:
         ready = [sample.image for sample in samples if isinstance(sample.image, Tensor)]
@@ -233,7 +232,6 @@ class Pipeline(Dataset[_Sample]):
             {row: (image.index, image.box) for row, image in encoded.items()},
             {index: len(content) for index, content in contents.items()},
             torch.frombuffer(bytearray().join(contents.values()), dtype=torch.uint8) if contents else None,
-            any(sample.sideways for sample in samples),
             tuple(sample.replaced for sample in samples if sample.replaced),
             torch.tensor(resident) if resident else None,
         )
@@ -272,6 +270,12 @@ class Pipeline(Dataset[_Sample]):
             raise
         except RuntimeError as error:
             # Pillow names a broken file. If there is none, an error would stop every resume at this step.
-            decoded = [pil_to_tensor(self._images.decode(index)) for index in batch.lengths]
+            decoded = list(map(self._decode_with_pillow, batch.lengths))
             log.warning("Pillow decodes the batches that torchvision refuses (%s).", first_line(error))
         return {index: image.to(device) for index, image in zip(batch.lengths, decoded, strict=True)}
+
+    def _decode_with_pillow(self, index: int) -> Tensor:
+        try:
+            return pil_to_tensor(self._images.decode(index))
+        except BrokenImage as error:
+            raise self._with_advice(error, index) from error

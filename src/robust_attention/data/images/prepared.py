@@ -8,6 +8,7 @@ import numpy as np
 
 from robust_attention.core.runs import read_versioned
 from robust_attention.core.schemas import PREPARED
+from robust_attention.data.images.classes import WORDNET_ID
 from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
 from robust_attention.data.images.tars import archive_stamp, read_range
 from robust_attention.errors import UserError
@@ -60,11 +61,20 @@ class PreparedReader:
         """What the training images were shrunk to."""
         return self._manifest["shorter_side"]
 
-    def read(self, names: Sequence[str]) -> LabelledImages:
+    def is_imagenet(self, names: Sequence[str]) -> bool:
+        """As `classes.is_imagenet` found of the original files. An older manifest can only tell by its classes."""
+        split = self._manifest["splits"][self._find(names)]
+        return split.get("is_imagenet", all(map(WORDNET_ID.fullmatch, split["classes"])))
+
+    def _find(self, names: Sequence[str]) -> str:
         splits = self._manifest["splits"]
         split = next((name for name in names if name in splits), None)
         if split is None:
             raise UserError(f"{self._root} has no split '{names[0]}'; its splits are {' and '.join(splits)}.")
+        return split
+
+    def read(self, names: Sequence[str]) -> LabelledImages:
+        splits, split = self._manifest["splits"], self._find(names)
         files = [shard_file(self._root, split, number) for number in range(splits[split]["shards"])]
         tables = [self._index_of(file) for file in files]
         index, numbers = np.concatenate(tables), np.repeat(np.arange(len(tables)), list(map(len, tables)))

@@ -13,7 +13,7 @@ from robust_attention.core.caching import once
 from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
 from robust_attention.data.hub import VALIDATION_NAMES, split_name
 from robust_attention.data.images.cifar import CIFAR_SETS, open_cifar, require_cifar_classes
-from robust_attention.data.images.classes import identified
+from robust_attention.data.images.classes import identified, is_imagenet
 from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
 from robust_attention.data.images.layouts import SplitReader, open_layout
 from robust_attention.data.images.prepared import PreparedReader
@@ -75,13 +75,14 @@ class ImageData:
     classes: int | str | Sequence[str | int] | None = None
     fraction: float = 1.0
     holdout: float = 0.0
-    exif_rotation: bool = False
+    exif_rotation: bool | None = None
 
     def __post_init__(self) -> None:
         require_choice("data.source", self.source, ("files", "digits", *CIFAR_SETS))
         require_number("data.fraction", self.fraction, "(0, 1]")
         require_number("data.holdout", self.holdout, "[0, 1)")
-        require_flag("data.exif_rotation", self.exif_rotation)
+        if self.exif_rotation is not None:
+            require_flag("data.exif_rotation", self.exif_rotation)
         if not isinstance(self.classes, Sequence | None):
             require_integer("data.classes", self.classes, minimum=2)
         if self.source == "digits" and self.root is not None:
@@ -101,8 +102,7 @@ class ImageData:
             validation, train = self._hold_out(train)
         else:
             validation = self._read(self._val_names)
-            self._require_same_classes(train.classes, validation.classes)
-            validation = validation.with_classes(train.classes)
+            validation = self._with_classes_of(train, validation)
         if self.fraction < 1:
             train, _ = split_off(train, self.fraction, "fraction")
         return train, validation
@@ -155,9 +155,16 @@ class ImageData:
             images = identified(self._unidentified(names), other_split)
             if self.source in CIFAR_SETS:
                 require_cifar_classes(len(images.classes), self.source, str(self.root))
-            return replace(images, exif_rotation=self.exif_rotation)
+            return replace(images, exif_rotation=self._rotation(images, names))
 
         return once((self.source, self.root, self.train_split, self.val_split, self.exif_rotation, *names), read)
+
+    def _rotation(self, images: LabelledImages, names: Sequence[str]) -> bool | None:
+        if self.exif_rotation or self.source != "files":
+            return self.exif_rotation or None
+        reader = self._reader
+        is_benchmark = reader.is_imagenet(names) if isinstance(reader, PreparedReader) else is_imagenet(images.source)
+        return None if is_benchmark else self.exif_rotation is None
 
     def _unidentified(self, names: Sequence[str]) -> LabelledImages:
         return once((self._reader, *names), lambda: self._reader.read(names))
@@ -166,7 +173,7 @@ class ImageData:
         train = self._read([self.train_split])
         if self.classes is None:
             return train
-        aliases = dict(zip(train.class_ids, train.classes, strict=True))
+        aliases = dict(zip(train.class_ids + train.own_names, 2 * train.classes, strict=True))
         return train.with_classes(choose_classes(self.classes, train.classes, aliases))
 
     def _hold_out(self, train: LabelledImages) -> tuple[LabelledImages, LabelledImages]:
@@ -178,12 +185,12 @@ class ImageData:
             )
         return held_out, rest
 
-    def _require_same_classes(self, train: Sequence[str], validation: Sequence[str]) -> None:
-        only = {"train": set(train) - set(validation)}
-        if self.classes is None:
-            only["validation"] = set(validation) - set(train)
-        if differences := [f"only {split} has {some_of(sorted(names))}" for split, names in only.items() if names]:
+    def _with_classes_of(self, train: LabelledImages, validation: LabelledImages) -> LabelledImages:
+        """A class may lack validation images. One that only they have is a mistake, unless `data.classes` drops it."""
+        kept, unknown = validation.with_classes(train.classes), set(validation.classes) - set(train.classes)
+        if unknown and (self.classes is None or not len(kept)):
             raise UserError(
-                f"The training and validation classes of {self.root} differ: {'; '.join(differences)}. "
-                "Give both the same classes, or list shared ones in data.classes."
+                f"The training and validation classes of {self.root} differ: only validation has "
+                f"{some_of(sorted(unknown))}. Give both the same classes, or list shared ones in data.classes."
             )
+        return kept

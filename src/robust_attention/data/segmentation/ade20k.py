@@ -1,8 +1,8 @@
-"""The `data.*` options of ADE20K, and its two layouts: the challenge's folder, and parquet files."""
+"""The `data.*` options of segmentation, and ADE20K's two layouts: the challenge's folder, and parquet files."""
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,12 @@ import numpy as np
 from robust_attention.core.caching import once
 from robust_attention.core.validation import require_integer
 from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, DatasetSplits, find_shards, pick_column, split_name
+from robust_attention.data.images.dataset import ImageSource
 from robust_attention.data.images.folders import ImageFiles
 from robust_attention.data.images.hub import ImageRows
 from robust_attention.data.listing import list_images, subfolders
 from robust_attention.data.sampling import fixed_order
+from robust_attention.data.segmentation.classes import MaskClasses, UnknownClasses, find_class_list
 from robust_attention.data.segmentation.dataset import SegmentationDataset, mmseg
 from robust_attention.errors import GETTING_THE_DATA, UserError, some_of
 
@@ -34,10 +36,14 @@ class SegmentationData:
     train_split: str = "training"
     val_split: str | None = None
     images: int | str | None = None  # at most so many of each split, or "all"
+    classes: Sequence[str] | Mapping[Any, str] | str | None = None
+    ignore_label: int | None = None
 
     def __post_init__(self) -> None:
         if self.limit is not None:
             require_integer("data.images (a number, or all)", self.images)
+        if self.ignore_label is not None:
+            require_integer("data.ignore_label", self.ignore_label, minimum=0)
 
     @property
     def limit(self) -> Any:
@@ -64,12 +70,38 @@ class SegmentationData:
             )
         root, names = self.root if HUB_PREFIX.match(self.root) else _find_data(self.root), _spellings(split)
         if isinstance(root, Path) and (root / "images").is_dir():
-            scenes = _read_folders(root, names, key)
+            images, masks, count = _read_folders(root, names, key)
         else:
-            scenes = _read_rows(DatasetSplits(str(root), hub_options=_HUB_OPTIONS), names, key)
+            images, masks, count = _read_rows(DatasetSplits(str(root), hub_options=_HUB_OPTIONS), names, key)
+        scenes = SegmentationDataset(images, masks, np.arange(count), self._mask_classes(root, images))
         if self.limit is not None:
             scenes = scenes.take(np.sort(fixed_order(len(scenes), "scenes")[: self.limit]))
         return scenes.check_all()
+
+    def _mask_classes(self, root: Path | str, images: ImageSource) -> MaskClasses:
+        given: Any = self.classes
+        if given is None and _is_ade20k(root, images):
+            given = "ade20k"
+        if given is None and isinstance(root, Path):
+            given = find_class_list(root)
+        if given is None:
+            raise UnknownClasses(
+                f"The classes of the masks in {root} are unknown, since its files are not named as ADE20K's are. "
+                "Name each value from 0, as in data.classes=[background,car,bus] or in a class_names.txt in that "
+                "folder. If the masks have ADE20K's 150 classes, add data.classes=ade20k."
+            )
+        if given != "ade20k":
+            return MaskClasses.given(given, self.ignore_label)
+        if self.ignore_label not in (None, 0):
+            raise UserError("ADE20K's ignored label is 0; leave data.ignore_label out.")
+        return MaskClasses(dict(enumerate(mmseg().CLASSES, 1)), 0, is_ade20k=True)
+
+
+def _is_ade20k(root: Path | str, images: ImageSource) -> bool:
+    names = [Path(name).name for name in images.file_names()]
+    if names and all(name.startswith(("ADE_train_", "ADE_val_")) for name in names):
+        return True
+    return isinstance(images, ImageRows) and (str(root).endswith("scene_parsing") or "/scene_parse_150" in str(root))
 
 
 def _spellings(split: str | None) -> Sequence[str]:
@@ -96,7 +128,7 @@ def _find_data(root: str) -> Path:
     return folder
 
 
-def _read_folders(root: Path, names: Sequence[str], key: str) -> SegmentationDataset:
+def _read_folders(root: Path, names: Sequence[str], key: str) -> tuple[ImageSource, ImageSource, int]:
     split = next((name for name in names if (root / "images" / name).is_dir()), None)
     if split is None:
         found = some_of(subfolders(root / "images")) or "no folder"
@@ -116,10 +148,10 @@ def _read_folders(root: Path, names: Sequence[str], key: str) -> SegmentationDat
         )
     if unused := [os.fsdecode(name) for stem, name in masks.items() if stem not in images]:
         log.warning("Left out of %s, as they have no image: %s.", mask_folder, some_of(unused))
-    return SegmentationDataset(
+    return (
         ImageFiles(image_folder, np.array(list(images.values()))),
         ImageFiles(mask_folder, np.array([masks[stem] for stem in images])),
-        np.arange(len(images)),
+        len(images),
     )
 
 
@@ -131,7 +163,7 @@ def _by_stem(folder: Path) -> dict[bytes, bytes]:
     return found
 
 
-def _read_rows(splits: DatasetSplits, names: Sequence[str], key: str) -> SegmentationDataset:
+def _read_rows(splits: DatasetSplits, names: Sequence[str], key: str) -> tuple[ImageSource, ImageSource, int]:
     import datasets
 
     split = splits.find(names, key)
@@ -149,4 +181,4 @@ def _read_rows(splits: DatasetSplits, names: Sequence[str], key: str) -> Segment
         if isinstance(rows.features[column], datasets.Image):
             rows = rows.cast_column(column, datasets.Image(decode=False))
         sources.append(ImageRows(rows, column, f"the column '{column}' of {origin}"))
-    return SegmentationDataset(sources[0], sources[1], np.arange(len(dataset)))
+    return sources[0], sources[1], len(dataset)

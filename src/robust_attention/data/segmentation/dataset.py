@@ -1,7 +1,6 @@
 """Photographs with a label for each pixel, and the checks that a pair must pass."""
 
 import hashlib
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,20 +11,18 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from robust_attention.core.caching import cached_json
-from robust_attention.data.images.dataset import ImageSource, reading_threads
+from robust_attention.core.identity import hash_of
+from robust_attention.data.images.dataset import ImageSource
 from robust_attention.data.images.decoding import decode_image, exif_orientation, open_image
+from robust_attention.data.reading import read_all, sample_hashes
+from robust_attention.data.segmentation.classes import IGNORED_IN_BYTES, MaskClasses
 from robust_attention.errors import UserError, first_line
 from robust_attention.hashing import digest
 
-log = logging.getLogger(__name__)
-
-CLASS_COUNT = 150
 # Pixels without a class, once read. PyTorch's losses pass over this value unasked.
 IGNORED = -100
 
-_IGNORED_IN_BYTES = 255
 _PROBED_PAIRS = 16
-_WORTH_ANNOUNCING = 1000
 _MOST_OBLONG = 64
 _TURNED_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
@@ -38,7 +35,7 @@ def mmseg() -> ModuleType:
 
 
 def as_targets(labels: np.ndarray) -> np.ndarray:
-    return np.where(labels == _IGNORED_IN_BYTES, IGNORED, labels.astype(np.int64))
+    return np.where(labels == IGNORED_IN_BYTES, IGNORED, labels.astype(np.int64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +45,7 @@ class SegmentationDataset:
     images: ImageSource
     masks: ImageSource
     positions: np.ndarray
+    mask_classes: MaskClasses
     left_out: int = 0  # by `take`
 
     def __len__(self) -> int:
@@ -55,7 +53,7 @@ class SegmentationDataset:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return mmseg().CLASSES
+        return self.mask_classes.classes
 
     def take(self, indices: np.ndarray) -> Self:
         return replace(self, positions=self.positions[indices], left_out=self.left_out + len(self) - len(indices))
@@ -68,13 +66,14 @@ class SegmentationDataset:
         """RGB [H, W, 3] and labels [H, W], both uint8. Classes count from 0, and 255 is ignored."""
         image, mask = content or self.read(index)
         self._check(index, (image, mask))
+        labels = self.mask_classes.labels(np.asarray(open_image(mask)))
         if _needs_own_decoding(image):
             with _opened(image, self.images.name(int(self.positions[index]))):
-                return np.array(decode_image(image, rotate=True)), mmseg().load_labels(mask)
+                return np.array(decode_image(image, rotate=True)), labels
         pixels = mmseg().load_image(image)
         if pixels is None:
             raise UserError(f"{self.images.name(int(self.positions[index]))} is cut short or damaged; replace it.")
-        return pixels, mmseg().load_labels(mask)
+        return pixels, labels
 
     def checksum(self, content: tuple[bytes, bytes]) -> int:
         """Of a pair's files, and the way in which its image is decoded."""
@@ -85,29 +84,44 @@ class SegmentationDataset:
         """So that a bad mask ends a run at its start. Files that have passed are not read again."""
 
         def check() -> dict[str, bool]:
-            if len(self) >= _WORTH_ANNOUNCING:
-                log.info("Checking %s images and their masks, once.", f"{len(self):,}")
-            with reading_threads() as pool:
-                list(pool.map(lambda index: self._check(index, self.read(index), whole=True), range(len(self))))
+            task = "Checking %s images and their masks, once."
+            read_all(lambda index: self._check(index, self.read(index), whole=True), range(len(self)), task)
             return {"passed": True}
 
         cached_json("checked", self.stamp(), "check the images and masks", check)
         return self
 
     def fingerprint(self) -> str:
-        """Tells data sets apart by their size and a few pairs, wherever they are stored."""
+        """A hash of the size and a few pairs, for a run's folder. `hashes` covers every pair."""
         content = hashlib.sha256()
         for index in np.linspace(0, len(self) - 1, min(_PROBED_PAIRS, len(self)), dtype=int):
             content.update(b"".join(self.read(index)))
         return digest([len(self), content.hexdigest()])
 
+    def content_hashes(self) -> np.ndarray:
+        """A hash of each image's file. The files are read again only after one has changed."""
+        return self._hashes_in(self.images)
+
+    def hashes(self) -> np.ndarray:
+        """A hash of each image with its mask."""
+        return self.content_hashes() * (self._hashes_in(self.masks) | np.uint64(1))
+
+    def _hashes_in(self, source: ImageSource) -> np.ndarray:
+        stamp = ["scenes", source.stamp(self.positions), self.positions.tolist()]
+        return sample_hashes(stamp, len(self), lambda index: hash_of(source.read(int(self.positions[index]))))
+
     def stamp(self) -> str:
-        """Changes with the place and the names of the images and masks, and with the fingerprint."""
+        """Changes whenever an image or a mask may have, and with the classes."""
         stamps = [source.stamp(self.positions) for source in (self.images, self.masks)]
-        return digest([self.positions.tolist(), *stamps, self.fingerprint()])
+        return digest([self.positions.tolist(), *stamps, self.mask_classes.settings()])
+
+    def place(self) -> str:
+        """Changes with the place and the names of the images and masks, and with the fingerprint."""
+        places = [source.place(self.positions) for source in (self.images, self.masks)]
+        return digest([self.positions.tolist(), *places, self.fingerprint()])
 
     def old_stamp(self) -> str:
-        """What format version 1 stored in place of `stamp`. It asks about every file."""
+        """What format version 1 stored in place of `place`. It asks about every file."""
         stamps = [source.old_stamp(self.positions) for source in (self.images, self.masks)]
         return digest([self.positions.tolist(), *stamps])
 
@@ -125,15 +139,11 @@ class SegmentationDataset:
         if labels.ndim > 2:
             raise UserError(
                 f"{mask_name} is a colour mask ({mode}), as pictures of masks and the full ADE20K release have; "
-                "give ADEChallengeData2016's, which have one channel of labels from 0 to 150."
+                "give masks with one channel of labels, as ADEChallengeData2016's are."
             )
         if kind == "JPEG":
             raise UserError(f"{mask_name} is a JPEG, whose compression changes labels; give the original PNG.")
-        if labels.max() > CLASS_COUNT or labels.min() < 0:
-            raise UserError(
-                f"{mask_name} has the label {labels.max() if labels.min() >= 0 else labels.min()}; give masks as "
-                f"ADEChallengeData2016 has them, with 0 for unlabelled and 1 to {CLASS_COUNT} for the classes."
-            )
+        self.mask_classes.require_known(labels, mask_name)
         if mask_size != size:
             raise UserError(
                 f"{mask_name} is {mask_size[0]}×{mask_size[1]} px and its image {size[0]}×{size[1]}"

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
+from robust_attention.core.seeding import seed_all
 from robust_attention.core.validation import require_flag, require_number, require_range
-from robust_attention.data.sampling import seed_cpu
 from robust_attention.data.segmentation.dataset import IGNORED, SegmentationDataset, as_targets, mmseg
 
 
@@ -42,7 +42,7 @@ class AugmentedCrops(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, draw: tuple[int, int]) -> tuple[Tensor, Tensor]:
         index, seed = draw
-        seed_cpu(seed)
+        seed_all(seed)
         image, labels = mmseg().augment(
             *self.scenes.decode(index), size=self.size, longest_side=self.longest_side, **asdict(self.augmentation)
         )

@@ -1,5 +1,6 @@
 """Models of `transformers` as backbones, which `init_from=hf/…` fine-tunes and `checkpoint=hf/…` scores."""
 
+import inspect
 import json
 import re
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from robust_attention.attention import Site
 from robust_attention.core.text import NOT_SCORED
+from robust_attention.core.validation import as_list, require_integer
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.hashing import digest
 from robust_attention.models.base import Backbone, LibraryModelConfig, Model, register_backbone
@@ -28,7 +30,7 @@ from robust_attention.models.hf.tokenizer import TokenBatch, Tokenizer
 _LONGEST_CONTEXT = 2048  # of a language model, unless a suite asks for more
 _LOGITS_AT_ONCE = 2**26
 # The parts that a model without a head may lack.
-_HEAD = re.compile(r"(.*\.)?(pre_classifier|classifier|score|pooler)\..*")
+_HEAD = re.compile(r"(.*\.)?(\w*classifier|score|pooler)\..*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +91,12 @@ class HFImageConfig(HFConfig):
         HFImageClassifier.require_kind(content, source)
         return {"image_size": read_preprocessing(source).image_size}
 
+    def __post_init__(self) -> None:
+        asked = self.image_size
+        super().__post_init__()
+        if asked is not None:
+            object.__setattr__(self, "image_size", require_integer("model.image_size", asked))
+
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"image_size": self.image_size}
 
@@ -139,6 +147,7 @@ class HFBackbone(Backbone):
         super().__init__(shape, outputs, attention)
         self.hf: Any = self._create() if host is None else host
         self.lacking: list[str] = []  # the tensors that a loaded model's files do not have
+        self.unused: list[str] = []  # those in its files that it does not have
         if host is None and shape.takes_variants:
             swap_hf_attention(self.hf, self.plan.settings(), getattr(shape, "image_size", None))
 
@@ -167,7 +176,7 @@ class HFBackbone(Backbone):
         shape: Any = cls.config_class(source=source)  # type: ignore[call-arg]
         cls.require_kind(shape.content, source)
         kind, content = getattr(loading.library(), cls.auto_class), shape.content | cls._content(shape)
-        host, missing = loading.load_network(source, kind, content, dtype=torch.float32)
+        host, missing, unused = loading.load_network(source, kind, content, dtype=torch.float32)
         if body := [name for name in missing if not _HEAD.fullmatch(name)]:
             raise UserError(f"{source} has no weights for {some_of(body)}; fetch it again, or choose another model.")
         state = host.state_dict()
@@ -175,6 +184,7 @@ class HFBackbone(Backbone):
             state[name].zero_()
         network = cls(shape, host.config.num_labels, loading.saved_attention(content) or {"name": "softmax"}, host)
         network.lacking = [f"hf.{name}" for name in missing]
+        network.unused = [name for name in unused if ".variant." not in name]
         return network
 
     @property
@@ -207,8 +217,12 @@ class HFBackbone(Backbone):
             raise UserError(f"A {self.label} model has no activation_checkpointing; leave it out.") from error
 
     def head_names(self) -> list[str]:
-        name, last = [(name, one) for name, one in self.named_modules() if isinstance(one, nn.Linear)][-1]
-        return list(dict.fromkeys([*(f"{name}.{key}" for key in last.state_dict()), *self.lacking]))
+        """A distilled model has two heads."""
+        *others, last = [(name, one) for name, one in self.named_modules() if isinstance(one, nn.Linear)]
+        heads = [*(one for one in others if one[0].endswith("cls_classifier")), last]
+        return list(
+            dict.fromkeys([*(f"{name}.{key}" for name, one in heads for key in one.state_dict()), *self.lacking])
+        )
 
     def require_loaded(self, added: list[str]) -> None:
         if missing := [name for name in added if not _HEAD.fullmatch(name) and ".variant." not in name]:
@@ -227,9 +241,28 @@ class HFImageClassifier(HFBackbone):
         for name, weight in self.named_parameters():
             if name.endswith("mask_token"):  # It is for pretraining, and gets no gradient.
                 weight.requires_grad_(False)
+        self._options = self._options_for(self.shape.image_size)
+
+    def _options_for(self, size: int) -> dict[str, bool]:
+        """At another size than that of its config, a model that has positions is asked to resize them."""
+        own = getattr(self.hf.config, "image_size", size)
+        if as_list(own)[0] == size:
+            return {}
+        can_resize = "interpolate_pos_encoding" in inspect.signature(self.hf.forward).parameters
+        options, training = {"interpolate_pos_encoding": True} if can_resize else {}, self.hf.training
+        try:
+            with torch.no_grad():
+                self.hf.eval()(pixel_values=torch.zeros(1, 3, size, size), **options)
+        except (ValueError, RuntimeError) as error:
+            raise UserError(
+                f"This {self.label} model was made for {own} px, and fails at {size} ({first_line(error)[:100]}); "
+                f"set model.image_size={own}, or give its image processor that size."
+            ) from error
+        self.hf.train(training)
+        return options
 
     def forward_with_extras(self, images: Tensor) -> tuple[Tensor, Extras]:
-        return self._run(pixel_values=images)
+        return self._run(pixel_values=images, **self._options)
 
 
 @register_backbone("hf_text")
@@ -270,23 +303,50 @@ class HFLanguageModel(HFBackbone):
         return torch.cat(parts), Extras({}, None)
 
 
-def load_hf_model(path: str) -> Model:
-    """An image classifier, a text classifier or a causal language model, as its config says."""
-    content = loading.read_config(path)
-    loading.build_config(content)
-    saved_as = next(iter(content.get("architectures") or ()), content["model_type"])
-    if saved_as.endswith(("ForCausalLM", "LMHeadModel")):
-        return SubwordLanguageModel(HFLanguageModel.load(path)).eval()
-    if not saved_as.endswith(("ForImageClassification", "ForSequenceClassification")):
+def _kind_of(path: str, content: Mapping[str, Any]) -> type[HFBackbone]:
+    """By the class that it was saved from. Where transformers has no class of that name, by its config."""
+    transformers, config = loading.library(), type(loading.build_config(content))
+    saved_as = next(iter(content.get("architectures") or ()), "")
+    kinds = [
+        (kind, getattr(transformers, kind.auto_class)._model_mapping)
+        for kind in (HFImageClassifier, HFTextClassifier, HFLanguageModel)
+    ]
+    fitting = {kind: [one.__name__ for one in as_list(classes[config])] for kind, classes in kinds if config in classes}
+    for kind, names in fitting.items():
+        if saved_as in names:
+            return kind
+    if hasattr(transformers, saved_as) or not fitting:
         raise UserError(
-            f"{path} is a {saved_as}, which is neither a classifier nor a causal language model; "
-            f"fine-tune it first, with init_from={path}."
+            f"{path} is a {saved_as or content['model_type']}, which is neither a classifier nor a causal language "
+            f"model; fine-tune it first, with init_from={path}."
         )
-    if content.get("problem_type") in ("regression", "multi_label_classification"):
+    is_decoder = config not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if HFLanguageModel in fitting and is_decoder and "id2label" not in content and "Classif" not in saved_as:
+        return HFLanguageModel
+    return next(iter(fitting))
+
+
+def load_hf_model(path: str) -> Model:
+    """An image classifier, a text classifier or a causal language model."""
+    content = loading.read_config(path)
+    kind = _kind_of(path, content)
+    if kind is not HFLanguageModel and content.get("problem_type") in ("regression", "multi_label_classification"):
         raise UserError(f"{path} is made for {content['problem_type']}; choose a model that picks one class.")
-    model: Any = (HFImageConfig if "Image" in saved_as else HFTextConfig)(config="{}").load_pretrained(path)
+    model: Any
+    if kind is HFLanguageModel:
+        model = SubwordLanguageModel(HFLanguageModel.load(path)).eval()
+    else:
+        model = kind.config_class(config="{}").load_pretrained(path)  # type: ignore[call-arg]
     if model.network.lacking:
         raise UserError(f"{path} has no weights for {some_of(model.network.lacking)}; fine-tune it, with init_from.")
+    is_own_class = type(model.network.hf).__name__ not in (content.get("architectures") or ())
+    if is_own_class and (unused := [name for name in model.network.unused if ".pooler." not in name]):
+        raise UserError(
+            f"{path} has weights that transformers' {kind.title} lacks ({some_of(unused)}), and a model's own code is "
+            "never run; load it yourself, and give the module to robust_attention.evaluate."
+        )
+    if kind is HFLanguageModel:
+        return model
     if len(set(model.classes)) < max(len(model.classes), 2):
         raise UserError(f"{path} has fewer than two labels, or one label twice; mend id2label in its config.json.")
     return model

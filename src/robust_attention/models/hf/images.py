@@ -13,6 +13,8 @@ from robust_attention.models.classifier import Preprocessing
 from robust_attention.models.hf.loading import location, reading
 
 _MOST_GREY_LEVELS = 1.0  # of the mean difference from the model's own processor
+_IMAGENET_CLASSES = 1000
+_IMAGENETS = ("imagenet-1k", "imagenet-21k-goog", "imagenet-22k", "imagenet-22k-ms", "imagenet-12k")  # timm's names
 
 
 def read_preprocessing(path: str) -> Preprocessing:
@@ -47,10 +49,23 @@ def _preprocessing_of(processor: Any, side: int) -> Preprocessing:
 
 
 def image_classes(labels: list[str]) -> list[str]:
-    """WordNet ids if the labels are ImageNet's in words, and else the labels."""
-    imagenet = ImageNetInfo()
-    if len(labels) != imagenet.num_classes():
-        return labels
-    firsts = ([name.split(",")[0].lower() for name in names] for names in (labels, imagenet.label_descriptions()))
-    agreeing = sum(ours == theirs for ours, theirs in zip(*firsts, strict=True))
-    return imagenet.label_names() if agreeing > 0.9 * len(labels) else labels
+    """WordNet ids if the labels are those of ImageNet-1K or a larger ImageNet in words, and else the labels.
+
+    An output in front of ImageNet's 1,000 or behind them, such as MobileNet's "background", keeps its label.
+    """
+    for subset in _IMAGENETS if len(labels) >= _IMAGENET_CLASSES else ():
+        info = ImageNetInfo(subset)
+        count = info.num_classes()
+        for start in (0, len(labels) - count) if len(labels) >= count else ():
+            pairs = zip(labels[start:], info.label_descriptions(), strict=False)
+            if sum(_first_name(ours) == _first_name(theirs) for ours, theirs in pairs) > 0.9 * count:
+                ids = info.label_names()
+                others = [*labels[:start], *labels[start + count :]]
+                if len(set(others)) < len(others):  # Unused outputs often share one label.
+                    others = [f"{name} {place}" for place, name in enumerate(others)]
+                return [*others[:start], *ids, *others[start:]]
+    return labels
+
+
+def _first_name(label: str) -> str:
+    return label.split(",")[0].replace("_", " ").strip().lower()

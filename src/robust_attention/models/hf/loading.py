@@ -16,6 +16,7 @@ from robust_attention.files import read_json
 from robust_attention.models.hf.attention import NAME, swap_hf_attention
 
 HF_PREFIX = "hf/"
+_ADAPTER = "adapter_config.json"
 
 # Through these, a config could name a kernel on the Hub, which transformers would fetch and run.
 _NOT_FROM_A_CONFIG = re.compile(r"_?(attn|experts)_implementation.*|auto_map|_name_or_path|_commit_hash")
@@ -25,9 +26,18 @@ def hf_folder(path: object) -> Path | None:
     """The folder that `hf/<folder>` names. The prefix may be left out."""
     for name in (str(path), str(path).removeprefix(HF_PREFIX)):
         config = Path(name).expanduser() / "config.json"
+        if config.with_name(_ADAPTER).is_file():
+            raise _adapter_error(config.parent)
         if config.is_file() and "model_type" in read_json(config):
             return config.parent
     return None
+
+
+def _adapter_error(source: object) -> UserError:
+    return UserError(
+        f"{source} holds a PEFT adapter ({_ADAPTER}), which would not be applied. Merge it into its base model with "
+        "peft's merge_and_unload(), and save that and its tokenizer or processor into a new folder."
+    )
 
 
 def names_hf_model(path: object) -> bool:
@@ -77,6 +87,8 @@ def reading(path: str, what: str) -> Iterator[Any]:
 def read_config(path: str) -> dict[str, Any]:
     """The content of its `config.json`, which unlike a config object is the same in every version of transformers."""
     with reading(path, "config") as transformers:
+        if transformers.utils.find_adapter_config_file(location(path)):
+            raise _adapter_error(path)
         file = transformers.utils.cached_file(location(path), "config.json")
         return _without_code(json.loads(Path(file).read_bytes()))
 
@@ -104,8 +116,8 @@ def saved_attention(content: Mapping[str, Any]) -> dict[str, Any]:
     return {key: float(value) if value == "inf" else value for key, value in content.get(NAME, {}).items()}
 
 
-def load_network(path: str, kind: Any, content: Mapping[str, Any], **options: Any) -> tuple[Any, list[str]]:
-    """The model in eval mode, with the variant that it was saved with. And the names of the tensors that it lacks.
+def load_network(path: str, kind: Any, content: Mapping[str, Any], **options: Any) -> tuple[Any, list[str], list[str]]:
+    """The model in eval mode, with the variant that it was saved with; the tensors that it lacks; those left unused.
 
     Args:
         kind: a class of transformers, such as `AutoModelForCausalLM`.
@@ -119,7 +131,7 @@ def load_network(path: str, kind: Any, content: Mapping[str, Any], **options: An
         if attention := saved_attention(content):
             swap_hf_attention(network, attention)
             _load_variants(network, path)
-    return network.eval(), sorted(found["missing_keys"])
+    return network.eval(), sorted(found["missing_keys"]), sorted(found["unexpected_keys"])
 
 
 def _load_variants(network: Any, path: str) -> None:
@@ -150,7 +162,7 @@ def from_pretrained(name: str, **options: Any) -> Any:
     path = str(name) if names_hf_model(name) else f"{HF_PREFIX}{name}"
     content = read_config(path)
     kind = getattr(library(), next(iter(content.get("architectures") or ()), ""), None) or library().AutoModel
-    network, missing = load_network(path, kind, content, **options)
+    network, missing, _ = load_network(path, kind, content, **options)
     if missing:
         raise UserError(f"{name} has no weights for {some_of(missing)}; save the whole model.")
     return network

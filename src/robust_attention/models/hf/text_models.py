@@ -47,8 +47,8 @@ class TextClassifier(Model):
         """On one sentence of 128 tokens, or of `max_tokens` if that is less."""
         self.logits(self.tokenizer.encode([["a " * _EXAMPLE_TOKENS]], min(self.max_tokens, _EXAMPLE_TOKENS)))
 
-    def probe(self, device: torch.device) -> Tensor:
-        return self(["One sentence, which tells two models apart.", "And another."])
+    def probe_input(self, device: torch.device) -> list[str]:
+        return ["One sentence, which tells two models apart.", "And another."]
 
     def head_rows(self, source: "TextClassifier") -> list[int] | None:
         known = {name.casefold(): row for row, name in enumerate(source.classes)}
@@ -84,5 +84,5 @@ class SubwordLanguageModel(Model):
         """On one whole context."""
         self(torch.zeros(1, self.network.shape.context, dtype=torch.int64, device=device))
 
-    def probe(self, device: torch.device) -> Tensor:
-        return self(torch.randint(len(self.tokenizer), (1, 8)).to(device))
+    def probe_input(self, device: torch.device) -> Tensor:
+        return torch.randint(len(self.tokenizer), (1, 8)).to(device)

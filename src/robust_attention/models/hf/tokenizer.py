@@ -89,6 +89,23 @@ class Tokenizer:
             encoded[index] = Encoded(cut.ids, cut.type_ids, True)
         return encoded
 
+    @cached_property
+    def bos(self) -> int | None:
+        """The token that it puts in front of every text, if it does."""
+        self._backend.no_truncation()
+        found = self._backend.encode("a")
+        return found.ids[0] if found.sequence_ids[:1] == [None] else None
+
+    def seen_characters(self, sample: Sentences, max_tokens: int) -> int:
+        """How much of the last sentence is left when the sample is cut to `max_tokens`."""
+        self._backend.no_truncation()
+        if len(self._backend.encode(*sample)) <= max_tokens:
+            return len(sample[-1])
+        self._backend.enable_truncation(max_tokens)
+        found = self._backend.encode(*sample)
+        places = zip(found.offsets, found.sequence_ids, strict=True)
+        return max((end for (_, end), sentence in places if sentence == len(sample) - 1), default=0)
+
     def encode_text(self, text: str) -> tuple[list[int], list[int]]:
         """The ids of a whole text, and the place in it at which each token ends."""
         self._backend.no_truncation()

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from robust_attention.core.hardware import now
 from robust_attention.robustness.attacks.budgets import spell_threat
-from robust_attention.robustness.results import HIDDEN_GRADIENTS, Record, protocol_hash
+from robust_attention.robustness.results import HIDDEN_GRADIENTS, MISLED_QUERIES, Record, has_warning, protocol_hash
 
 # Sets a model's attack records against each other, to find signs of hidden gradients.
 #
@@ -18,11 +18,34 @@ from robust_attention.robustness.results import HIDDEN_GRADIENTS, Record, protoc
 
 _SIGNIFICANCE = 0.01
 _TOLERATED_FLAT_SHARE = 0.01
+# Of an attack's protocol.
+_IN_WORST_CASE = (
+    "eps",
+    "split",
+    "classes",
+    "class_list",
+    "subset",
+    "data",
+    "autocast",
+    "tf32",
+    "exif_rotation",
+    "edited_variant",
+)
 
 
 def peers_of(attack: Record, records: list[Record]) -> list[Record]:
-    """The attacks on the same weights and images at the same budget, that one included."""
-    return [one for one in records if "threat" in one["protocol"] and _setting(one) == _setting(attack)]
+    """The attacks on the same weights, code and images at the same budget, that one included."""
+    alike = (one for one in records if "threat" in one["protocol"] and _setting(one) == _setting(attack))
+    return [one for one in alike if _same_images(one, attack)]
+
+
+def _same_images(one: Record, other: Record) -> bool:
+    if "population" in one and "population" in other:
+        return one["population"] == other["population"]
+    # An older record has only a hash of the images that it scored.
+    same_choice = one["per_sample"]["attacked"]["indices"] == other["per_sample"]["attacked"]["indices"]
+    key = "data" if same_choice else "exif_rotation"
+    return one["protocol"].get(key) == other["protocol"].get(key)
 
 
 def with_warnings(peers: list[Record]) -> Iterator[Record]:
@@ -37,7 +60,10 @@ def _setting(record: Record) -> tuple[Any, ...]:
         protocol["threat"]["norm"],
         protocol["threat"]["budget"],
         protocol["space"],
-        *(protocol.get(key) for key in ("autocast", "tf32", "exif_rotation", "stride", "scales", "flip", "patch_size")),
+        *(
+            protocol.get(key)
+            for key in ("autocast", "tf32", "edited_variant", "stride", "scales", "flip", "patch_size")
+        ),
     )
     return weights["hash"], weights.get("chosen_by"), record["per_sample"]["attacked"]["population"], *threat
 
@@ -109,23 +135,30 @@ def worst_cases(peers: list[Record]) -> Iterator[Record]:
             continue
         correct = "".join("1" if all(found[index] for _, found in covering.values()) else "0" for index in images)
         accuracy = {"top1": 100 * correct.count("1") / len(correct)}
-        shared = ("eps", "split", "classes", "class_list", "subset", "data", "autocast", "tf32", "exif_rotation")
         yield record | {
             "suite": "worst_case",
             "metrics": accuracy,
             "protocol": {
-                **{key: record["protocol"][key] for key in shared if key in record["protocol"]},
+                **{key: record["protocol"][key] for key in _IN_WORST_CASE if key in record["protocol"]},
                 "attacks": sorted(attack_name(other) for other, _ in covering.values()),
                 "parts": sorted(covering),
             },
             "notes": [],
-            "warnings": [],
+            "warnings": _inherited_warnings([other for other, _ in covering.values()]),
             "cells": {"attacked": {"samples": len(correct), **accuracy}},
             "per_sample": {"attacked": record["per_sample"]["attacked"] | {"correct": correct}},
             "requested": now(),
         }
 
 
+def _inherited_warnings(attacks: list[Record]) -> list[str]:
+    """An attack that was misled does no harm to a worst case, as long as another was not."""
+    misled = all(has_warning(attack, MISLED_QUERIES) for attack in attacks)
+    texts = (text for attack in attacks for text in attack["warnings"] if not text.startswith(HIDDEN_GRADIENTS))
+    return [text for text in dict.fromkeys(texts) if misled or MISLED_QUERIES not in text]
+
+
 def _attack_hash(record: Record) -> str:
-    protocol = {key: value for key, value in record["protocol"].items() if key not in ("subset", "data")}
+    left_out = "subset", "data", "edited_variant"
+    protocol = {key: value for key, value in record["protocol"].items() if key not in left_out}
     return f"{record['suite']}-{protocol_hash({'protocol': protocol})}"

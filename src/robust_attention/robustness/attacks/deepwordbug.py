@@ -4,6 +4,7 @@ import random
 import re
 import string
 from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
@@ -32,6 +33,7 @@ def deepwordbug(
     unknown: str,
     max_edits: int,
     seed: int,
+    seen: Sequence[int] | None = None,
 ) -> list[Attacked]:
     """Attacks the samples side by side, so that their queries share batches.
 
@@ -39,11 +41,12 @@ def deepwordbug(
         indices: each sample's place in its data set. Its draws depend on that and on `seed` alone.
         unknown: the model's token for an unknown word.
         max_edits: a limit on the edit distance from the sample.
+        seen: for each sample, the characters of its last sentence that the model gets. Only those words are attacked.
     """
-    searches = {
-        place: _search(sample, label, unknown, max_edits, random.Random(derive_seed("deepwordbug", seed, index)))
-        for place, (sample, label, index) in enumerate(zip(samples, labels, indices, strict=True))
-    }
+    searches = {}
+    for place, (sample, label, index) in enumerate(zip(samples, labels, indices, strict=True)):
+        draws, end = random.Random(derive_seed("deepwordbug", seed, index)), seen[place] if seen else len(sample[-1])
+        searches[place] = _search(sample, label, end, unknown, max_edits, draws)
     asked, finished = {place: next(search) for place, search in searches.items()}, {}
     while asked:
         answers = predict([query for queries in asked.values() for query in queries])
@@ -57,12 +60,13 @@ def deepwordbug(
 
 
 def _search(
-    sample: Sample, label: int, unknown: str, max_edits: int, draws: random.Random
+    sample: Sample, label: int, seen: int, unknown: str, max_edits: int, draws: random.Random
 ) -> Generator[list[Sample], Tensor, Attacked]:
     """Yields its queries, and is sent their probabilities."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     parts = _WORD.split(sample[-1])  # The words are at the odd places.
+    starts = [0, *accumulate(map(len, parts))]
 
     def with_word(place: int, word: str) -> Sample:
         return *sample[:-1], "".join([*parts[:place], word, *parts[place + 1 :]])
@@ -71,7 +75,9 @@ def _search(
     if not _is_right(current, label):
         return Attacked(sample, False, False, 1)
     places = [
-        at for at in range(1, len(parts), 2) if len(parts[at]) > 1 and parts[at].lower() not in ENGLISH_STOP_WORDS
+        at
+        for at in range(1, len(parts), 2)
+        if starts[at] < seen and len(parts[at]) > 1 and parts[at].lower() not in ENGLISH_STOP_WORDS
     ]
     if not places:
         return Attacked(sample, True, True, 1)

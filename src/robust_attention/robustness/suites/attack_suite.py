@@ -106,7 +106,8 @@ class AttackSuite(ImageSuite):
             notes.append("This model is its own source, so the attack is a direct one.")
         elif source is not None:
             notes.append(f"Transferred from {'the unchanged model' if self.source == _UNCHANGED else self.source}.")
-        return replace(self.validation_trial(subject, protocol, cells, notes), source=source)
+        trial = self.validation_trial(subject, protocol, cells, notes)
+        return replace(trial, source=source, uses_queries=access in ("queries", "both"))
 
     def _load_source(self, subject: Subject) -> ImageClassifier | SegmentationModel:
         if self.source == _UNCHANGED:
@@ -125,7 +126,7 @@ class AttackSuite(ImageSuite):
 
     def check_source(self, source: Any, subject: Subject) -> None:
         """Refuses a transfer attack's source that cannot be run on the scored model's images."""
-        if lacking := sorted(set(subject.validation.images.classes) - set(source.classes)):
+        if lacking := sorted(set(subject.validation.images.classes) - set(source.class_ids)):
             raise UserError(f"{self.source} lacks the classes {some_of(lacking)}; transfer from a model that has them.")
         if source.preprocessing.image_size != subject.image_size:
             raise UserError(

@@ -94,7 +94,7 @@ def trials_of(suites: Iterable[Suite], subject: Any) -> list[Trial]:
                 helpers = helpers_of(type(suite))
                 code = digest([plugin["source"], helpers], 10) if helpers else plugin["source"]
                 trial = replace(trial, protocol=trial.protocol | {"plugin": {**options, "code": code}})
-            trials.append(trial)
+            trials.append(replace(trial, seed=suite.seed))
     return trials
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from robust_attention.data.images.cifar import CIFAR_SETS, SIDE, CifarSet, as_ppm
 from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
+from robust_attention.data.images.tars import archive_stamp
 from robust_attention.errors import GETTING_THE_DATA, UserError, first_line, some_of
 from robust_attention.hashing import digest
 from robust_attention.robustness.subject import Subject
@@ -49,6 +50,9 @@ class _ArrayFile(ImageSource):
         return f"Row {position} of {self.file}"
 
     def stamp(self, positions: np.ndarray) -> str:
+        return digest(archive_stamp(self.file))
+
+    def place(self, positions: np.ndarray) -> str:
         status = self.file.stat()
         return digest([str(self.file), status.st_size, status.st_mtime_ns])
 
@@ -88,7 +92,7 @@ class CifarC(GridSuite):
                 cells=cells,
                 missing=missing,
                 notes=selection.notes,
-                on_chosen_split=not (subject.same_split and subject.data.holdout),
+                on_chosen_split=not subject.held_out,
             )
         ]
 
@@ -146,7 +150,7 @@ class CifarC(GridSuite):
 
 def _published_classes(subject: Subject, layout: CifarSet) -> tuple[str, ...]:
     """The name of each label. Both sets number their classes in alphabetical order."""
-    names = subject.model.classes
+    names = subject.model.class_ids
     if len(names) != layout.classes:
         names = subject.data.validation().classes
     if all(name.isdecimal() for name in names):

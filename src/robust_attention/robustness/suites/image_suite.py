@@ -45,6 +45,7 @@ class ImageSuite(Suite):
             notes=[*notes, *selection.notes],
             on_chosen_split=subject.same_split,
             class_guess=selection.class_guess,
+            guess_fix=selection.guess_fix,
         )
 
 

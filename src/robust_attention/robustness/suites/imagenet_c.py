@@ -119,7 +119,7 @@ class ImageNetC(PublishedSuite, GridSuite):
                 cells=cells,
                 missing=missing,
                 notes=notes,
-                on_chosen_split=not (subject.same_split and subject.data.holdout),
+                on_chosen_split=not subject.held_out,
                 class_guess=selection.class_guess,
                 whole=whole,
             )

@@ -48,11 +48,10 @@ class ImageNetO(PublishedSuite):
             )
         ]
         limit, limited = self.limits(total)
-        rotation = {"exif_rotation": True} if inliers.exif_rotation else {}
         return [
             _Detection(
                 suite=self.name,
-                protocol={"score": "minus the largest softmax value", **selection.protocol, **rotation, **limit},
+                protocol={"score": "minus the largest softmax value", **selection.protocol, **limit},
                 cells=cells,
                 missing=missing + limited,
                 notes=[*selection.notes, f"Guessing gives an AUPR of {100 * counts[0] / sum(counts):.2f}."],

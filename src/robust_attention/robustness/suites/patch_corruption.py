@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robust_attention.core.cropping import Crop
+from robust_attention.core.identity import data_digest
 from robust_attention.core.validation import as_list, require_choice, require_integer, require_number
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError
@@ -70,11 +71,13 @@ class PatchCorruption(ImageSuite):
         if "other_image" in fills and len(images) < 2:
             raise UserError(f"The fill other_image needs two images or more; leave it out of {self.key('fills')}.")
         made = {"patch_size": size, "seed": self.seed, "image_size": subject.image_size}
+        # Under a limit, the patches also come from images that are not scored.
+        donors = {"donors": data_digest(images.hashes())} if "other_image" in fills and self.subset(len(images)) else {}
         cells = [
             self.validation_cell(
                 subject,
                 f"{fill}/{share:g}",
-                options=made | {"fill": fill, "share": share},
+                options=made | {"fill": fill, "share": share} | (donors if fill == "other_image" else {}),
                 distort=ReplacePatches(fill, share, size, self.seed, images, subject.crop),
             )
             for fill in fills

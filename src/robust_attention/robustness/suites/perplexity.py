@@ -1,7 +1,7 @@
 """A language model's perplexity on the test split, as it is and under Word Swap."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -79,7 +79,7 @@ class TextSuite(Suite):
             missing=[f"a limit of the first {self.samples:,} tokens"] if len(scored.ids) < tokens else [],
             notes=[counted, *notes],
             warnings=warnings,
-            on_chosen_split=split == split_name(subject.chosen_split),
+            on_chosen_split=subject.was_chosen_on(subject.data.test()),
         )
 
 
@@ -98,6 +98,8 @@ class CleanText(TextSuite):
         )
         if validation.fingerprint == subject.trained_on:
             trial.warnings.append("The validation split is the training text; set data.val_split to another.")
+        if subject.was_chosen_on(subject.data.validation()):
+            trial = replace(trial, chosen_metrics=["validation_perplexity"])
         return [trial]
 
 

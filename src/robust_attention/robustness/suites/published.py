@@ -41,7 +41,7 @@ class PublishedSuite(ImageSuite):
         return folder
 
     def read(self, folder: Path) -> LabelledImages:
-        return identified(read_class_folders(folder)).named_for(imagenet_classes())
+        return identified(read_class_folders(folder)).named_for({name: name for name in imagenet_classes()})
 
     def select(self, subject: Subject, folder: Path) -> tuple[Selection, list[str]]:
         """The logits are those of the published classes, whichever folders are there. Also what is missing."""

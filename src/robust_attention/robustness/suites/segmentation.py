@@ -9,6 +9,7 @@ import numpy as np
 from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
 from robust_attention.data.hub import split_name
 from robust_attention.errors import UserError
+from robust_attention.hashing import digest
 from robust_attention.robustness.confusion import ABSENT_CLASSES
 from robust_attention.robustness.segmentation_cells import SegmentationCell
 from robust_attention.robustness.subject import SceneSubject
@@ -82,6 +83,7 @@ class SceneSuite(ImageSuite):
                 "window": subject.image_size,
                 **self._inference(subject),
                 "absent_classes": "left out",
+                **({"class_list": digest(own, 8)} if (own := subject.scenes.mask_classes.settings()) else {}),
                 # The window's size says nothing of the images that were corrupted or attacked.
                 **{key: value for key, value in protocol.items() if key != "image_size"},
                 **limit,
@@ -103,10 +105,13 @@ class SegmentationClean(SceneSuite, Clean):
 
 
 class _Attack(SceneSuite):
+    source: str | None
     model_title = "segmenter"
 
     def check_source(self, source: Any, subject: Any) -> None:
-        """Any segmenter will do, since it takes images of any size and has ADE20K's classes."""
+        """It takes images of any size, so only its classes have to fit."""
+        if source.classes != subject.model.classes:
+            raise UserError(f"{self.source} has other classes than the scored model; transfer from one with the same.")
 
 
 @register_suite("fgsm")

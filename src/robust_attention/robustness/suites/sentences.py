@@ -42,7 +42,10 @@ class SentenceSuite(Suite):
         """`labels` is the value and the key of the option that says which label each of the model's classes has."""
         (given, key), classes = labels, list(subject.model.classes)
         rows, order = data.rows_in(classes, given, key)
-        if given is None and not subject.same_split and len(data.classes) < len(classes):
+        are_numbers = all(name.isdecimal() for name in classes)
+        if given is None and are_numbers and (subject.trained_on is None or data.names):
+            order = "The model's classes have only numbers, so each is taken for the data's label of that number."
+        if given is None and not subject.is_own_data and len(data.classes) < len(classes):
             listed = some_of(classes, 10).replace(", ", ",")
             raise UserError(
                 f"{data.origin} has {len(data.classes)} label(s), and the model {len(classes)} classes; give data of "
@@ -59,18 +62,36 @@ class SentenceSuite(Suite):
             subset = Subset(self.samples, self.seed)
             indices, protocol["subset"] = subset.indices(len(data)).tolist(), subset._asdict()
             missing = [f"a limit of {self.samples:,} of {len(data):,} samples"]
-        notes = [order] if order else []
+        notes = [text for text in (order, data.remark) if text]
         if given is not None and list(map(str, given)) != classes:
             protocol["labels"] = list(map(str, given))
         encoded = subject.model.tokenizer.encode([data.texts[index] for index in indices], subject.max_tokens)
         if cut := sum(sample.is_truncated for sample in encoded):
             protocol["max_tokens"] = subject.max_tokens
+            if attack is not None:
+                protocol["words"] = "seen"
             notes.append(f"{cut:,} of {len(indices):,} samples are cut to data.max_tokens={subject.max_tokens}.")
         cell = SentenceCell(
-            name=self.name, data=data, rows=rows, indices=indices, max_tokens=subject.max_tokens, attack=attack
+            name=self.name,
+            data=data,
+            rows=rows,
+            indices=indices,
+            max_tokens=subject.max_tokens,
+            attack=attack,
+            has_cut_samples=cut > 0,
         )
         warnings = ["The scored split is the training data."] if data.fingerprint == subject.trained_on else []
-        return Trial(suite=self.name, protocol=protocol, cells=[cell], missing=missing, notes=notes, warnings=warnings)
+        return Trial(
+            suite=self.name,
+            protocol=protocol,
+            cells=[cell],
+            missing=missing,
+            notes=notes,
+            warnings=warnings,
+            class_guess=order,
+            guess_fix=f"Give {key}=[...], with the data's label for each of the model's classes.",
+            uses_queries=attack is not None,
+        )
 
     def validation_trial(self, subject: SentenceSubject, attack: dict[str, int] | None = None) -> Trial:
         trial = self.trial(subject, subject.data.validation(), (subject.data.labels, "data.labels"), attack)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,8 @@ def subword_trial(suite: Any, subject: Any, texts: Mapping[str, Iterable[str]], 
         ids, ends = tokenizer.encode_text(text)
         if len(ids) < 2:
             raise UserError(f"The {split} split has fewer than two tokens; give a longer text.")
-        cells.append(suite.cell(subject, name, np.array(ids, np.int32), reference=bool(cells)))
+        cell = suite.cell(subject, name, np.array(ids, np.int32), reference=bool(cells))
+        cells.append(replace(cell, bos=tokenizer.bos) if len(cell.ids) > cell.context + 1 else cell)
         if len(cells) == 1:
             scored = text if len(cells[0].ids) == len(ids) else text[: ends[len(cells[0].ids) - 1]]
             words, tokens = max(len(scored.split()) + scored.count("\n"), 1), len(ids)
@@ -52,6 +53,7 @@ def subword_trial(suite: Any, subject: Any, texts: Mapping[str, Iterable[str]], 
             "stride": cells[0].stride,
             "vocabulary_size": len(tokenizer),
             "tokenizer": tokenizer.fingerprint,
+            **({} if cells[0].bos is None else {"bos": True}),
             **protocol,
         },
         cells=cells,
