@@ -169,6 +169,7 @@ def test_glues_quotes_are_text(texts):
     ("labels", "options", "classes", "left_out"),
     [
         ("positive Positive positive negative #N/A none", {}, "negative none positive", 1),
+        ("café café cafe\u0301 Café. tea", {}, "café tea", 0),
         ("0 1 2 -1", {}, "0 1 2", 1),
         ("-1 0 1", {}, "-1 0 1", 0),
         ("-2 -1 0 1 2", {}, "-2 -1 0 1 2", 0),
@@ -185,3 +186,8 @@ def test_stray_labels_are_no_classes(labels, options, classes, left_out):
 def test_a_table_without_any_label_is_refused():
     with pytest.raises(UserError, match="has no labels"):
         read_table("text\tlabel\none\t-1\ntwo\t\n")
+
+
+def test_a_stray_word_among_numbers_is_refused():
+    with pytest.raises(UserError, match="are numbers, but for 1 or 0"):
+        read_table("text\tlabel\n" + "a\t0\nb\t1\n" * 3 + "c\t1 or 0\n")

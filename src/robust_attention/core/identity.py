@@ -22,8 +22,8 @@ from robust_attention.errors import UserError
 # with the libraries' versions; and the `machine` that ran the probe.
 CodeVersion = dict[str, Any]
 
-# Relative to a tensor's norm. A gradient jumps where rounding takes an input across a kink, such as a ReLU's.
-_OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 2e-2
+# Relative to a tensor's norm. Between two kinds of CPU, Fourier attention differs by 2e-4 and 1e-2, and others by 4e-5.
+_OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 5e-4, 5e-2
 # Two splits of one data set may have a few samples in common by accident.
 _SHARE_OF_ONE_SPLIT = 0.1
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -76,12 +77,12 @@ class LabelledTexts:
         """
         if given is not None and len(given) != len(classes):
             raise UserError(f"{key} must give one label for each of the model's classes ({some_of(list(classes), 6)}).")
-        wanted = {str(name).casefold(): row for row, name in enumerate(classes if given is None else given)}
+        wanted = {_folded(str(name)): row for row, name in enumerate(classes if given is None else given)}
         found = sorted(set(self.labels))
         named = [self.names[int(label)] for label in found] if self.names else found
         for spelling in (named, found):
-            if all(name.casefold() in wanted for name in spelling):
-                rows = {label: wanted[name.casefold()] for label, name in zip(found, spelling, strict=True)}
+            if all(_folded(name) in wanted for name in spelling):
+                rows = {label: wanted[_folded(name)] for label, name in zip(found, spelling, strict=True)}
                 return [rows[label] for label in self.labels], None
         are_places = set(found) <= set(map(str, range(len(classes)))) and not self.names
         if given is None and are_places and not any(name.isdecimal() for name in classes):
@@ -146,7 +147,7 @@ class TextData:
 def require_labels(key: str, labels: object) -> None:
     if isinstance(labels, str) or not isinstance(labels, Sequence) or len(labels) < 2:
         raise UserError(f"{key} is {labels!r}; give a list of two labels or more, such as [neg,pos].")
-    if len({str(label).casefold() for label in labels}) < len(labels):
+    if len({_folded(str(label)) for label in labels}) < len(labels):
         raise UserError(f"{key} has a label twice; give one for each of the model's classes.")
 
 
@@ -189,7 +190,18 @@ def from_rows(
             raise UserError(f"In {origin}, the column {column} is empty; name the text's with data.text_columns.")
     if names and (unknown := sorted(set(kept) - set(map(str, range(len(names)))))):
         raise UserError(f"{origin} has the label {some_of(unknown)}; give the numbers 0 to {len(names) - 1}.")
+    words = [label for label in kept if not re.fullmatch(r"-?\d+", label)]
+    if given_labels is None and 0 < len(words) < len(kept) / 4:
+        raise UserError(
+            f"The labels of {origin} are numbers, but for {some_of(sorted(set(words)))}; mend those, "
+            "or list all the classes in data.labels."
+        )
     return LabelledTexts(origin, texts, kept, names, left_out)
+
+
+def _folded(label: str) -> str:
+    """Equal for labels that differ only in case, in Unicode's forms of a letter, or by a full stop."""
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
 def _is_total(row: Mapping[str, Any], text_columns: Sequence[str]) -> bool:
@@ -198,7 +210,7 @@ def _is_total(row: Mapping[str, Any], text_columns: Sequence[str]) -> bool:
 
 
 def _class_spellings(labels: Sequence[str], names: Sequence[str], given: Sequence[Any] | None) -> dict[str, str]:
-    """The class of each label that stands for one. Of labels that differ only in case, the commonest names it."""
+    """The class of each label that stands for one. Of several spellings, the commonest names it."""
     wanted = set() if given is None else set(map(str, given))
     counts = Counter(label for label in labels if label in wanted or not _NO_LABEL.fullmatch(label))
     # The Hub marks a missing label as -1. On a scale such as -1, 0, 1 it means negative.
@@ -209,8 +221,8 @@ def _class_spellings(labels: Sequence[str], names: Sequence[str], given: Sequenc
         del counts["-1"]
     commonest: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
-        commonest.setdefault(label.casefold(), label)
-    return {label: commonest[label.casefold()] for label in counts}
+        commonest.setdefault(_folded(label), label)
+    return {label: commonest[_folded(label)] for label in counts}
 
 
 def _unlabelled(origin: str) -> UserError:
