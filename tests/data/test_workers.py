@@ -4,9 +4,11 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 import types
+from multiprocessing import forkserver
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,9 @@ import pytest
 import torch
 
 from robust_attention.core.plugins import load_plugins
+from robust_attention.data import workers
 from robust_attention.data.loading import make_loader
+from robust_attention.data.worker_package import Package
 from robust_attention.data.workers import start_server
 from robust_attention.errors import UserError
 from tests.commands import TINY, mistake, stored
@@ -81,6 +85,82 @@ def test_workers_run_a_plugin_and_its_helper_as_they_were_loaded(monkeypatch):
     assert loaded(plugin.Shifted()) == [110, 111]
 
 
+USERS_CODE = """
+import functools, pathlib, typing
+import settings
+
+settings.STRENGTH = 2
+
+
+class Pair(typing.NamedTuple):
+    strength: int
+    text: str
+
+
+class Corrupt(Exception):
+    pass
+
+
+@functools.lru_cache
+def text():
+    return "cached"
+
+
+class Samples:
+    @functools.cached_property
+    def stream(self):
+        return pathlib.Path("settings.py").open()
+
+    def __getitem__(self, index):
+        if index == 1:
+            raise Corrupt("row 1 is corrupt")
+        return Pair(settings.strength(), text() + self.stream.read(1))
+"""
+
+
+@pytest.mark.parametrize("is_plugin", [True, False], ids=["plug-in", "script"])
+def test_the_users_settings_classes_caches_and_errors_work_in_a_worker(monkeypatch, is_plugin):
+    Path("settings.py").write_text("STRENGTH = 0\ndef strength():\n    return STRENGTH\n")
+    Path("mine.py").write_text(USERS_CODE)
+    monkeypatch.delitem(sys.modules, "settings", raising=False)
+    if is_plugin:
+        load_plugins("mine.py")
+        (module,) = (one for name, one in sys.modules.items() if name.startswith("robust_attention_plugin_"))
+    else:
+        monkeypatch.syspath_prepend(Path.cwd())
+        monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
+        exec(USERS_CODE, vars(module))
+    (sample,) = loaded(module.Samples(), 1)
+    assert (type(sample), sample) == (module.Pair, (2, "cachedS"))
+    with pytest.raises(module.Corrupt, match="row 1 is corrupt"):
+        loaded(module.Samples())
+    del sys.modules["settings"]
+
+
+def test_odd_tensors_arrive_and_a_mapped_file_is_not_copied():
+    np.save("tokens.npy", np.arange(100_000).reshape(-1, 4))
+    mapped = np.load("tokens.npy", mmap_mode="r")[10::2, 1:3]
+    tensors = [torch.arange(2000.0)[None].t(), torch.ones(1, 3)[:, 0], torch.from_numpy(np.zeros(0))]
+    with tempfile.TemporaryFile() as file:
+        Package([mapped], file)
+        assert file.tell() < mapped.nbytes / 2
+    found = loaded([*tensors, mapped], 4)
+    assert all(map(torch.equal, found, [*tensors, torch.tensor(mapped)]))
+
+
+class FailsToUnpickle:
+    def __reduce__(self):
+        return int, ("no number",)
+
+    def __getitem__(self, index):
+        return index
+
+
+def test_a_dataset_that_a_worker_cannot_rebuild_is_named():
+    with pytest.raises(UserError, match=r"cannot rebuild the dataset \(.*no number"):
+        loaded(FailsToUnpickle())
+
+
 class Large:
     """Gives its last entries, and the megabytes that its worker holds for itself."""
 
@@ -141,3 +221,13 @@ def test_the_programs_own_fork_server_is_left_alone():
     found = context.SimpleQueue()
     context.Process(target=_blocked_signals, args=(found,)).start()
     assert found.get() == set()
+
+
+def test_a_server_that_starts_no_worker_is_given_up_on(monkeypatch):
+    stuck = forkserver.ForkServer()
+    stuck.ensure_running()
+    os.kill(stuck._forkserver_pid, signal.SIGSTOP)
+    monkeypatch.setattr(workers, "_server", stuck)
+    monkeypatch.setenv("ROBUST_ATTENTION_LOADER_TIMEOUT", "1")
+    with pytest.raises(UserError, match="did not start within 1 s"):
+        loaded([0, 1])

@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -72,19 +72,25 @@ def load_plugins(plugins: Any) -> None:
             _run(file)
 
 
-def loaded_modules() -> set[ModuleType]:
-    """The plug-ins of this process, and the other modules of the user's that have registered something."""
-    return {module for name, module in sys.modules.items() if name in _sources}
+def loaded_code() -> dict[str, Helper]:
+    """For `load_again` in another process: the user's modules that have registered something, and their helpers."""
+    code = {}
+    for name in (name for name in _sources if name in sys.modules):
+        code |= {key: loaded_helper(key) or helper for key, helper in _helpers.get(name, {}).items()}
+        if name != "__main__":
+            code[name] = Helper(Path(str(sys.modules[name].__file__)), _texts[_sources[name]])
+    return code
 
 
-def loaded_helpers() -> dict[str, Helper]:
-    """The helpers of those modules, as they were when those were loaded."""
-    return {
-        name: loaded_helper(name) or helper
-        for module, helpers in _helpers.items()
-        if module in sys.modules
-        for name, helper in helpers.items()
-    }
+def load_again(code: dict[str, Helper]) -> None:
+    """Runs the plug-ins among those, and makes the others importable. Their files may have been edited since."""
+    make_importable({name: one for name, one in code.items() if not name.startswith(_MODULE_PREFIX)})
+    for name, (file, source) in code.items():
+        if name.startswith(_MODULE_PREFIX):
+            module = sys.modules[name] = ModuleType(name)
+            module.__file__, _sources[name] = str(file), Helper(file, source).hash
+            with suppress(EndOfPlugin):
+                exec(compile(source, file, "exec"), vars(module))
 
 
 def forget_edits() -> None:

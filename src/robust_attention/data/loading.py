@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from robust_attention.core.validation import require_integer
-from robust_attention.data.workers import end_with_job, sending_to_workers
+from robust_attention.data.workers import sending_to_workers, start_worker
 from robust_attention.distributed.env import LOADER_TIMEOUT, cores_per_rank
 from robust_attention.errors import UserError
 
@@ -161,6 +161,6 @@ def make_loader(
         collate_fn=collate,
         pin_memory=device.type == "cuda",
         multiprocessing_context="forkserver" if workers else None,
-        worker_init_fn=end_with_job,
+        worker_init_fn=start_worker,
         persistent_workers=reused and workers > 0,
     )

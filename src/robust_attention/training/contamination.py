@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from robust_attention.core.opencv import require_opencv
 from robust_attention.core.validation import require_choice, require_integer, require_number
 from robust_attention.data.images.dataset import ImageSource, LabelledImages
 from robust_attention.data.sampling import fixed_order
@@ -75,6 +76,8 @@ class Contamination:
     def apply(self, images: LabelledImages) -> LabelledImages:
         """A larger share adds to a smaller one's samples. Images and labels are chosen independently."""
         if self.contamination:
+            if self._type != "patches" and not runs_in_torch(self._type, self._severity):
+                require_opencv(f"data.contamination_type={self._type}")
             is_dirty = self._choose("contamination", len(images))
             source = _DirtySource(images, is_dirty, self._type, self._severity, self.seed or 0)
             images = replace(images, source=source, positions=np.arange(len(images)))
