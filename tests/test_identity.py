@@ -217,6 +217,18 @@ def test_a_comment_is_no_edit_and_the_run_keeps_its_plugin(forget_plugins, capsy
         assert "edited_variant" not in suites(folder)["clean"]["protocol"]
 
 
+def test_an_edit_that_shows_only_at_the_learnt_weights_is_seen(forget_plugins):
+    learnt = PLUGIN.replace("from helper import FACTOR", "").replace("FACTOR *", "self.gain * v + ")
+    learnt += "\n    def __init__(self, site):\n        super().__init__(site)\n"
+    learnt += "        self.gain = torch.nn.Parameter(torch.zeros(()))\n"
+    Path("mine.py").write_text(learnt)
+    run("train", *SHORT, "plugins=mine.py", "attention=mine", "optim.lr=2", "optim.warmup_epochs=0", run_dir="run")
+    Path("mine.py").write_text(learnt.replace("self.gain * v", "self.gain.clamp(-1, 1) * v"))
+    forget_plugins()
+    assert "Cells: 1 scored" in run("eval", "plugins=mine.py", checkpoint="run")
+    assert "edited_variant" in suites("run")["clean"]["protocol"]
+
+
 def test_an_older_run_stores_its_facts_when_it_is_next_used(monkeypatch):
     old = shutil.copytree(CHECKOUT / "tests/formats/1", Path("old"))
     run("eval", checkpoint=old)

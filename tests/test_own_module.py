@@ -43,6 +43,7 @@ def test_a_timm_model_with_an_imagenet_head_gets_its_own_preprocessing():
     assert (model.preprocessing.mean, model.preprocessing.crop_fraction) == (published["mean"], published["crop_pct"])
     assert model.classes[0] == "n01440764"
     assert network.training
+    assert wrapped(torch.compile(network)).preprocessing == model.preprocessing
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,10 @@ def test_a_timm_model_with_an_imagenet_head_gets_its_own_preprocessing():
         lambda: timm.create_model("resnet10t", num_classes=3),
         lambda: nn.Sequential(timm.create_model("resnet10t", num_classes=3)),
         lambda: torchvision.models.squeezenet1_1(num_classes=3),
+        lambda: nn.Sequential(*timm.create_model("resnet10t", num_classes=3).children()),
+        lambda: nn.Sequential(
+            nn.Upsample(16, mode="bicubic"), timm.models.VisionTransformer(16, 8, 3, 3, "token", 8, 1, 1)
+        ),
     ],
 )
 def test_a_library_model_on_raw_pixels_is_refused_until_its_normalisation_is_known(build):
@@ -59,3 +64,10 @@ def test_a_library_model_on_raw_pixels_is_refused_until_its_normalisation_is_kno
     assert wrapped(build(), list("abc"), 32, 0, 1).preprocessing.std == (1, 1, 1)
     normalising = nn.Sequential(torchvision.transforms.Normalize(0.5, 0.25), build())
     assert wrapped(normalising, list("abc"), 32).preprocessing.mean == (0, 0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_hides_its_normalisation_so_it_is_asked_for():
+    traced = torch.jit.trace(torchvision.models.squeezenet1_1(num_classes=3).eval(), torch.rand(1, 3, 32, 32))
+    with pytest.raises(UserError, match="add the mean="):
+        wrapped(traced, list("abc"), 32)

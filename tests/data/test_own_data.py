@@ -1,6 +1,7 @@
 """Photographs, masks and tables as people have them."""
 
 import csv
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from robust_attention import UserError, load_model
+from robust_attention import UserError, load_model, load_results
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.labelled_texts import TextData
 from robust_attention.data.segmentation.ade20k import SegmentationData
@@ -48,6 +49,8 @@ def test_a_protocol_names_rotation_only_if_an_image_was_turned():
     sideways("data/val/ant/photo.jpg")
     run("eval", checkpoint="run")
     assert suites("run")["clean"]["protocol"]["exif_rotation"]
+    Path("table.yaml").write_text("rows: [{name: RPC, where: attention=rpc}]\ncolumns: [{name: Clean, suite: clean}]")
+    assert mistake("report", "run", "--table", "table.yaml").endswith("scored last has exif_rotation=true.")
 
 
 def test_a_stored_run_keeps_the_rotation_that_it_was_trained_with():
@@ -63,6 +66,9 @@ def test_a_stored_run_keeps_the_rotation_that_it_was_trained_with():
 
     run("train", *FOLDERS, "data.root=data", runs_root="turned")
     assert Path("turned", *folder.parts[1:]).is_dir()
+    run("train", *FOLDERS, "data.root=data", seed=1)
+    (folder / "identity.json").unlink()  # As an earlier release left it.
+    assert load_results("runs").groupby("seed")["data.digest"].count().astype(bool).tolist() == [False, True]
     assert "training data is not" in mistake(
         "train", *FOLDERS, "data.root=data", "data.exif_rotation=false", runs_root="turned"
     )
@@ -150,9 +156,26 @@ def read_table(text, suffix="tsv", **options):
         "Reviews, as exported,\n\n" + frame(),
         frame(sep="|"),
         frame() + "Total,4\n",
-        frame() + "later,#N/A\nsoon,\nnever,-\n",
+        frame() + "later,#N/A\nsoon,\nnever,-\nwho,?\nwide,#SPILL!\n",
+        frame() + "Total rows,4\nCount,3\n#N/A,#N/A\n",
+        frame() + "3,Total\nTotal: 4\n",
+        "Review, sentiment and notes\n" + frame().replace("plain,", "sentence,label\nplain,"),
     ],
-    ids=["glue", "csv", "pandas", "excel", "quoted", "sep", "title", "bars", "total", "unlabelled"],
+    ids=[
+        "glue",
+        "csv",
+        "pandas",
+        "excel",
+        "quoted",
+        "sep",
+        "title",
+        "bars",
+        "total",
+        "unlabelled",
+        "totals",
+        "footer",
+        "joined",
+    ],
 )
 def test_a_table_reads_like_the_clean_file(text, suffix):
     found = read_table(text, suffix)
@@ -191,3 +214,16 @@ def test_a_table_without_any_label_is_refused():
 def test_a_stray_word_among_numbers_is_refused():
     with pytest.raises(UserError, match="are numbers, but for 1 or 0"):
         read_table("text\tlabel\n" + "a\t0\nb\t1\n" * 3 + "c\t1 or 0\n")
+
+
+def test_a_rare_minus_one_beside_0_and_1_is_asked_about():
+    with pytest.raises(UserError, match=r"data\.labels=\[0,1\] to leave them out"):
+        read_table("text\tlabel\nc\t-1\n" + "a\t0\nb\t1\n" * 11)
+
+
+def test_a_score_of_the_training_images_is_marked():
+    run("train", *FOLDERS, f"data.root={layouts.split_folders(Path('data'))}", run_dir="run")
+    assert not suites("run")["clean"]["warnings"]
+    for option in ("data.val_split=train", f"data.root={shutil.copytree('data/train', 'copy')}"):
+        run("eval", option, checkpoint="run")
+        assert "trained on some or all" in suites("run")["clean"]["warnings"][0]

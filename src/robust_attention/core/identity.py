@@ -17,6 +17,7 @@ import numpy as np
 from robust_attention.core import schemas
 from robust_attention.core.runs import RunFolder, read_versioned, unless_damaged, write_versioned
 from robust_attention.errors import UserError
+from robust_attention.hashing import digest
 
 # `id`; `values`, a few numbers for each tensor of the probe; hashes of the `plugins`' source, and of all `source`
 # with the libraries' versions; and the `machine` that ran the probe.
@@ -92,6 +93,8 @@ class Identity:
     code: list[CodeVersion] = field(default_factory=list)  # empty if unknown
     swap: CodeVersion | None = None  # of the model with another attention, when that was first scored
     edits: list[CodeVersion] = field(default_factory=list)  # further versions that have scored the weights
+    outputs: dict[str, list[float]] = field(default_factory=dict)  # of the trained weights, under the original code
+    turns_images: bool = False  # whether a training image is turned by its EXIF tag
     taken_later: list[str] = field(default_factory=list)  # "code" and "data", if not found out during training
     broken: dict[str, Any] | None = None  # the `index` of a sample that stopped the run, and the digest of the `rest`
 
@@ -125,14 +128,14 @@ class Identity:
         """
         data, versions, later = self.data, self.code, list(self.taken_later)
         if hashes is not None:
-            digest = data_digest(hashes)
+            now = data_digest(hashes)
             if not data:
-                data, later = [digest], [*later, "data"]
+                data, later = [now], [*later, "data"]
             elif self._was_repaired(hashes):
-                data = [*data[:-1], digest]
-            elif digest != data[-1]:
+                data = [*data[:-1], now]
+            elif now != data[-1]:
                 require_allowed("data", allowed, f"The training data is not that which {folder.path} was trained on")
-                data = [*data, digest]
+                data = [*data, now]
         if not versions:
             versions, later = [code], [*later, "code"]
         elif not same_code(versions[-1], code):
@@ -150,19 +153,24 @@ class Identity:
             return False
         return data_digest(np.delete(hashes, self.broken["index"])) == self.broken["rest"]
 
-    def scored_with(self, code: CodeVersion, *, is_swap: bool, may_be_original: bool) -> tuple[Self, str | None]:
+    def scored_with(
+        self, code: CodeVersion, outputs: dict[str, list[float]], *, is_swap: bool, may_be_original: bool
+    ) -> tuple[Self, str | None]:
         """The identity with that version noted, and the version's id if its scores have to be kept apart.
 
         Args:
-            may_be_original: false if the code is known to have been edited. It matters where no version is stored.
+            outputs: of the weights that are scored. An edit may show only at the values that they have learnt.
+            may_be_original: false if a plug-in's text is known to have been edited.
         """
         original = self.swap if is_swap else next(reversed(self.code), None)
+        noted = replace(self, outputs=outputs | self.outputs) if may_be_original else self
         if original is None and is_swap:
-            return replace(self, swap=code), None
+            return replace(noted, swap=code), None
         if original is None and may_be_original:
-            return replace(self, code=[code], taken_later=[*self.taken_later, "code"]), None
-        if original is not None and same_code(original, code):
-            return self, None
+            return replace(noted, code=[code], taken_later=[*self.taken_later, "code"]), None
+        code = _with_values(code, outputs)
+        if original is not None and same_code(_with_values(original, self.outputs), code):
+            return noted, None
         if known := next((edit for edit in self.edits if same_code(edit, code)), None):
             return self, known["id"]
         return replace(self, edits=[*self.edits, code]), code["id"]
@@ -175,9 +183,15 @@ class Identity:
             data=self.data or other.data,
             code=self.code or other.code,
             swap=self.swap or other.swap,
+            outputs=other.outputs | self.outputs,
+            turns_images=self.turns_images or other.turns_images,
             edits=[*self.edits, *(edit for edit in other.edits if edit["id"] not in own)],
             taken_later=[*self.taken_later, *(key for key in other.taken_later if not getattr(self, key))],
         )
+
+
+def _with_values(code: CodeVersion, values: Mapping[str, list[float]]) -> CodeVersion:
+    return code | {"id": digest([code["id"], values], 8), "values": code["values"] | values} if code["values"] else code
 
 
 def require_allowed(change: str, allowed: Collection[str], cause: str) -> None:

@@ -74,7 +74,7 @@ def load_plugins(plugins: Any) -> None:
 
 def loaded_code() -> dict[str, Helper]:
     """For `load_again` in another process: the user's modules that have registered something, and their helpers."""
-    code = {}
+    code: dict[str, Helper] = {}
     for name in (name for name in _sources if name in sys.modules):
         code |= {key: loaded_helper(key) or helper for key, helper in _helpers.get(name, {}).items()}
         if name != "__main__":

@@ -16,7 +16,7 @@ from robust_attention.core.caching import once
 from robust_attention.core.identity import hashes_of
 from robust_attention.core.validation import as_list, require_integer
 from robust_attention.data.hub import VALIDATION_NAMES
-from robust_attention.data.text_tables import Row, open_split
+from robust_attention.data.text_tables import TOTAL, Row, open_split
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
 
@@ -32,8 +32,7 @@ _TEXT_COLUMNS = (
 )
 _LABEL_COLUMNS = ("label", "gold_label", "labels", "is_duplicate", "sentiment", "class", "category", "target")
 # SNLI's, R's, and those of databases and spreadsheets. "none" may well be a class.
-_NO_LABEL = re.compile(r"|-|NA|(?i:n/a|<na>|null|#(n/a|value!|ref!|name\?|div/0!|num!|null!))")
-_TOTAL = re.compile(r"(grand )?(totals?|sum|count):?", re.IGNORECASE)
+_NO_LABEL = re.compile(r"|-|\?|\\N|NA|(?i:n/a|<na>|null|#n/a|#[a-z/0]+[!?])")
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,8 @@ class TextData:
             return from_rows(origin, rows, label_names, columns, self.label_column, self.labels)
 
         def is_header(fields: list[str]) -> bool:
-            return len(fields) > 1 and _find_text_columns(fields, columns) is not None
+            labels = _LABEL_COLUMNS if self.label_column is None else [str(self.label_column).casefold()]
+            return any(name.casefold() in labels for name in fields) and _find_text_columns(fields, columns) is not None
 
         return once((self.root, tuple(names), repr(columns), self.label_column, repr(self.labels)), read)
 
@@ -159,7 +159,7 @@ def from_rows(
     label_column: str | None = None,
     given_labels: Sequence[Any] | None = None,
 ) -> LabelledTexts:
-    """Rows without a label are left out, as is a last row with a total."""
+    """Rows without a label are left out, as are totals at the end."""
     listed = list(rows)
     for place, row in listed:
         if not isinstance(row, Mapping):
@@ -167,14 +167,15 @@ def from_rows(
     if not listed:
         raise UserError(f"{origin} has no samples; give a split with some.")
     *sentence_columns, label_key = _choose_columns(origin, list(listed[0][1]), text_columns, label_column)
-    has_total = _is_total(listed[-1][1], sentence_columns)
+    totals = _totals([row for _, row in listed], sentence_columns, label_key)
     labels = [
-        _spell_label(row.get(label_key), f"In {origin}, {place}") for place, row in listed[: -1 if has_total else None]
+        "" if at in totals else _spell_label(row.get(label_key), f"In {origin}, {place}")
+        for at, (place, row) in enumerate(listed)
     ]
     names = label_names.get(label_key, ())
-    spellings = _class_spellings(labels, names, given_labels)
+    spellings = _class_spellings(origin, labels, names, given_labels)
     texts, kept, left_out = [], [], []
-    for (place, row), label in zip(listed, [*labels, ""], strict=False):
+    for (place, row), label in zip(listed, labels, strict=True):
         sentences = [row.get(column) for column in sentence_columns]
         if label not in spellings:
             left_out.append(place)
@@ -204,12 +205,24 @@ def _folded(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
-def _is_total(row: Mapping[str, Any], text_columns: Sequence[str]) -> bool:
-    """Whether a last row is a spreadsheet's sum: it has no text, or only a word such as "Total"."""
-    return all(not (text := str(row.get(column, "?")).strip()) or _TOTAL.fullmatch(text) for column in text_columns)
+def _totals(rows: Sequence[Mapping[str, Any]], text_columns: Sequence[str], label_column: str) -> set[int]:
+    """The places of a spreadsheet's sums: last rows with a word such as "Total", and a very last one without text."""
+    found = set()
+    for at in reversed(range(len(rows))):
+        cells = {key: "" if value is None else str(value).strip() for key, value in rows[at].items()}
+        label, texts = cells.pop(label_column, ""), " ".join(cells.get(key, "?") for key in text_columns).strip()
+        is_named = any(map(TOTAL.fullmatch, cells.values()))
+        is_named |= bool(TOTAL.fullmatch(label)) and not any(map(str.isalpha, texts))  # A class may be "average".
+        if is_named or (not texts and at == len(rows) - 1):
+            found.add(at)
+        elif not _NO_LABEL.fullmatch(label):
+            break
+    return found
 
 
-def _class_spellings(labels: Sequence[str], names: Sequence[str], given: Sequence[Any] | None) -> dict[str, str]:
+def _class_spellings(
+    origin: str, labels: Sequence[str], names: Sequence[str], given: Sequence[Any] | None
+) -> dict[str, str]:
     """The class of each label that stands for one. Of several spellings, the commonest names it."""
     wanted = set() if given is None else set(map(str, given))
     counts = Counter(label for label in labels if label in wanted or not _NO_LABEL.fullmatch(label))
@@ -217,6 +230,16 @@ def _class_spellings(labels: Sequence[str], names: Sequence[str], given: Sequenc
     is_scale = any(re.fullmatch(r"-\d+", label) for label in counts.keys() - {"-1"}) or (
         len(counts) > 1 and counts.keys() <= {"-1", "0", "1"}
     )
+    if (
+        not names
+        and not wanted
+        and counts.keys() == {"-1", "0", "1"}
+        and 10 * counts["-1"] < min(counts["0"], counts["1"])
+    ):
+        raise UserError(
+            f"{origin} has the label -1 in only {counts['-1']:,} row(s), so it may be a class or a missing label; "
+            "give data.labels=[-1,0,1] to keep those rows, or data.labels=[0,1] to leave them out."
+        )
     if names or ("-1" not in wanted if wanted else not is_scale):
         del counts["-1"]
     commonest: dict[str, str] = {}

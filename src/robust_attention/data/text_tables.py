@@ -22,8 +22,9 @@ IsHeader = Callable[[list[str]], bool]
 _SEPARATORS = "\t,;|"
 _EXCELS_SEPARATOR = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)
 _MOST_TITLE_LINES = 20
-# How pandas and Excel write a field of a TSV: in quotes if it has a quote, or for Excel a comma.
-_WRITTEN_FIELD = re.compile(r'[^"]*|"(?=.*[",].*")([^"]|"")*"')
+TOTAL = re.compile(r"(grand )?(totals?|sum|count|average|mean)( rows| count)?:? ?[\d.,]*", re.IGNORECASE)
+# How pandas and Excel write a field of a TSV: in quotes if it has a quote, or for Excel a comma or a semicolon.
+_WRITTEN_FIELD = re.compile(r'[^"]*|"(?=.*[",;].*")([^"]|"")*"')
 
 
 def open_split(
@@ -145,12 +146,19 @@ def _table_rows(file: Path, text: str, is_header: IsHeader) -> Iterator[Row]:
     else:
         reader = csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE)
         fix = "keep tabs and line breaks out of the texts, or save it as CSV"
+    limit = csv.field_size_limit(max(len(text), 1))
     try:
         rows = [(start + reader.line_num, fields) for fields in reader if any(map(str.strip, fields))]
     except csv.Error as error:
         raise UserError(f"In {file}, line {start + reader.line_num:,} cannot be read ({error}); mend it.") from error
+    finally:
+        csv.field_size_limit(limit)
     header = [name.strip() for name in rows[0][1]] if rows else []
     for number, fields in rows[1:]:
+        if [name.strip() for name in fields] == header:  # Files that were joined repeat it.
+            continue
+        if len(fields) == 1 and TOTAL.fullmatch(fields[0].strip()):
+            fields += [""] * (len(header) - 1)
         if any(map(str.strip, fields[len(header) :])) or any(header[len(fields) :]):
             counts = f"{len(fields)} field(s), and the header {len(header)}"
             raise UserError(f"In {file}, line {number:,} has {counts}; {fix}.")

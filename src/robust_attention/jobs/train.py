@@ -146,9 +146,10 @@ def prepare(config: TrainConfig, devices: Devices | None = None) -> TrainJob:
 
     try:
         job = _prepare(config, devices)
-    except UnknownClasses:
+    except UnknownClasses as unknown:
         with suppress(UserError):
             if _was_trained_with(earlier, (job := as_earlier()).folder):
+                log.warning("%s was trained with ADE20K's classes, and keeps them. %s", job.folder.path, unknown)
                 return job
         raise
     return as_earlier() if _was_trained_with(earlier, job.folder) else job

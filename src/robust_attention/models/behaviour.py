@@ -45,8 +45,9 @@ def measure_code(model: Model, swapped_in: AttentionPlan | None = None) -> CodeV
     plugins = digest([[plugin_of(one), helpers_of(one)] for one in definitions if _is_ours(one)], 10)
     sites = [module.site for module in model.modules() if isinstance(module, Variant)]
     shape = None if swapped_in else [model.network.stored()["shape"], model.stored()]
+    key: Any = "behaviour", *definitions, *sites, digest([shape, plan.hashed_settings(), plugins])
     values = once(
-        ("behaviour", tuple(definitions), tuple(sites), digest([shape, plan.hashed_settings(), plugins])),
+        key,
         lambda: _values(model, plan, whole=swapped_in is None),
     )
     return {
@@ -150,6 +151,14 @@ def _summary(tensors: Iterable[Tensor | None]) -> list[float]:
         sums += torch.stack([part.sum(dtype=torch.float64) for part in parts])
     sums[0] = sums[0].sqrt()
     return [float(f"{value:.7g}") for value in sums.tolist()]
+
+
+@torch.no_grad()
+def measure_outputs(model: Model, weights_hash: str) -> dict[str, list[float]]:
+    """Of a model that is on the CPU, with the weights that it has."""
+    with seeded(0), recording_calls(), allowing_tf32(False):
+        output = model.probe(_CPU)
+    return {f"weights {weights_hash}: output": _summary([output - output.mean()])}
 
 
 @torch.no_grad()

@@ -59,6 +59,7 @@ def as_model(
     task_crop: Callable[[], float],
 ) -> Model:
     """The arguments are those of `evaluate`. `task_crop` gives the task's own `data.crop_fraction`."""
+    module = getattr(module, "_orig_mod", module)  # of `torch.compile`
     if any(tensor.is_inference() for tensor in (*module.parameters(), *module.buffers())):
         module = copy.deepcopy(module)  # Tensors that were made under `inference_mode` give no gradients.
     if isinstance(module, Model) and all(one is None for one in (classes, image_size, crop_fraction, mean, std)):
@@ -81,8 +82,8 @@ def as_model(
         view = replace(view, mean=_channels("mean", mean, "(-inf, inf)"), std=_channels("std", std, "(0, inf)"))
     elif (library := _takes_raw_pixels(ImageClassifier(module, names, view))) and published is None:
         raise UserError(
-            f"The module hands pixels in [0, 1] to a model of {library}, which usually needs them normalised; "
-            "add the mean=[...] and std=[...] that it was trained with, or mean=0 and std=1 if it had none."
+            f"The module is not seen to normalise the images for its {library} network, which usually needs that; "
+            "add the mean=[...] and std=[...] that it was trained with, or mean=0 and std=1 if it takes pixels in [0, 1]."
         )
     elif library and published is not None:
         view = replace(published, image_size=view.image_size)
@@ -103,30 +104,34 @@ def _channels(key: str, levels: Any, interval: str) -> tuple[float, ...]:
     return tuple(float(require_number(key, value, interval)) for value in values) * (3 // len(values))
 
 
-def _takes_raw_pixels(model: ImageClassifier) -> str | None:
-    """The library whose model is given the image unnormalised, if the module has such a one."""
-    seen: list[tuple[str, bool]] = []
-
-    def watch(library: str) -> Callable[..., None]:
-        return lambda _, inputs: seen.append((library, bool(inputs[0].min() >= 0 and inputs[0].max() <= 1)))
-
-    hooks = []
-    for part in model.network.modules():
-        library = type(part).__module__.partition(".")[0]
+def _library_of(module: nn.Module) -> str | None:
+    """The library from whose models it has a part, unless that part's settings say that it takes raw pixels."""
+    for part in module.modules():
         settings = getattr(part, "pretrained_cfg", None)
-        is_whole = settings is not None or type(part).__module__.startswith(
-            ("torchvision.models", "transformers.models")
-        )
-        if is_whole and not (settings and set(settings.get("mean", [1])) == {0} and set(settings["std"]) == {1}):
-            first = next((one for one in part.modules() if isinstance(one, nn.Conv2d)), None)
-            if first is not None and first.in_channels == 3:
-                hooks.append(first.register_forward_pre_hook(watch(library if library in _LIBRARIES else "timm")))
+        if settings and set(settings.get("mean", [1])) == {0} and set(settings["std"]) == {1}:
+            return None
+        homes = [kind.__module__ for kind in type(part).__mro__]
+        if isinstance(part, torch.jit.ScriptModule):
+            homes = [part._c._type().qualified_name().removeprefix("__torch__.")]
+        if library := next((name for name in _LIBRARIES for home in homes if home.startswith(f"{name}.models")), None):
+            return library
+    return None
+
+
+def _takes_raw_pixels(model: ImageClassifier) -> str | None:
+    """The library of the module's network, if that is not seen to get normalised images."""
+    if (library := _library_of(model.network)) is None:
+        return None
+    means: list[Tensor] = []
+    firsts = (one for one in model.network.modules() if isinstance(one, nn.Conv2d) and one.in_channels == 3)
+    hooks = [one.register_forward_pre_hook(lambda _, inputs: means.append(inputs[0].float().mean())) for one in firsts]
     try:
         _output(model)
     finally:
         for hook in hooks:
             hook.remove()
-    return next((library for library, is_raw in seen if is_raw), None)
+    # The random pixels have a mean of 0.5, also when they are resized. TorchScript shows nothing of its inside.
+    return library if not means or abs(means[0].item() - 0.5) < 0.1 else None
 
 
 def _output(model: ImageClassifier) -> Tensor:
@@ -148,7 +153,7 @@ def with_logits(model: Model) -> Model:
         return model
     with _Sigmoids() as sigmoids:
         output = _output(model).float()
-    if output.min() >= 0 and torch.allclose(output.sum(1), output.new_ones(()), atol=1e-3):
+    if output.min() >= 0 and torch.allclose(output.sum(1), output.new_ones(()), atol=1e-2):  # bfloat16 has 8 bits.
         log.info("The module returns probabilities, so their logarithms are scored as its logits.")
         return ImageClassifier(FromProbabilities(model.network), model.classes, model.preprocessing, model.class_ids)
     if any(one.shape == output.shape and torch.equal(one.float(), output) for one in sigmoids.outputs):

@@ -92,9 +92,12 @@ def _tell_apart(runs: list[ScoredRun], left_out: list[str]) -> None:
         by_settings[settings_hash(rounded(settings))].append((run, identity))
     for members in by_data.values():
         digests = ["+".join(one[:8] for one in identity.data) or None for _, identity in members]
-        if len(set(digests) - {None}) > 1:
+        # Before runs stored a digest, they turned no image unless their settings say so.
+        turns = any(one.turns_images and not settings["data"].get("exif_rotation") for settings, one in members)
+        if len(set(digests) if turns else set(digests) - {None}) > 1:
             for (settings, _), name in zip(members, digests, strict=True):
-                settings["data"]["digest"] = name
+                if name is not None:
+                    settings["data"]["digest"] = name
     for alike in by_settings.values():
         trained, swapped = [one.code for _, one in alike], [[one.swap] if one.swap else [] for _, one in alike]
         for key, names in {"code": code_names(trained), "swap_code": code_names(swapped)}.items():

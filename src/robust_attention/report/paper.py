@@ -164,7 +164,14 @@ class PaperTable:
         if lost and not found.scores:
             return tables.lost_text(lost, 0)
         has_suite = any(suite == chosen.score.key[0] and records for (suite, _), records in found.scores.items())
-        return "scored only under another protocol" if has_suite else "not scored"
+        if has_suite:
+            return "scored only under another protocol"
+        edited = (one for one in self.all_rows if "scored_code" in one.settings and one.scores.get(chosen.score.key))
+        return (
+            "scored only with edited code"
+            if any(run in found.runs for one in edited for run in one.runs)
+            else "not scored"
+        )
 
     def _empty_notes(self) -> list[str]:
         notes = []

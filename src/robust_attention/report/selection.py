@@ -18,6 +18,7 @@ from robust_attention.robustness.attacks.budgets import spell_budget
 
 # A score that has one of these is another kind of score, so a column must ask for it.
 _MUST_BE_NAMED = ("source",)
+_SHORTCUTS = ("subset", "samples", "autocast", "tf32", "model_seed")
 _ALWAYS_KNOWN = ("seed", "swap", "trained", "checkpoint", "code", "scored_code", "swap_code", "data.digest", *GROUPS)
 _NOT_OF_A_RECIPE = (
     "init_from.run",
@@ -151,6 +152,13 @@ class Selection:
             _only(self._fitting(candidates, where), spec, column) for where, spec in zip(wheres, rows, strict=True)
         ]
         present = [score for _, score in scores if any(row and row.scores.get(score.key) for row in found)]
+        edited = [row for row in candidates if "scored_code" in row.settings]
+        if not present and (row := next((row for row in edited for _, one in scores if row.scores.get(one.key)), None)):
+            raise Missing(
+                column,
+                f"The column '{column.title}' has only scores that edited code made; score it with the code of "
+                f"training, or add scored_code={row.settings['scored_code']} to its `where`.",
+            )
         score = _choose_score(present, of_suite, column)
         metric = column.metric or score.example["main_metric"]
         seeds = [_seeds(row, score, where) for row, where in zip(found, wheres, strict=True)]
@@ -311,7 +319,7 @@ def _options(score: Score) -> dict[str, object]:
 
 
 def _choose_score(scores: Sequence[Score], where: Where, column: ColumnSpec) -> Score:
-    """Where several fit, the one that has no limit or other addition which the rest lack."""
+    """Unless `where` asks for a sample limit or a lower precision, the score without one is meant."""
     wanted = dict.fromkeys(_MUST_BE_NAMED, "null") | where
     fitting = {
         score.key: score
@@ -330,7 +338,7 @@ def _choose_score(scores: Sequence[Score], where: Where, column: ColumnSpec) -> 
         raise Missing(
             column, f"No row has a score in the column '{column.title}'; score them with eval, or mend its `where`."
         )
-    listed = plainest or scores
+    listed = sorted(plainest, key=lambda score: score.example["requested"], reverse=True) or scores
     keys = differing_keys([_options(score) for score in listed]) or list(where) or list(_MUST_BE_NAMED)
     key = next((key for key in keys if not is_hash(key)), keys[0])
     value = _options(listed[0]).get(key)
@@ -338,7 +346,8 @@ def _choose_score(scores: Sequence[Score], where: Where, column: ColumnSpec) -> 
     titles = some_of([score.title for score in listed], 6)
     if plainest:
         raise UserError(
-            f"Several scores fit the column '{column.title}' ({titles}); choose one in its `where`, as in {example}."
+            f"Several scores fit the column '{column.title}' ({titles}); "
+            f"choose one in its `where`. The one that was scored last has {example}."
         )
     advice = f"mend its `where`, as in {example}" if value is not None else f"leave {key} out of its `where`"
     raise Missing(
@@ -347,8 +356,11 @@ def _choose_score(scores: Sequence[Score], where: Where, column: ColumnSpec) -> 
 
 
 def _extends(options: dict[str, object], other: dict[str, object]) -> bool:
-    """Whether it is the other's protocol with more keys. A limit also changes the hash of the data."""
-    return options.keys() > other.keys() and all(options[key] == other[key] for key in other if key != "data")
+    """Whether it is the other's protocol with only shortcuts added. A limit also changes the hash of the data."""
+    added = options.keys() - other.keys()
+    if not added or not all(key.partition(".")[0] in _SHORTCUTS for key in added):
+        return False
+    return all(options.get(key) == other[key] for key in other if key != "data")
 
 
 def _spell(where: Where) -> str:

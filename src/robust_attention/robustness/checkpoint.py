@@ -19,7 +19,7 @@ from robust_attention.core.settings import canonical, flatten, folder_name, spel
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.models import Model, load_model
-from robust_attention.models.behaviour import measure_code
+from robust_attention.models.behaviour import measure_code, measure_outputs
 from robust_attention.models.checkpoints import (
     checkpoint_file,
     has_edited_source,
@@ -96,7 +96,8 @@ class LoadedCheckpoint:
             known = known.merged(Identity.known_of(place))
         code = measure_code(self.model, self.swapped_in if self.file is None else None)
         is_swap = self.swapped_in is not None
-        identity, edit = known.scored_with(code, is_swap=is_swap, may_be_original=not self.has_edited_source)
+        outputs = measure_outputs(self.model, self.weights["hash"]) if code["values"] and self.file is not None else {}
+        identity, edit = known.scored_with(code, outputs, is_swap=is_swap, may_be_original=not self.has_edited_source)
         if edit is None:
             return replace(self, identity=identity)
         log.warning(

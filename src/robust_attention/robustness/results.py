@@ -27,7 +27,8 @@ HIDDEN_GRADIENTS = "Gradients may be hidden: "
 RANDOM_MODEL = "The model gives different outputs for one input"
 MISLED_QUERIES = "misleads an attack that goes by its answers"
 AT_CHANCE = "no better than chance"
-_FLATTERING = (HIDDEN_GRADIENTS, MISLED_QUERIES, "The scored split is the training", "The model was trained on some")
+SEEN_IMAGES = "The model was trained on some or all of the scored images, which flatters it."
+_FLATTERING = (HIDDEN_GRADIENTS, MISLED_QUERIES, "The scored split is the training", SEEN_IMAGES)
 
 _STOP_AT_FIRST_ERROR = ("spsa", "square", "autoattack", "cw", "patch_fool")
 

@@ -53,7 +53,14 @@ class Subject:
     data: ImageData
     same_split: bool = True  # whether `data` validates on the samples that chose the weights
     held_out: bool = False  # whether the training run validated on a holdout
-    is_trained_here: bool = False
+    trained_on: str | None = None  # the fingerprint of its training images; None for a model from elsewhere
+    training_split: bool = False  # whether `data` validates on the split that it was trained on
+
+    @cached_property
+    def has_seen_them(self) -> bool:
+        if self.trained_on is None:
+            return False
+        return self.training_split or self.data.validation().fingerprint() == self.trained_on
 
     @property
     def image_size(self) -> int:
@@ -71,7 +78,7 @@ class Subject:
         images = self.data.validation().named_for(dict(zip(model.classes, model.class_ids, strict=True)))
         if self.data.classes is None and known & set(images.classes):
             require_known_classes(images, known | imagenet, "The validation split", "the model")
-        if not self.is_trained_here and len(known) > len(imagenet) and imagenet.issuperset(images.classes):
+        if self.trained_on is None and len(known) > len(imagenet) and imagenet.issuperset(images.classes):
             known &= imagenet
         if self._has_unnamed_classes:
             images = replace(images, naming=Naming(guess=_BY_POSITION))
@@ -82,7 +89,7 @@ class Subject:
     def _has_unnamed_classes(self) -> bool:
         """Whether it is a published or an imported model whose outputs are only numbered."""
         is_numbered = self.model.classes == tuple(map(str, range(len(self.model.classes))))
-        return is_numbered and self.model.backbone is not None and not self.is_trained_here
+        return is_numbered and self.model.backbone is not None and self.trained_on is None
 
     def select(self, images: LabelledImages, classes: Collection[str], where: str) -> Selection:
         """Keep the logits of the `classes` that the model has, and the images that belong to those."""
@@ -138,6 +145,7 @@ class SceneSubject:
     same_split: bool = True  # whether `data` validates on the samples that chose the weights
     trained_on: str | None = None  # the fingerprint of its training images
     training_split: bool = False  # whether `data` validates on the split that it was trained on
+    assumes_ade20k: bool = False  # whether its run took masks of unknown classes for ADE20K's
 
     @property
     def image_size(self) -> int:

@@ -107,6 +107,9 @@ class ImageDataModule(TaskDataModule):
     def train_hashes(self) -> np.ndarray:
         return self.train_images.hashes()
 
+    def turns_images(self) -> bool:
+        return self.train_images.has_turned_images()
+
     def check(self) -> None:
         self.pipeline.check()
         if self.train_images.naming and self.train_images.naming.guess:
@@ -271,7 +274,9 @@ class ImageClassification(Task):
                     "restore them, or give data.holdout=0 for the validation split."
                 )
         same_split = was_chosen_on(trained, lambda: data.validation().content_hashes())
-        return Subject(model, data, same_split, held_out=bool(holdout), is_trained_here=is_trained_here)
+        same_place = is_trained_here and data.root == cls.data_options(trained, {})["root"]
+        training_split = same_place and data.val_split == data.train_split
+        return Subject(model, data, same_split, bool(holdout), trained.get("fingerprint"), training_split)
 
     @classmethod
     def validation_hashes(cls, subject: Subject) -> np.ndarray:

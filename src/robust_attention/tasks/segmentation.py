@@ -103,12 +103,18 @@ class Segmentation(Task):
     @classmethod
     def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> SceneSubject:
         data = cls.data_config(**cls.data_options(trained, changes))
-        if "classes" not in trained and "classes" not in changes and _has_its_scenes(data, trained):
+        assumes_ade20k = "classes" not in {**trained, **changes} and _was_taken_for_ade20k(data, trained)
+        if assumes_ade20k:
             data = replace(data, **cls.earlier_defaults)
         same_split = was_chosen_on(trained, lambda: data.validation().content_hashes())
         same_place = data.root == cls.data_options(trained, {})["root"]
         return SceneSubject(
-            model, data, same_split, trained.get("fingerprint"), same_place and data.validates_on_training_split
+            model,
+            data,
+            same_split,
+            trained.get("fingerprint"),
+            same_place and data.validates_on_training_split,
+            assumes_ade20k,
         )
 
     @classmethod
@@ -116,11 +122,11 @@ class Segmentation(Task):
         return subject.scenes.content_hashes()
 
 
-def _has_its_scenes(data: SegmentationData, trained: Mapping[str, Any]) -> bool:
-    """Whether the folder has the masks that a run took for ADE20K's, when every run did."""
+def _was_taken_for_ade20k(data: SegmentationData, trained: Mapping[str, Any]) -> bool:
+    """Whether the folder has the masks of a run that stores no classes, and does not show that they are ADE20K's."""
     with suppress(UserError):
-        if data.validation().mask_classes.is_ade20k:  # That spares reading the training split.
-            return True
+        if data.validation().mask_classes.is_ade20k:
+            return False
     try:
         own = replace(data, classes="ade20k", images=trained.get("images"))
         return own.train().fingerprint() == trained.get("fingerprint")

@@ -92,6 +92,10 @@ class TaskDataModule(LightningDataModule):
         with seeded():  # Each sample seeds the global generators, so there is one thread.
             return sample_hashes(self.files_stamp(), self.train_count, hash_sample, threads=1)
 
+    def turns_images(self) -> bool:
+        """Whether some training image is turned by its EXIF tag."""
+        return False
+
     def check(self) -> None:
         """Checks what is too slow to check for a run that has nothing left to train. Called on rank 0 alone."""
 

@@ -227,7 +227,7 @@ class _Run:
         module = self.module
         trained_in = environment(module.config.devices.device) | {"attention": _backends(module)}
         entry = {**self.which_run, "config": self.config, "environment": trained_in}
-        entry["identity"] = asdict(replace(self.identity, edits=[], broken=None))
+        entry["identity"] = asdict(replace(self.identity, edits=[], outputs={}, broken=None))
         if (hashes := self.ranks.broadcast(self.validation_hashes)) is not None:
             entry["validated_on"] = split_record(hashes)
         if module.plugin_files:

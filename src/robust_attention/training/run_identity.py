@@ -16,7 +16,8 @@ def identify_run(folder: RunFolder, module: TaskModule, allowed: Collection[str]
     """The identity to train under. Raises if the folder holds a run of other data or code. Writes nothing."""
     hashes, code = module.data.train_hashes(), measure_code(module.model)
     if not folder.checkpoints() and not folder.results_file.exists():
-        return Identity(data=[] if hashes is None else [data_digest(hashes)], code=[code])
+        data = [] if hashes is None else [data_digest(hashes)]
+        return Identity(data=data, code=[code], turns_images=module.data.turns_images())
     stored = unless_damaged(lambda: Identity.read(folder))
     if stored is None:
         stored = Identity.from_stored((saved_run(folder.checkpoints()) or {}).get("identity")) or Identity()

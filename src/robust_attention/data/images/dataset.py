@@ -214,6 +214,9 @@ class LabelledImages:
         stamp = [self.source.stamp(self.positions), hashlib.sha256(self.positions.tobytes()).hexdigest()]
         return sample_hashes(stamp, len(self), hash_image)
 
+    def has_turned_images(self) -> bool:
+        return bool(self.exif_rotation) and bool((self.content_hashes() & _IS_ORIENTED).any())
+
     def hashes(self) -> np.ndarray:
         """A hash of each image with its class, and with whether it is turned."""
         content = self.content_hashes() if self.exif_rotation else self.content_hashes() & ~_IS_ORIENTED

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.passes import Subset
+from robust_attention.robustness.results import SEEN_IMAGES
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import Suite, register_suite
 from robust_attention.robustness.trials import Trial
@@ -43,6 +44,7 @@ class ImageSuite(Suite):
             cells=cells,
             missing=missing,
             notes=[*notes, *selection.notes],
+            warnings=[SEEN_IMAGES] if subject.has_seen_them else [],
             on_chosen_split=subject.same_split,
             class_guess=selection.class_guess,
             guess_fix=selection.guess_fix,

@@ -11,6 +11,7 @@ from robust_attention.data.hub import split_name
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.robustness.confusion import ABSENT_CLASSES
+from robust_attention.robustness.results import SEEN_IMAGES
 from robust_attention.robustness.segmentation_cells import SegmentationCell
 from robust_attention.robustness.subject import SceneSubject
 from robust_attention.robustness.suites import adversarial
@@ -24,6 +25,10 @@ _PRESETS = {
     "standard": ("standard", [1, 2, 3, 4, 5]),
     "elliptical": ("all", [1, 2, 3]),
 }
+_ASSUMED_CLASSES = (
+    "This run took its masks for ADE20K's, though their files are named otherwise. If they are, confirm it with "
+    "data.classes=ade20k. If not, the classes' names are wrong and 0 is not scored; train again with your own."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,9 +96,7 @@ class SceneSuite(ImageSuite):
             cells=cells,
             missing=missing,
             notes=[*notes, ABSENT_CLASSES],
-            warnings=["The model was trained on some or all of the scored images, which flatters it."]
-            if subject.has_seen_them
-            else [],
+            warnings=[SEEN_IMAGES] * subject.has_seen_them + [_ASSUMED_CLASSES] * subject.assumes_ade20k,
             on_chosen_split=subject.same_split,
             classes=subject.model.classes,
         )
