@@ -60,6 +60,13 @@ def imagenet_c(files: int) -> None:
             class_folders(Path("c", name, str(severity)), files, 224)
     command(f"train {imagenet()} {TINY} batch_size=8 trainer.max_steps=1 run_dir=scored")
 
+    check = (
+        "import time; from pathlib import Path; from robust_attention.data.images.folders import read_class_folders\n"
+        "sets = [read_class_folders(folder) for folder in Path('c').glob('*/[1-5]')]\n"
+        "start = time.perf_counter(); [images.stamp() for images in sets]; print(time.perf_counter() - start)"
+    )
+    print(f"Checking that none of {75_000 * files:,} files has changed: {float(python(check)):.1f} s", flush=True)
+
     def stat_calls(arguments: str) -> int:
         command(arguments, ["strace", "--follow-forks", "--summary-only", "--trace=%%stat", "--output=calls"])
         return int(Path("calls").read_text().splitlines()[-1].split()[3])

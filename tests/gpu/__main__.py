@@ -103,7 +103,7 @@ def run_parts(names, folder, rehearse=False):
                 result = "passed" if _run(_commands(part, folder, rehearse), log) else "FAILED"
             results[name] = {"result": result, "seconds": round(time.monotonic() - start)}
             write_json(folder / "summary.json", results)
-            print(f"{name:10}{result} ({results[name]['seconds']} s)", flush=True)
+            print(f"{name:12}{result} ({results[name]['seconds']} s)", flush=True)
             for line in log.read_text().splitlines() if log.exists() else []:
                 if line.startswith(("FAILED", "ERROR", "SKIPPED", "error:")):
                     print(f"{'':10}{line}", flush=True)

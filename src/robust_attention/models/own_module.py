@@ -82,8 +82,8 @@ def as_model(
         view = replace(view, mean=_channels("mean", mean, "(-inf, inf)"), std=_channels("std", std, "(0, inf)"))
     elif (library := _takes_raw_pixels(ImageClassifier(module, names, view))) and published is None:
         raise UserError(
-            f"The module is not seen to normalise the images for its {library} network, which usually needs that; "
-            "add the mean=[...] and std=[...] that it was trained with, or mean=0 and std=1 if it takes pixels in [0, 1]."
+            f"The module is not seen to normalise images for its {library} network, which usually needs that; "
+            "add the mean=[...] and std=[...] that it was trained with, or mean=0 and std=1 if it takes raw pixels."
         )
     elif library and published is not None:
         view = replace(published, image_size=view.image_size)

@@ -100,7 +100,7 @@ class PixelCell(Cell):
         return remember
 
     def _files(self) -> list[Any]:
-        return [self.data().stamp(), self.subset]
+        return [self.data().take(np.array(self.indices())).stamp(), self.subset]
 
     def population(self) -> str:
         return data_digest(self.data().hashes())
