@@ -111,8 +111,8 @@ def log() -> None:
 
 def long_line() -> None:
     code = (
-        "from robust_attention.data.corpus import Corpus\n"
-        "from robust_attention.data.tokens import encode_for_training\n"
+        "from robust_attention.data.text.corpus import Corpus\n"
+        "from robust_attention.data.text.tokens import encode_for_training\n"
         "encode_for_training(Corpus(root='.').train()); print(open('/proc/self/status').read())"
     )
     megabyte = "".join(f"word{index:05} " for index in range(100_000))

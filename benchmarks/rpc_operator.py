@@ -8,7 +8,7 @@ import argparse
 from robust_attention.benchmarks.operators import Case, rpc_at, task_cases
 from robust_attention.benchmarks.showing import comparison_table
 from robust_attention.benchmarks.suite import setting_here
-from robust_attention.jobs.console import quieten_libraries
+from robust_attention.console import quieten_libraries
 
 
 def main() -> None:

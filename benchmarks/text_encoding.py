@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from robust_attention.data.corpus import Corpus
-from robust_attention.data.tokens import encode_for_training
-from robust_attention.data.wikitext import VOCABULARY_SIZE
+from robust_attention.data.text.corpus import Corpus
+from robust_attention.data.text.tokens import encode_for_training
+from robust_attention.data.text.wikitext import VOCABULARY_SIZE
 
 
 def main() -> None:

@@ -10,10 +10,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from robust_attention.attention import registry
-from robust_attention.core import plugin_helpers, plugins
 from robust_attention.models import base as backbones
-from robust_attention.robustness import metrics
+from robust_attention.plugins import helpers as plugin_helpers
+from robust_attention.plugins import loading as plugins
 from robust_attention.robustness.suites import base
+from robust_attention.runs import metrics
 from robust_attention.tasks import base as tasks
 from tests.commands import REHEARSAL, SAMPLES, TINY, run
 

@@ -17,7 +17,7 @@ from nbclient import NotebookClient
 from torch import nn
 
 from robust_attention import CONFIG_DIR, UserError, evaluate, load_model, load_results, swap_attention, train
-from robust_attention.core.code_hash import code_hash
+from robust_attention.plugins.code_hash import code_hash
 from robust_attention.tasks.classification import ClassificationModule
 from tests.commands import CHECKOUT, TINY, TINY_LM, read, records, run
 from tests.layouts import corpus

@@ -5,7 +5,7 @@ import importlib.metadata
 import pytest
 import torch
 
-from robust_attention.core import hardware
+from robust_attention import hardware
 
 BACKENDS = torch.backends
 SWITCHES = BACKENDS.cuda.matmul, BACKENDS.cudnn.conv

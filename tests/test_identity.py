@@ -14,14 +14,14 @@ from PIL import Image
 from robust_attention import evaluate, load_model, load_results
 from robust_attention.attention import AttentionPlan, variant_names
 from robust_attention.attention.twicing import Twicing
-from robust_attention.core.identity import same_code
 from robust_attention.data import reading
 from robust_attention.data.images.splits import ImageData
 from robust_attention.files import write_json
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer, blocks
 from robust_attention.models.behaviour import measure_code
 from robust_attention.models.vit import ViTConfig
-from robust_attention.ops import rpc_reference
+from robust_attention.ops.rpc import reference as rpc_reference
+from robust_attention.runs.identity import same_code
 from tests import layouts
 from tests.commands import CHECKOUT, TINY, TINY_LM, TINY_SEGMENTER, mistake, read, records, run, suites
 
@@ -169,7 +169,7 @@ def test_an_edit_is_seen_in_what_the_model_computes(monkeypatch, owner, name, ed
 
 def test_rounding_is_no_edit(monkeypatch):
     before = code_of("rpc")
-    monkeypatch.setattr("robust_attention.ops.rpc_cpu.applies", lambda *_: False)
+    monkeypatch.setattr("robust_attention.ops.rpc.cpu.applies", lambda *_: False)
     after = code_of("rpc")
     assert before["values"] != after["values"]
     assert same_code(before, after)

@@ -19,7 +19,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from robust_attention.core import limits
+from robust_attention import limits
 from robust_attention.errors import UserError
 
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from robust_attention.core.code_version import CONF
+from robust_attention.version import CONF
 
 if TYPE_CHECKING:
     from robust_attention.api import evaluate, train
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from robust_attention.models.hf.loading import from_pretrained
     from robust_attention.models.swap import swap_attention
     from robust_attention.report.frames import load_results
-    from robust_attention.robustness.metrics import register_metric
     from robust_attention.robustness.suites import register_suite
+    from robust_attention.runs.metrics import register_metric
     from robust_attention.tasks import register_task
 
 __all__ = [
@@ -47,7 +47,7 @@ _HOMES = {
     "load_results": "report.frames",
     "register": "attention",
     "register_backbone": "models",
-    "register_metric": "robustness.metrics",
+    "register_metric": "runs.metrics",
     "register_suite": "robustness.suites",
     "register_task": "tasks",
     "swap_attention": "models.swap",

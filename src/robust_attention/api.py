@@ -15,17 +15,17 @@ import pandas as pd
 import torch
 from torch import nn
 
-from robust_attention.cli.composing import DictConfig, compose_one, plain_composed
-from robust_attention.core.caching import reading_data_once
-from robust_attention.core.hardware import own_grad_mode
-from robust_attention.core.plugins import EndOfPlugin, forget_edits, is_loading
-from robust_attention.core.runs import RunFolder
+from robust_attention.caching import reading_data_once
+from robust_attention.config.composing import DictConfig, compose_one, plain_composed
+from robust_attention.console import leaving_the_process_as_it_was
 from robust_attention.errors import UserError
+from robust_attention.hardware import own_grad_mode
 from robust_attention.jobs.config import EvalConfig, JobResult
-from robust_attention.jobs.console import leaving_the_process_as_it_was
 from robust_attention.launch.run import run_job
+from robust_attention.plugins.loading import EndOfPlugin, forget_edits, is_loading
 from robust_attention.report.frames import as_frame, load_results
-from robust_attention.robustness.results import ResultStore
+from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.records import ResultStore
 
 if TYPE_CHECKING:
     from robust_attention.models import Model

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention.core.code_version import take_snapshot
+from robust_attention.launch.snapshot import take_snapshot
 from tests.commands import TINY, mistake, read, records, run
 
 PLUGIN = """

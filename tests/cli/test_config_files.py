@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from robust_attention.cli.composing import compose
+from robust_attention.config.composing import compose
 from tests.commands import TINY, TINY_LM, mistake, read, run
 from tests.layouts import corpus, split_folders
 

@@ -7,15 +7,15 @@ from omegaconf import OmegaConf
 
 from robust_attention import CONFIG_DIR
 from robust_attention.attention import AttentionPlan
-from robust_attention.core.code_version import group_choices, read_shipped_config
-from robust_attention.core.settings import canonical
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.jobs.config import TrainConfig
 from robust_attention.jobs.suites import suite_options
 from robust_attention.models.vit import ViTConfig
 from robust_attention.robustness.suites import suite_class, suite_names
+from robust_attention.runs.settings import canonical
 from robust_attention.tasks import task_class
-from robust_attention.training.optimiser import OptimiserConfig
+from robust_attention.training.optimizer import OptimiserConfig
+from robust_attention.version import group_choices, read_shipped_config
 from tests.hf_models import saved
 
 

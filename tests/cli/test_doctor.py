@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention.core import hardware
+from robust_attention import hardware
 from tests.commands import mistake, read, run
 
 

@@ -88,7 +88,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     python("-m", "build", "--no-isolation", "--outdir", "dist", CHECKOUT)
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", *Path("dist").glob("*.whl"))
     installed = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    conf = python("-c", "from robust_attention.cli.composing import CONF; print(CONF)", **installed)
+    conf = python("-c", "from robust_attention.config.composing import CONF; print(CONF)", **installed)
     assert Path(conf.strip()).is_relative_to(tmp_path.resolve())
     python("site/bin/robust-attention", "train", *TINY, "trainer.max_steps=2", **installed)
     python("site/bin/robust-attention", "report", "runs", **installed)

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from robust_attention.attention.registry import variant_class, variant_options
-from robust_attention.core.code_version import group_choices
-from robust_attention.core.settings import spell
+from robust_attention.runs.settings import spell
+from robust_attention.version import group_choices
 from tests.commands import CHECKOUT, run
 
 EVERY_SUITE = f"suite=[{','.join(group_choices('suites'))}]"

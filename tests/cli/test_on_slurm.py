@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.core.runs import RunFolder
+from robust_attention.runs.folder import RunFolder
 from tests.commands import CHECKOUT, TINY, command_line, read, run, run_process, stored, suites
 
 pytestmark = pytest.mark.slurm

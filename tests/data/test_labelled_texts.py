@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from robust_attention import UserError
-from robust_attention.data.labelled_texts import LabelledTexts, TextData
+from robust_attention.data.text.labelled import LabelledTexts, TextData
 
 ROWS = [('"Good", he said; très bien', "1"), ("NA", "0"), ('an open " quote', "1")]
 

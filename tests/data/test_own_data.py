@@ -11,8 +11,8 @@ from PIL import Image
 
 from robust_attention import UserError, load_model, load_results
 from robust_attention.data.images.splits import ImageData
-from robust_attention.data.labelled_texts import TextData
 from robust_attention.data.segmentation.ade20k import SegmentationData
+from robust_attention.data.text.labelled import TextData
 from tests import layouts
 from tests.commands import TINY, TINY_SEGMENTER, mistake, run, suites
 

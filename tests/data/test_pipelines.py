@@ -13,7 +13,6 @@ from timm.data import auto_augment
 from timm.data.random_erasing import RandomErasing
 from torchvision.transforms.functional import pil_to_tensor
 
-from robust_attention.core.seeding import seed_all
 from robust_attention.data.images import STREAMING_PIPELINES
 from robust_attention.data.images.batch_operations import BatchedOps, erase
 from robust_attention.data.images.draws import AugmentSampler, Operation
@@ -23,6 +22,7 @@ from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.errors import UserError
 from robust_attention.models.exports import state_hash
+from robust_attention.seeding import seed_all
 from tests.commands import TINY, mistake, read, run, stored
 from tests.layouts import class_folders, picture
 from tests.processes import Blow, launch

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from robust_attention.core import limits
-from robust_attention.core.text import UNKNOWN, Vocabulary, Windows, tokenise
-from robust_attention.data import tokens
-from robust_attention.data.corpus import Corpus
-from robust_attention.data.tokens import encode, encode_for_training
-from robust_attention.data.wikitext import why_not_comparable
+from robust_attention import limits
+from robust_attention.data.text import tokens
+from robust_attention.data.text.corpus import Corpus
+from robust_attention.data.text.tokens import encode, encode_for_training
+from robust_attention.data.text.wikitext import why_not_comparable
+from robust_attention.data.text.words import UNKNOWN, Vocabulary, Windows, tokenise
 from robust_attention.errors import UserError
 from robust_attention.robustness.attacks.word_swap import swap_words
 

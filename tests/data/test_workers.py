@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 import torch
 
-from robust_attention.core.plugins import load_plugins
 from robust_attention.data import workers
 from robust_attention.data.loading import make_loader
 from robust_attention.data.worker_package import Package
 from robust_attention.data.workers import start_server
 from robust_attention.errors import UserError
+from robust_attention.plugins.loading import load_plugins
 from tests.commands import TINY, mistake, stored
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from robust_attention.ops import rpc_launch
+from robust_attention.ops.rpc import launch as rpc_launch
 from robust_attention.training.module import TaskModule
 from tests.commands import REHEARSAL, read, run, stored, suites
 from tests.gpu.jobs import on_the_kernel, photographs, sized, training_loss

@@ -10,7 +10,7 @@ import transformers
 from timm.data import ImageNetInfo
 
 from robust_attention import UserError, load_model
-from robust_attention.core.text import NOT_SCORED, Windows
+from robust_attention.data.text.words import NOT_SCORED, Windows
 from robust_attention.models.hf.images import image_classes
 from tests import layouts
 from tests.commands import mistake, run, suites

@@ -3,9 +3,9 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-from robust_attention.core.code_version import read_shipped_config
 from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTConfig
+from robust_attention.version import read_shipped_config
 from tests.commands import CHECKOUT
 
 

@@ -9,11 +9,11 @@ import sys
 import torch
 
 from robust_attention.benchmarks.registers import compiling_for
-from robust_attention.ops.calls import case_of
-from robust_attention.ops.fourier_fused import fourier_backward, fourier_forward
-from robust_attention.ops.rpc_fused import rpc_backward, rpc_forward
-from robust_attention.ops.rpc_threshold import threshold_backward, threshold_forward
-from robust_attention.ops.schedules import forced, shipped_schedule
+from robust_attention.ops.fourier.fused import fourier_backward, fourier_forward
+from robust_attention.ops.kernels.calls import case_of
+from robust_attention.ops.kernels.schedules import forced, shipped_schedule
+from robust_attention.ops.rpc.fused import rpc_backward, rpc_forward
+from robust_attention.ops.rpc.threshold import threshold_backward, threshold_forward
 
 PLAIN = False, None, 0.0, None
 MASKED = True, torch.zeros(1, 197, dtype=torch.bool), 0.1, torch.tensor([0])

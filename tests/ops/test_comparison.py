@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from robust_attention.core.hardware import PRECISIONS, allowing_tf32
-from robust_attention.ops import fourier_launch, rpc_launch
-from robust_attention.ops.calls import KernelCall
-from robust_attention.ops.comparison import kernel_errors, tolerance
+from robust_attention.hardware import PRECISIONS, allowing_tf32
+from robust_attention.ops.fourier import launch as fourier_launch
+from robust_attention.ops.kernel_check.comparison import kernel_errors, tolerance
+from robust_attention.ops.kernels.calls import KernelCall
+from robust_attention.ops.rpc import launch as rpc_launch
 
 pytest.importorskip("triton")
 

@@ -6,7 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from robust_attention.ops import fourier_attention, fourier_reference
+from robust_attention.ops import fourier_attention
+from robust_attention.ops.fourier import reference as fourier_reference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

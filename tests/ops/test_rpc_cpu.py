@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from robust_attention.ops import cpu, rpc_attention, rpc_attention_with_shrinkage, rpc_cpu, softmax_attention
-from robust_attention.ops.rpc_reference import shrinkage_threshold
+from robust_attention.ops import cpu, rpc_attention, rpc_attention_with_shrinkage, softmax_attention
+from robust_attention.ops.rpc import cpu as rpc_cpu
+from robust_attention.ops.rpc.reference import shrinkage_threshold
 from tests.ops.accuracy import assert_accurate, draw, reference, with_gradients
 
 

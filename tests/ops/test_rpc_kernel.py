@@ -7,8 +7,10 @@ import torch
 
 from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTConfig
-from robust_attention.ops import rpc_attention_with_shrinkage, rpc_fused, rpc_threshold
-from robust_attention.ops.schedules import Schedule, Tiles, forced
+from robust_attention.ops import rpc_attention_with_shrinkage
+from robust_attention.ops.kernels.schedules import Schedule, Tiles, forced
+from robust_attention.ops.rpc import fused as rpc_fused
+from robust_attention.ops.rpc import threshold as rpc_threshold
 from tests.ops.accuracy import assert_accurate, draw, kernel, reference, with_gradients
 
 pytest.importorskip("triton")

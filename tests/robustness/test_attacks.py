@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from robust_attention import load_model
-from robust_attention.core.runs import RunFolder
 from robust_attention.data.images.splits import ImageData
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.jobs.suites import build_suites
@@ -16,9 +15,10 @@ from robust_attention.robustness.attacks.runner import NORMS, AttackRunner, Targ
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluator import Evaluator
 from robust_attention.robustness.image_cells import MaskedClassifier
-from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.trials import EvalContext
+from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.records import ResultStore
 from tests.commands import TINY, mistake, records, run, suites
 
 QUICK = {

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from robust_attention.cli import main
-from robust_attention.data.corpus import Corpus
 from robust_attention.data.images.splits import ImageData
-from robust_attention.data.tokens import encode_for_training
+from robust_attention.data.text.corpus import Corpus
+from robust_attention.data.text.tokens import encode_for_training
 from robust_attention.report.csv_formats import as_csv
 from robust_attention.report.document import Report
 from robust_attention.report.plain_formats import as_terminal

@@ -7,7 +7,7 @@ from robust_attention.robustness.attacks.black_box import square
 from robust_attention.robustness.attacks.comparison import survivors
 from robust_attention.robustness.attacks.runner import Target
 from robust_attention.robustness.image_cells import _judge
-from robust_attention.robustness.metrics import detection_metrics
+from robust_attention.runs.metrics import detection_metrics
 
 
 def test_false_alarms_are_counted_where_95_percent_of_the_outliers_are_found():

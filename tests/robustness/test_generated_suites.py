@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from robust_attention.core.cropping import evaluation_crop
+from robust_attention.data.images.cropping import evaluation_crop
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.robustness.corruptions.generators import Corrupt
 from robust_attention.robustness.suites.grid import EXTRA, STANDARD

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from robust_attention import load_model
-from robust_attention.core.cropping import evaluation_crop
+from robust_attention.data.images.cropping import evaluation_crop
 from robust_attention.data.images.splits import ImageData
 from robust_attention.robustness.attacks.patch_fool import patch_fool
 from robust_attention.robustness.attacks.runner import AttackRunner, Target

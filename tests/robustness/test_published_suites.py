@@ -13,13 +13,13 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torchvision import transforms
 
 from robust_attention import load_model
-from robust_attention.robustness.metrics import (
+from robust_attention.robustness.suites import imagenet_c, published
+from robust_attention.runs.metrics import (
     ALEXNET_CLEAN_ERROR,
     ALEXNET_ERRORS,
     mean_corruption_error,
     relative_corruption_error,
 )
-from robust_attention.robustness.suites import imagenet_c, published
 from tests.commands import TINY, mistake, records, run, suites
 from tests.layouts import class_folders, labelled_files, link_folders, split_folders
 from tests.plain_scores import plain_ece

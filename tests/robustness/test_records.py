@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.core.runs import RunFolder
 from robust_attention.data.images.splits import ImageData
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier, Preprocessing
+from robust_attention.models.cost import model_cost
 from robust_attention.ops import rpc_attention
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
-from robust_attention.robustness.cost import model_cost
 from robust_attention.robustness.evaluator import Evaluator
-from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.trials import EvalContext
+from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.records import ResultStore
 from tests.commands import TINY, command_line, mistake, read, records, run, run_process, same_scores, suites
 from tests.layouts import picture, split_folders
 

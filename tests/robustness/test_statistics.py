@@ -6,7 +6,7 @@ from scipy import stats
 
 from robust_attention.report import statistics
 from robust_attention.report.grid import Column, Grid
-from robust_attention.robustness.metrics import Metric
+from robust_attention.runs.metrics import Metric
 
 
 def at_most_five_percent(events):

@@ -10,10 +10,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from robust_attention.cli.composing import compose_one
-from robust_attention.cli.config_files import read_table_yaml
-from robust_attention.core.code_version import CONF, group_choices
-from robust_attention.core.settings import canonical
+from robust_attention.config.composing import compose_one
+from robust_attention.config.files import read_table_yaml
 from robust_attention.files import write_json
 from robust_attention.jobs.config import TrainConfig
 from robust_attention.jobs.train import check_options
@@ -24,8 +22,10 @@ from robust_attention.report.labels import row_labels
 from robust_attention.report.selection import Selection
 from robust_attention.report.statistics import sample_difference_of
 from robust_attention.report.table_file import TableSpec
+from robust_attention.runs.settings import canonical
 from robust_attention.training.config import AdversarialConfig
 from robust_attention.training.trainer import TrainerConfig
+from robust_attention.version import CONF, group_choices
 from tests.commands import TINY, mistake, read, records, run
 
 SCORES = {"softmax": [60, 63, 66], "rpc": [59, 62.1, 64.9], "rpc-laminf": [90, 90.1, 90.2]}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import robust_attention.openmmlab.backbone  # noqa: F401
-from robust_attention.core.seeding import seed_all
+from robust_attention.seeding import seed_all
 
 # isort: split
 from mmengine import ConfigDict

@@ -11,8 +11,10 @@ from robust_attention.benchmarks import operators
 from robust_attention.benchmarks.setting import SIZES
 from robust_attention.benchmarks.timing import Implementation, agreed
 from robust_attention.doctor import collectives
-from robust_attention.ops import comparison, kernel_cache, schedules
-from robust_attention.ops.calls import case_of
+from robust_attention.ops.kernel_check import cache as kernel_cache
+from robust_attention.ops.kernel_check import comparison
+from robust_attention.ops.kernels import schedules
+from robust_attention.ops.kernels.calls import case_of
 from tests.commands import read
 from tests.simulated_gpu.tiny_tasks import tiny_task
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.ops import comparison, rpc_launch
+from robust_attention.ops.kernel_check import comparison
+from robust_attention.ops.rpc import launch as rpc_launch
 from tests.commands import read, stored, suites
 from tests.simulated_gpu.tiny_tasks import REFERENCE, tiny_task
 

@@ -7,8 +7,8 @@ import torch
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.transforms import Augmentation
+from robust_attention.robustness.contamination import Contamination
 from robust_attention.tasks.classification import ImageDataModule
-from robust_attention.training.contamination import Contamination
 from tests.commands import TINY, mistake, read, run, stored
 from tests.layouts import class_folders
 

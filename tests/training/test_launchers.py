@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention.core import printing
+from robust_attention import printing
 from robust_attention.distributed.env import DistributedEnv
 from tests.commands import TINY, command_line, mistake, read, run
 from tests.processes import succeed

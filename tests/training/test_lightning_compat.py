@@ -8,9 +8,9 @@ import pytest
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
-from robust_attention.core.code_version import PACKAGE
-from robust_attention.core.settings import flatten
+from robust_attention.runs.settings import flatten
 from robust_attention.training import lightning_compat
+from robust_attention.version import PACKAGE
 
 ADVICE = "Lightning has changed; adapt training/lightning_compat.py, and then raise its bound in pyproject.toml."
 

@@ -8,7 +8,7 @@ import torch
 
 from robust_attention.models.exports import state_hash
 from robust_attention.tasks.classification import ClassificationModule
-from robust_attention.training.optimiser import OptimiserConfig
+from robust_attention.training.optimizer import OptimiserConfig
 from tests.commands import TINY, mistake, read, run, stored
 
 SHORT = *TINY, "trainer.max_steps=4", "trainer.limit_val_batches=1", "suites.clean.samples=2"

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from robust_attention.attention import variant_names
-from robust_attention.core.runs import RunFolder
 from robust_attention.distributed.env import DistributedEnv
 from robust_attention.errors import UserError
+from robust_attention.runs.folder import RunFolder
 from tests.commands import (
     CHECKOUT,
     TINY,

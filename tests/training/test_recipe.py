@@ -11,7 +11,7 @@ from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTConfig
 from robust_attention.tasks.classification import ClassificationModule
 from robust_attention.training.devices import choose_precision
-from robust_attention.training.optimiser import OptimiserConfig
+from robust_attention.training.optimizer import OptimiserConfig
 from robust_attention.training.trainer import BatchPlan
 from tests.commands import TINY, read, run
 

@@ -11,12 +11,12 @@ import pytest
 import torch
 from torch import distributed
 
+from robust_attention.console import mistakes_as_messages
 from robust_attention.data.loading import count_workers
 from robust_attention.distributed import env, process_group
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.distributed.env import RENDEZVOUS_FILE, DistributedEnv
 from robust_attention.errors import UserError
-from robust_attention.jobs.console import mistakes_as_messages
 from robust_attention.launch import local
 from tests.commands import TINY, mistake
 from tests.processes import _CONTEXT

@@ -19,11 +19,11 @@ from robust_attention.analysis.mechanisms import collapse, shrinkage_view
 from robust_attention.analysis.recording import Layer
 from robust_attention.analysis.samples import Samples
 from robust_attention.analysis.verdicts import JUDGED, differences, verdict
-from robust_attention.core.hardware import environment
-from robust_attention.core.validation import distinct, require_integer
 from robust_attention.data.sampling import fixed_order
 from robust_attention.errors import UserError
+from robust_attention.hardware import environment
 from robust_attention.hashing import derive_seed
+from robust_attention.options import distinct, require_integer
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate, normalize
 from robust_attention.analysis.analyzed_model import AnalyzedModel
 from robust_attention.analysis.recording import Layer
 from robust_attention.attention.rpc import RPC
-from robust_attention.ops.rpc_reference import shrinkage_threshold, sweeps
+from robust_attention.ops.rpc.reference import shrinkage_threshold, sweeps
 
 _REPLACED_SHARE = 1 / 8
 

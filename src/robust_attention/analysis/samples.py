@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from robust_attention.core.text import split_lines
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.folders import ImageFiles
 from robust_attention.data.listing import list_images
 from robust_attention.data.segmentation.dataset import SegmentationDataset
+from robust_attention.data.text.words import split_lines
 from robust_attention.errors import UserError
 from robust_attention.files import read_text
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from robust_attention.attention.interface import Context, Site, Variant
 from robust_attention.attention.registry import register
-from robust_attention.core.validation import require_choice, require_number
 from robust_attention.ops import attention_weights, elliptical_attention, softmax_attention
 from robust_attention.ops.elliptical import estimated_metric
+from robust_attention.options import require_choice, require_number
 
 
 @register("elliptical")

@@ -5,11 +5,12 @@ from torch import Tensor, nn
 
 from robust_attention.attention.interface import Attended, Context, Site, Variant
 from robust_attention.attention.registry import register
-from robust_attention.core.validation import require_choice, require_flag, require_number
-from robust_attention.ops import fourier_attention, fourier_reference
+from robust_attention.ops import fourier_attention
 from robust_attention.ops.arguments import at_least_float32
-from robust_attention.ops.backends import BACKENDS, backend_for_case
-from robust_attention.ops.calls import case_of
+from robust_attention.ops.fourier import reference as fourier_reference
+from robust_attention.ops.kernels.backends import BACKENDS, backend_for_case
+from robust_attention.ops.kernels.calls import case_of
+from robust_attention.options import require_choice, require_flag, require_number
 
 
 @register("fourier")

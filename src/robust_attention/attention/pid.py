@@ -4,8 +4,8 @@ from torch import Tensor
 
 from robust_attention.attention.interface import Context, Site, Variant, require_earlier
 from robust_attention.attention.registry import register
-from robust_attention.core.validation import require_number
 from robust_attention.ops import attention_weights, softmax_attention
+from robust_attention.options import require_number
 
 
 @register("pid")

@@ -8,10 +8,10 @@ from typing import Any
 from robust_attention.attention.interface import Site, Variant
 from robust_attention.attention.registry import HOST_SETTINGS, variant_class, variant_options
 from robust_attention.attention.softmax import Softmax
-from robust_attention.core.plugins import blaming, helpers_of, plugin_of
-from robust_attention.core.settings import flatten
-from robust_attention.core.validation import as_list, require_flag, require_integer, require_known
 from robust_attention.errors import UserError
+from robust_attention.options import as_list, require_flag, require_integer, require_known
+from robust_attention.plugins.loading import blaming, helpers_of, plugin_of
+from robust_attention.runs.settings import flatten
 
 Layers = Sequence[int] | int | str
 

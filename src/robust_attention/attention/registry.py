@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from robust_attention.attention.interface import Variant
-from robust_attention.core.plugins import NEWER_VARIANTS, note_definition, plugin_of
 from robust_attention.errors import UserError
+from robust_attention.plugins.loading import NEWER_VARIANTS, note_definition, plugin_of
 
 log = logging.getLogger(__name__)
 

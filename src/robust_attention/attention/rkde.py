@@ -10,10 +10,10 @@ from torch.nn.functional import dropout, pad
 
 from robust_attention.attention.interface import Context, Site, Variant
 from robust_attention.attention.registry import register
-from robust_attention.core.validation import require_choice, require_number
 from robust_attention.ops import softmax_attention
 from robust_attention.ops.arguments import at_least_float32, prepare, unit_length
 from robust_attention.ops.softmax import masked_weights, visible_keys
+from robust_attention.options import require_choice, require_number
 
 _SMALLEST_HAMPEL = 0.01  # The paper has 0, which can leave no point at all.
 _EXTRA_FEATURES = 8  # The fused kernels want a multiple of 8.

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from robust_attention.attention.interface import Attended, Context, Site, Variant
 from robust_attention.attention.registry import register
-from robust_attention.core.validation import require_flag
 from robust_attention.errors import UserError
-from robust_attention.ops import attention_weights, rpc_reference
+from robust_attention.ops import attention_weights
 from robust_attention.ops.arguments import prepare
 from robust_attention.ops.rpc import ASYMMETRIC, check_rpc_options, rpc_attention_with_shrinkage, rpc_backend
+from robust_attention.ops.rpc import reference as rpc_reference
+from robust_attention.options import require_flag
 
 
 @register("rpc")

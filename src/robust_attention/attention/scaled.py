@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from robust_attention.attention.interface import Attended, Context, Site, Variant
 from robust_attention.attention.registry import register
-from robust_attention.core.validation import require_choice
 from robust_attention.ops import attention_weights, scaled_attention
 from robust_attention.ops.scaled import apply_matrix
+from robust_attention.options import require_choice
 
 
 @register("scaled")

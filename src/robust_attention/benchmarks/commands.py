@@ -21,13 +21,13 @@ import torch
 from robust_attention.benchmarks import dataloading, steps, synthetic
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import Comparison, Implementation, compare, looped
-from robust_attention.core.runs import RunFolder
-from robust_attention.core.settings import spell
 from robust_attention.errors import UserError
+from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.settings import spell
 from robust_attention.tasks import ImageClassification
 from robust_attention.training.config import LoggerConfig, TaskConfig
 from robust_attention.training.fit import fit
-from robust_attention.training.targets import UserCallbacks
+from robust_attention.training.instantiate import UserCallbacks
 from robust_attention.training.trainer import TrainerConfig
 
 TIMM_FASTEST, ON_DEVICE = "timm's fastest settings, softmax", "bare loop: data on the device"

@@ -21,8 +21,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from robust_attention.benchmarks import operators, steps, synthetic
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import CannotRun, Comparison, Implementation, compare
-from robust_attention.core.cropping import evaluation_crop
-from robust_attention.core.runs import RunFolder
+from robust_attention.data.images.cropping import evaluation_crop
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.images.transforms import Augmentation
@@ -35,10 +34,11 @@ from robust_attention.robustness.cell_queue import CellQueue
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.corruptions.generators import Corrupt, CorruptBatch, runs_in_torch
 from robust_attention.robustness.evaluator import Evaluator
-from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.suites import trials_of
 from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD
 from robust_attention.robustness.trials import EvalContext
+from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.records import ResultStore
 from robust_attention.tasks import ImageClassification
 
 log = logging.getLogger(__name__)

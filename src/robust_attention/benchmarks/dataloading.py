@@ -15,7 +15,6 @@ from robust_attention.benchmarks import synthetic
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.steps import CLASSES
 from robust_attention.benchmarks.timing import Comparison, Implementation, agreed, compare, looped
-from robust_attention.core.seeding import seed_all
 from robust_attention.data.images import STREAMING_PIPELINES
 from robust_attention.data.images.batch_operations import erase
 from robust_attention.data.images.pipelines import Pipeline
@@ -23,6 +22,7 @@ from robust_attention.data.images.splits import ImageData
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.loading import make_loader
 from robust_attention.models import Preprocessing
+from robust_attention.seeding import seed_all
 
 Batches = Callable[[], Iterator[Sequence[Tensor]]]
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from robust_attention.benchmarks.published import ITERATIONS, library, pursuit, written_out
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import CannotRun, Comparison, Implementation, agreed, compare, repeated
-from robust_attention.core.hardware import allowing_tf32
+from robust_attention.hardware import allowing_tf32
 from robust_attention.ops import fourier_attention, rpc_attention
-from robust_attention.ops.backends import choose_backend
-from robust_attention.ops.calls import uses_tf32
+from robust_attention.ops.kernels.backends import choose_backend
+from robust_attention.ops.kernels.calls import uses_tf32
 
 Operator = Callable[[Tensor, Tensor], Tensor]
 

@@ -14,7 +14,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from robust_attention.errors import UserError
-from robust_attention.ops import fourier_launch, launching, rpc_launch
+from robust_attention.ops.fourier import launch as fourier_launch
+from robust_attention.ops.kernels import launching
+from robust_attention.ops.rpc import launch as rpc_launch
 
 _POINTERS = {
     torch.float32: "*fp32",

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from robust_attention.core.printing import aligned
+from robust_attention.printing import aligned
 
 Data = dict[str, Any]
 

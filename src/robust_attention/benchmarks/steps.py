@@ -23,7 +23,7 @@ from robust_attention.tasks.language import LanguageModule
 from robust_attention.tasks.segmentation import SegmentationModule
 from robust_attention.training.adversarial import Adversary
 from robust_attention.training.config import AdversarialConfig
-from robust_attention.training.optimiser import OptimiserConfig
+from robust_attention.training.optimizer import OptimiserConfig
 from robust_attention.training.trainer import Compilation, compiled
 
 Step = Callable[..., Tensor]  # it returns the loss

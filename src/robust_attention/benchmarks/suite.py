@@ -23,14 +23,14 @@ from robust_attention.benchmarks import (
     tuning,
 )
 from robust_attention.benchmarks.setting import SIZES, TASKS, Setting
-from robust_attention.core.hardware import environment, now, triton_version
-from robust_attention.core.plugins import load_plugins
-from robust_attention.core.runs import write_versioned
-from robust_attention.core.validation import as_list, require_choice, require_integer
 from robust_attention.data.listing import list_images
 from robust_attention.distributed.env import usable_cores
 from robust_attention.errors import UserError
 from robust_attention.files import atomic_write
+from robust_attention.hardware import environment, now, triton_version
+from robust_attention.options import as_list, require_choice, require_integer
+from robust_attention.plugins.loading import load_plugins
+from robust_attention.runs.folder import write_versioned
 from robust_attention.training.trainer import TrainerConfig
 
 log = logging.getLogger(__name__)

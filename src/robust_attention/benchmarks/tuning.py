@@ -23,10 +23,11 @@ from robust_attention.benchmarks.operators import (
 from robust_attention.benchmarks.setting import Setting
 from robust_attention.benchmarks.timing import OFF_ITS_REFERENCE, CannotRun, Comparison, Implementation, Row, compare
 from robust_attention.errors import first_line
-from robust_attention.ops import fourier_fused, rpc_fused
-from robust_attention.ops.calls import case_of
-from robust_attention.ops.kernel_cache import Timings
-from robust_attention.ops.schedules import Schedule, Tiles, forced, shipped_schedule
+from robust_attention.ops.fourier import fused as fourier_fused
+from robust_attention.ops.kernel_check.cache import Timings
+from robust_attention.ops.kernels.calls import case_of
+from robust_attention.ops.kernels.schedules import Schedule, Tiles, forced, shipped_schedule
+from robust_attention.ops.rpc import fused as rpc_fused
 
 _CAPABILITIES = (80, 90)
 SHIPPED, _RESIDENT = "shipped", "resident"

@@ -7,9 +7,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from robust_attention.core.plugins import is_loading
+from robust_attention.console import mistakes_as_messages
 from robust_attention.errors import UserError
-from robust_attention.jobs.console import mistakes_as_messages
+from robust_attention.plugins.loading import is_loading
 
 _COMMANDS = {
     "train": ("sweeps", "train a model, and score it"),

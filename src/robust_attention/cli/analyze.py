@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robust_attention.cli.arguments import parse_arguments, result_folder
-from robust_attention.core.printing import aligned
-from robust_attention.core.validation import require_integer
 from robust_attention.errors import UserError
+from robust_attention.options import require_integer
+from robust_attention.printing import aligned
 
 if TYPE_CHECKING:
     from robust_attention.analysis.analyzed_model import AnalyzedModel
@@ -41,9 +41,9 @@ def main(argv: Sequence[str]) -> None:
     from robust_attention.analysis.analyzed_model import load_analyzed_model
     from robust_attention.analysis.diagnosis import analyze
     from robust_attention.analysis.page import as_html
-    from robust_attention.core.plugins import load_plugins
-    from robust_attention.core.runs import write_versioned
     from robust_attention.files import write_text
+    from robust_attention.plugins.loading import load_plugins
+    from robust_attention.runs.folder import write_versioned
 
     load_plugins(given["plugins"])
     analyzed = load_analyzed_model(given["checkpoint"], given["weights"], given["tokens"])

@@ -9,11 +9,11 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from robust_attention.cli.overrides import require_shallow, split_paths
-from robust_attention.core.settings import differences, folder_name
-from robust_attention.core.validation import require_known
+from robust_attention.config.overrides import require_shallow, split_paths
 from robust_attention.errors import UserError, some_of
 from robust_attention.files import read_json, require_writable
+from robust_attention.options import require_known
+from robust_attention.runs.settings import differences, folder_name
 
 _TEXT_KEYS = ("baseline", "metrics", "format", "table", "against")
 _PATH_KEYS = ("plugins", "run_dir", "out", "show", "data", "images", "classes")

@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"out is {out}; give a new file that ends in .json.")
     from robust_attention.benchmarks.suite import USUAL_PARTS, run_benchmarks
     from robust_attention.benchmarks.timing import FAILED
-    from robust_attention.jobs.console import quieten_libraries
+    from robust_attention.console import quieten_libraries
 
     quieten_libraries()
     options = {key: given[key] for key in timing} | {key: paths.get(key) for key in ("images", "scenes")}
@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _show(file: Path, plot: Path, keys: list[str]) -> None:
     from robust_attention.benchmarks.showing import comparison_table, resource_table
-    from robust_attention.core.runs import read_versioned
+    from robust_attention.runs.folder import read_versioned
 
     results = read_versioned(file)
     if not {"comparisons", "ratios"} <= results.keys():

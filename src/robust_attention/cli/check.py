@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from robust_attention.cli.arguments import parse_arguments
-from robust_attention.core.validation import as_list
 from robust_attention.errors import UserError
+from robust_attention.options import as_list
 
 _USAGE = """usage: robust-attention check VARIANT [plugins=FILE] [attention.OPTION=VALUE ...]
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _variants(wanted: str, plugins: list[str]) -> list[str]:
     from robust_attention.attention import variant_class, variant_names
-    from robust_attention.core.plugins import load_plugins, named_plugins, plugin_of
+    from robust_attention.plugins.loading import load_plugins, named_plugins, plugin_of
 
     load_plugins(plugins)
     if not wanted.endswith(".py"):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from robust_attention.cli.arguments import parse_arguments
-from robust_attention.core.validation import require_choice
 from robust_attention.distributed.env import DistributedEnv
 from robust_attention.errors import ReportedElsewhere, UserError, some_of
+from robust_attention.options import require_choice
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ def main(argv: Sequence[str]) -> None:
     if out.suffix != ".json" or (leads and out.exists()):
         raise UserError(f"out is {out}; give a new file that ends in .json.")
     require_choice("size", given["size"], ("auto", "full", "smoke"))
+    from robust_attention.console import quieten_libraries
     from robust_attention.doctor.findings import FAILED
     from robust_attention.doctor.report import PARTS, run_doctor
-    from robust_attention.jobs.console import quieten_libraries
 
     for part in parts:
         require_choice("A part", part, PARTS)

@@ -18,14 +18,14 @@ CHECKPOINT is a run folder or a checkpoint. Both may also be given as checkpoint
 
 def main(argv: Sequence[str]) -> None:
     given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"weights": "raw", "plugins": []})
-    from robust_attention.core.plugins import load_plugins, source_files
-    from robust_attention.core.runs import RunFolder
     from robust_attention.models.checkpoints import read_checkpoint
     from robust_attention.models.exports import write_export
     from robust_attention.models.pretrained import names_published_model
+    from robust_attention.plugins.loading import load_plugins, source_files
     from robust_attention.report.model_card import model_card
     from robust_attention.robustness.checkpoint import LoadedCheckpoint
-    from robust_attention.robustness.results import ResultStore
+    from robust_attention.runs.folder import RunFolder
+    from robust_attention.runs.records import ResultStore
 
     if names_published_model(given["checkpoint"]):
         raise UserError(f"{given['checkpoint']} is published already; export a run or a checkpoint of ours.")

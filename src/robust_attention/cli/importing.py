@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from robust_attention.cli.arguments import parse_arguments
-from robust_attention.core.runs import RunFolder
-from robust_attention.core.settings import spell
 from robust_attention.errors import UserError
 from robust_attention.files import remove_partial_files, visible_files
+from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.settings import spell
 
 log = logging.getLogger(__name__)
 

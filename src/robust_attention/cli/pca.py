@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from robust_attention.cli.arguments import parse_arguments, result_folder
-from robust_attention.core.printing import aligned
 from robust_attention.errors import UserError
+from robust_attention.printing import aligned
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ def main(argv: Sequence[str]) -> None:
     from robust_attention.analysis.attention_pca import Problem, train_attention_pca
     from robust_attention.analysis.attention_pca.plots import picture
     from robust_attention.analysis.attention_pca.problem import spiked_spectrum
-    from robust_attention.core.runs import write_versioned
     from robust_attention.files import atomic_write
+    from robust_attention.runs.folder import write_versioned
 
     if given["spectrum"] is None:
         given["spectrum"] = Problem.spectrum if given["wishart"] is None else spiked_spectrum(**_SPIKE | spike)  # type: ignore[arg-type]

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from robust_attention.caching import reading_data_once
 from robust_attention.cli.arguments import parse_arguments
-from robust_attention.core.caching import reading_data_once
 from robust_attention.distributed.env import usable_cores
 from robust_attention.errors import UserError
 from robust_attention.files import require_writable
@@ -26,9 +26,9 @@ goes on.
 def main(argv: Sequence[str]) -> None:
     defaults = {"shorter_side": None, "shard_images": 10_000, "workers": usable_cores()}
     given = parse_arguments(argv, _USAGE, ["data", "out"], defaults | {"train_split": "train", "val_split": None})
+    from robust_attention.console import quieten_libraries
     from robust_attention.data.images.packing import pack
     from robust_attention.data.images.splits import ImageData
-    from robust_attention.jobs.console import quieten_libraries
 
     quieten_libraries()
     data = ImageData(root=given["data"], train_split=given["train_split"], val_split=given["val_split"])

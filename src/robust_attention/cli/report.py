@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robust_attention.cli.arguments import parse_arguments
-from robust_attention.core.code_version import CONF, group_choices
-from robust_attention.core.validation import require_choice, require_number
 from robust_attention.errors import UserError
 from robust_attention.files import atomic_write
+from robust_attention.options import require_choice, require_number
+from robust_attention.version import CONF, group_choices
 
 if TYPE_CHECKING:
     from robust_attention.report.document import Report
@@ -143,7 +143,7 @@ def _one_table(given: Mapping[str, Any], folder: Path, **options: Any) -> list[s
 
 
 def _read_table(name: str) -> tuple[Path, "TableSpec"]:
-    from robust_attention.cli.config_files import read_table_yaml
+    from robust_attention.config.files import read_table_yaml
     from robust_attention.report.table_file import TableSpec
 
     shipped = group_choices("table")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from robust_attention.caching import reading_data_once
 from robust_attention.cli.arguments import parse_arguments
-from robust_attention.cli.composing import compose
-from robust_attention.core.caching import reading_data_once
-from robust_attention.core.code_version import take_snapshot
-from robust_attention.core.plugins import named_plugins
+from robust_attention.config.composing import compose
 from robust_attention.errors import UserError
+from robust_attention.launch.snapshot import take_snapshot
+from robust_attention.plugins.loading import named_plugins
 
 _USAGE = """usage: robust-attention snapshot train|eval [key=value ...]
 

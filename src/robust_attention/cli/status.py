@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from robust_attention.cli.arguments import parse_arguments
-from robust_attention.core.checkpoint_summary import read_summary
-from robust_attention.core.printing import aligned
-from robust_attention.core.runs import RunFolder, expand, find_runs
 from robust_attention.errors import DamagedFile, UserError, explain
 from robust_attention.launch.slurm import scheduler
 from robust_attention.launch.slurm.scheduler import SlurmJobRecord
+from robust_attention.printing import aligned
+from robust_attention.runs.checkpoint_summary import read_summary
+from robust_attention.runs.folder import RunFolder, expand, find_runs
 
 _USAGE = """usage: robust-attention status [RUNS ...]
 

@@ -11,17 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from robust_attention.cli.composing import compose
-from robust_attention.cli.help import help_text
-from robust_attention.cli.sweep_files import Grid, grids
-from robust_attention.core import limits
-from robust_attention.core.settings import canonical, flatten
+from robust_attention import limits
+from robust_attention.config.composing import compose
+from robust_attention.config.help import help_text
+from robust_attention.config.sweep_files import Grid, grids
+from robust_attention.console import Failures, describe, mistakes_as_messages
 from robust_attention.errors import UserError, explain
 from robust_attention.jobs.config import Config, TrainConfig
-from robust_attention.jobs.console import Failures, describe, mistakes_as_messages
 from robust_attention.launch.local import on_a_free_gpu
 from robust_attention.launch.run import Composed, check_config, run_job, with_titles
 from robust_attention.launch.slurm.site import site_environment
+from robust_attention.runs.settings import canonical, flatten
 
 log = logging.getLogger(__name__)
 
@@ -188,7 +188,7 @@ def _with_own_options(composed: list[Composed]) -> list[Composed]:
 
 def _options_of(config: Config) -> set[str]:
     from robust_attention.attention.registry import variant_class, variant_options
-    from robust_attention.core.plugins import load_plugins
+    from robust_attention.plugins.loading import load_plugins
 
     try:
         load_plugins(config["plugins"])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robust_attention.core.caching import cached, once
+from robust_attention.caching import cached, once
 from robust_attention.data.reading import in_threads
 from robust_attention.errors import some_of
 from robust_attention.files import atomic_write, cache_folder

@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from robust_attention.core.validation import require_integer
 from robust_attention.data.workers import sending_to_workers, start_worker
 from robust_attention.distributed.env import LOADER_TIMEOUT, cores_per_rank
 from robust_attention.errors import UserError
+from robust_attention.options import require_integer
 
 _MOST_WORKERS = 16
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from robust_attention.core.caching import cached, once
+from robust_attention.caching import cached, once
 from robust_attention.distributed.env import usable_cores
 from robust_attention.files import atomic_write, cache_folder
 from robust_attention.hashing import digest

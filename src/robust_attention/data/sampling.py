@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from robust_attention.core.seeding import seed_all
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError, some_of
 from robust_attention.files import read_text
 from robust_attention.hashing import derive_seed, digest
+from robust_attention.seeding import seed_all
 
 _PROBED_SAMPLES = 16
 

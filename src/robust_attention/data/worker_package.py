@@ -19,8 +19,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from robust_attention.core import plugin_helpers, plugins
 from robust_attention.errors import UserError, explain, first_line
+from robust_attention.plugins import helpers as plugin_helpers
+from robust_attention.plugins import loading as plugins
 
 _ALIGNMENT = 64
 _LEAST_SHARED_ENTRIES = 1024

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robust_attention.core.code_version import SLURM_SCRIPTS
 from robust_attention.errors import UserError, first_line
+from robust_attention.version import SLURM_SCRIPTS
 
 # submitit warns of the time limit with SIGUSR2, and most sbatch scripts with SIGUSR1.
 WARNINGS = tuple(getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name))

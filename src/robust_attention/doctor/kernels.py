@@ -9,13 +9,13 @@ from robust_attention.benchmarks import tuning
 from robust_attention.benchmarks.operators import Case, task_case, task_cases
 from robust_attention.benchmarks.setting import SIZES, Setting
 from robust_attention.benchmarks.timing import FAILED as FAILED_ROW
-from robust_attention.core.hardware import PRECISIONS, allowing_tf32
 from robust_attention.doctor.findings import FAILED, OK, SKIPPED, WARNING, Finding
 from robust_attention.errors import UserError, explain
-from robust_attention.ops.backends import choose_backend
-from robust_attention.ops.calls import KernelCall, case_of
-from robust_attention.ops.comparison import tolerance
-from robust_attention.ops.kernel_cache import check_kernel, write_timings
+from robust_attention.hardware import PRECISIONS, allowing_tf32
+from robust_attention.ops.kernel_check.cache import check_kernel, write_timings
+from robust_attention.ops.kernel_check.comparison import tolerance
+from robust_attention.ops.kernels.backends import choose_backend
+from robust_attention.ops.kernels.calls import KernelCall, case_of
 
 TASK_NAMES = {"images": "ImageNet", "scenes": "ADE20K", "text": "WikiText-103"}
 _USE_REFERENCE = "backend=auto takes the reference, and please report this"

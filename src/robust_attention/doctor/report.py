@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from robust_attention.benchmarks.suite import setting_here
-from robust_attention.core.hardware import environment, now, triton_version
-from robust_attention.core.runs import write_versioned
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.distributed.env import DistributedEnv
 from robust_attention.distributed.process_group import joined
 from robust_attention.doctor import collectives, kernels, steps, system
 from robust_attention.doctor.findings import FAILED, SKIPPED, Finding, worst
 from robust_attention.errors import UserError, explain
+from robust_attention.hardware import environment, now, triton_version
+from robust_attention.runs.folder import write_versioned
 
 log = logging.getLogger(__name__)
 

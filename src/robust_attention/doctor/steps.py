@@ -13,8 +13,8 @@ from robust_attention.doctor.findings import FAILED, OK, Finding
 from robust_attention.doctor.kernels import TASK_NAMES
 from robust_attention.errors import explain
 from robust_attention.models.blocks import describe_attention
-from robust_attention.ops.backends import recording_calls
-from robust_attention.robustness.kernel_choice import choose_for_calls
+from robust_attention.models.kernel_choice import choose_for_calls
+from robust_attention.ops.kernels.backends import recording_calls
 from robust_attention.training.failures import for_the_user
 
 _STEPS = 3

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from robust_attention.core.hardware import architecture_problem, compiler_problem, driver_problem
 from robust_attention.distributed.env import DistributedEnv, cores_per_rank
 from robust_attention.doctor.findings import FAILED, OK, SKIPPED, WARNING, Finding
 from robust_attention.errors import first_line
 from robust_attention.files import cache_folder
+from robust_attention.hardware import architecture_problem, compiler_problem, driver_problem
 
 _GIB = 2**30
 _CORES_FOR_A_GPU = 8

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from robust_attention.core.code_version import group_choices
-from robust_attention.core.plugins import named_plugins
-from robust_attention.core.runs import absolute, default_root
-from robust_attention.core.validation import (
+from robust_attention.data.images import PIPELINES
+from robust_attention.errors import UserError
+from robust_attention.options import (
     as_list,
     check_model_options,
     from_options,
@@ -19,8 +18,8 @@ from robust_attention.core.validation import (
     require_known,
     require_number,
 )
-from robust_attention.data.images import PIPELINES
-from robust_attention.errors import UserError
+from robust_attention.plugins.loading import named_plugins
+from robust_attention.runs.folder import absolute, default_root
 from robust_attention.training.config import (
     AdversarialConfig,
     EmaConfig,
@@ -28,7 +27,8 @@ from robust_attention.training.config import (
     TaskConfig,
     checked_trainer_options,
 )
-from robust_attention.training.optimiser import OptimiserConfig
+from robust_attention.training.optimizer import OptimiserConfig
+from robust_attention.version import group_choices
 
 Config = dict[str, Any]  # as Hydra composed it, which is how a job travels to other processes
 

@@ -10,30 +10,30 @@ from typing import Any, NamedTuple
 
 import torch
 
-from robust_attention.core.identity import Identity, split_record
-from robust_attention.core.plugins import load_plugins
-from robust_attention.core.runs import expand, find_runs
+from robust_attention.console import Failures, quieten_libraries
 from robust_attention.data.loading import count_workers
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import UserError, explain
 from robust_attention.files import require_writable
 from robust_attention.jobs.config import EvalConfig, JobResult
-from robust_attention.jobs.console import Failures, quieten_libraries
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import Model
 from robust_attention.models.exports import WEIGHTS_NAME
 from robust_attention.models.pretrained import names_published_model
+from robust_attention.plugins.loading import load_plugins
 from robust_attention.robustness.cell_queue import CellQueue
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluator import Evaluator
-from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.suites import require_suite, trials_of
-from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import EvalContext, Trial
+from robust_attention.runs.folder import expand, find_runs
+from robust_attention.runs.identity import Identity, split_record
+from robust_attention.runs.records import ResultStore
+from robust_attention.runs.titles import score_table
 from robust_attention.tasks import Task, task_class
 from robust_attention.training.devices import Devices, find_devices
+from robust_attention.training.instantiate import check_logger
 from robust_attention.training.loggers import open_loggers
-from robust_attention.training.targets import check_logger
 
 log = logging.getLogger(__name__)
 

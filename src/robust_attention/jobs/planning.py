@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from robust_attention.core.settings import canonical
-from robust_attention.core.validation import require_choice, require_integer
+from robust_attention.console import quieten_libraries
 from robust_attention.data.reading import TooMuchToRead, reading_little
 from robust_attention.errors import UserError, explain
 from robust_attention.jobs import evaluate, train
 from robust_attention.jobs.config import Config, EvalConfig, TrainConfig
-from robust_attention.jobs.console import quieten_libraries
+from robust_attention.options import require_choice, require_integer
 from robust_attention.robustness.stored_cells import StoredCells
+from robust_attention.runs.settings import canonical
 from robust_attention.training.devices import Devices, choose_precision
 from robust_attention.training.recovery import find_checkpoint, looks_resumable
 from robust_attention.training.resuming import branch_state

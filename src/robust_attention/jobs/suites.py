@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields
 from typing import Any
 
-from robust_attention.core.code_version import CONF, read_shipped_config
-from robust_attention.core.plugins import plugin_of
-from robust_attention.core.runs import default_root
-from robust_attention.core.validation import as_list, from_options, require_known
 from robust_attention.errors import UserError
+from robust_attention.options import as_list, from_options, require_known
+from robust_attention.plugins.loading import plugin_of
 from robust_attention.robustness.suites import Suite, require_suite, suite_class
 from robust_attention.robustness.suites.base import lineage
+from robust_attention.runs.folder import default_root
+from robust_attention.version import CONF, read_shipped_config
 
 
 def suite_options(name: str, task: str, *layers: Mapping[str, Any]) -> dict[str, Any]:

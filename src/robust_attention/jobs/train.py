@@ -13,33 +13,33 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from robust_attention.core.caching import once
-from robust_attention.core.plugins import load_plugins
-from robust_attention.core.runs import RunFolder, unless_damaged
-from robust_attention.core.settings import differences, folder_name, rounded, spell
+from robust_attention.caching import once
+from robust_attention.console import is_command, quieten_libraries
 from robust_attention.data.segmentation.classes import UnknownClasses
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import DamagedFile, UserError
 from robust_attention.jobs.config import Config, JobResult, TrainConfig
-from robust_attention.jobs.console import is_command, quieten_libraries
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models.checkpoints import stored_hashes
 from robust_attention.models.parents import Parent, choose_parent
+from robust_attention.plugins.loading import load_plugins
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluator import Evaluator
-from robust_attention.robustness.results import ResultStore, kept_as
 from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.robustness.suites import Suite, trials_of
-from robust_attention.robustness.titles import score_table
 from robust_attention.robustness.trials import EvalContext, Trial
+from robust_attention.runs.folder import RunFolder, unless_damaged
+from robust_attention.runs.records import ResultStore, kept_as
+from robust_attention.runs.settings import differences, folder_name, rounded, spell
+from robust_attention.runs.titles import score_table
 from robust_attention.tasks import Task, task_class
 from robust_attention.training.devices import Devices, choose_precision
 from robust_attention.training.fit import fit
+from robust_attention.training.instantiate import UserCallbacks, check_logger
 from robust_attention.training.loggers import Loggers
 from robust_attention.training.module import TaskModule
 from robust_attention.training.recovery import FinalWeightsLost
 from robust_attention.training.run_lock import saved_run
-from robust_attention.training.targets import UserCallbacks, check_logger
 from robust_attention.training.trainer import TrainerConfig
 
 log = logging.getLogger(__name__)

@@ -19,8 +19,6 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from robust_attention.core.plugins import with_imported_plugins
-from robust_attention.core.validation import require_integer
 from robust_attention.distributed import signals
 from robust_attention.distributed.env import (
     LAUNCHER,
@@ -33,6 +31,8 @@ from robust_attention.distributed.env import (
 from robust_attention.errors import ReportedElsewhere, UserError
 from robust_attention.files import read_json
 from robust_attention.jobs.config import JobResult
+from robust_attention.options import require_integer
+from robust_attention.plugins.loading import with_imported_plugins
 
 # For the others to report and to close their logs, after one rank has failed.
 _GRACE_SECONDS = 20
@@ -49,7 +49,7 @@ def count_local_ranks(trainer: Any) -> tuple[int, int]:
     nodes, devices = require_integer("trainer.num_nodes", trainer.get("num_nodes") or 1), trainer.get("devices", 1)
     if type(devices) is int and devices > 0:
         return devices, nodes
-    from robust_attention.jobs.console import quieten_libraries
+    from robust_attention.console import quieten_libraries
     from robust_attention.training.devices import find_devices
 
     quieten_libraries()

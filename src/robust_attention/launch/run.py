@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from robust_attention.core.caching import reading_data_once
-from robust_attention.core.code_version import code_version, group_choices, read_shipped_config
+from robust_attention.caching import reading_data_once
+from robust_attention.console import quieten_libraries
 from robust_attention.distributed.env import DistributedEnv, require_no_other_ranks, usable_cores
 from robust_attention.errors import UserError
 from robust_attention.jobs.config import Config, EvalConfig, JobResult, TrainConfig
-from robust_attention.jobs.console import quieten_libraries
 from robust_attention.launch.local import count_local_ranks, supervise
+from robust_attention.version import code_version, group_choices, read_shipped_config
 
 
 class Composed(NamedTuple):
@@ -62,9 +62,9 @@ def run_job(command: str, config: Config) -> JobResult:
             return supervise(command, config, *counts)
     code_version()
     _start_fork_server_early(config["data"].get("workers", "auto"))
-    from robust_attention.core.hardware import own_grad_mode
     from robust_attention.distributed.collectives import Ranks
     from robust_attention.distributed.process_group import joined
+    from robust_attention.hardware import own_grad_mode
     from robust_attention.jobs.evaluate import evaluate
     from robust_attention.jobs.train import train
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import yaml
 
-from robust_attention.core.runs import RunFolder, unless_damaged
+from robust_attention.console import describe, mistakes_as_messages
 from robust_attention.distributed.signals import Stopped
 from robust_attention.errors import ReportedElsewhere, UserError, explain
 from robust_attention.files import write_json
-from robust_attention.jobs.console import describe, mistakes_as_messages
 from robust_attention.launch.run import run_job
 from robust_attention.launch.slurm.scheduler import write_outcome
+from robust_attention.runs.folder import RunFolder, unless_damaged
 
 
 def run_queued(command: str, configs: list[dict[str, Any]], folder: str) -> None:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from robust_attention.attention import AttentionPlan, Site, Variant
-from robust_attention.core.plugins import helpers_of, note_definition
 from robust_attention.errors import UserError
 from robust_attention.models.blocks import Extras, set_activation_checkpointing
+from robust_attention.plugins.loading import helpers_of, note_definition
 
 B = TypeVar("B", bound=type["Backbone"])
 

@@ -1,4 +1,4 @@
-"""Measures what a model's code computes, whatever its weights, so that `core/identity.py` can tell versions apart.
+"""Measures what a model's code computes, whatever its weights, so that `runs/identity.py` can tell versions apart.
 
 A new copy of the model runs on a CPU with fixed weights and inputs. Each variant also runs alone: in training and in
 evaluation, with padding, and at several input scales, since RPC's shrinkage is idle at small ones.
@@ -18,17 +18,17 @@ from torch import Tensor
 from robust_attention.attention import AttentionPlan, Variant
 from robust_attention.attention.checks import probe
 from robust_attention.attention.plan import Choice
-from robust_attention.core.caching import once
-from robust_attention.core.code_version import code_version
-from robust_attention.core.hardware import allowing_tf32
-from robust_attention.core.identity import CodeVersion
-from robust_attention.core.plugins import helpers_of, plugin_of
-from robust_attention.core.seeding import seeded
+from robust_attention.caching import once
 from robust_attention.errors import explain
+from robust_attention.hardware import allowing_tf32
 from robust_attention.hashing import derive_seed, digest
 from robust_attention.models.base import Model
 from robust_attention.models.blocks import host_modules
-from robust_attention.ops.backends import recording_calls
+from robust_attention.ops.kernels.backends import recording_calls
+from robust_attention.plugins.loading import helpers_of, plugin_of
+from robust_attention.runs.identity import CodeVersion
+from robust_attention.seeding import seeded
+from robust_attention.version import code_version
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,6 @@ import torch
 from torch import nn
 
 from robust_attention.attention import variant_class, variant_names
-from robust_attention.core.checkpoint_summary import add_summary, read_summary
-from robust_attention.core.identity import Identity, same_code
-from robust_attention.core.plugin_copies import find_plugin_copy
-from robust_attention.core.plugins import NEWER_VARIANTS, advice_to_load, has_changed, load_plugins, plugin_of
-from robust_attention.core.runs import RunFolder, require_format_version
-from robust_attention.core.settings import canonical
-from robust_attention.core.validation import from_options, require_choice
 from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import atomic_write
 from robust_attention.hashing import digest
@@ -30,6 +23,13 @@ from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, misfits_o
 from robust_attention.models.hf.backbones import HFBackbone, load_hf_model
 from robust_attention.models.pretrained import load_timm_model, names_published_model, names_timm_model
 from robust_attention.models.swap import change_attention
+from robust_attention.options import from_options, require_choice
+from robust_attention.plugins.copies import find_plugin_copy
+from robust_attention.plugins.loading import NEWER_VARIANTS, advice_to_load, has_changed, load_plugins, plugin_of
+from robust_attention.runs.checkpoint_summary import add_summary, read_summary
+from robust_attention.runs.folder import RunFolder, require_format_version
+from robust_attention.runs.identity import Identity, same_code
+from robust_attention.runs.settings import canonical
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from robust_attention import limits
 from robust_attention.attention import AttentionLayer, Site
-from robust_attention.core import limits
-from robust_attention.core.text import END, Vocabulary, Windows, split_lines, tokenise
-from robust_attention.core.validation import as_list, check_model_options, require_integer
+from robust_attention.data.text.words import END, Vocabulary, Windows, split_lines, tokenise
 from robust_attention.errors import UserError
 from robust_attention.models.adaptive_softmax import AdaptiveSoftmax
 from robust_attention.models.base import Backbone, BackboneConfig, Model, register_backbone
 from robust_attention.models.blocks import Block, Extras, host_modules, run_blocks
+from robust_attention.options import as_list, check_model_options, require_integer
 
 _INIT_STD = 0.02
 _WINDOWS_AT_ONCE = 16

@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from robust_attention.core.plugin_copies import write_plugin_copies
-from robust_attention.core.runs import read_versioned, write_versioned
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import atomic_write, read_json, visible_files
+from robust_attention.plugins.copies import write_plugin_copies
+from robust_attention.runs.folder import read_versioned, write_versioned
 
 
 def misfits_of(network: nn.Module, state: Mapping[str, Tensor]) -> list[str]:

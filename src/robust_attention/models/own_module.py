@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from robust_attention.core.seeding import seeded
-from robust_attention.core.validation import as_list, require_integer, require_number
 from robust_attention.errors import UserError
 from robust_attention.models.base import Model
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
 from robust_attention.models.pretrained import timm_classes, timm_preprocessing
+from robust_attention.options import as_list, require_integer, require_number
+from robust_attention.seeding import seeded
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from robust_attention.attention import AttentionPlan
-from robust_attention.core.runs import RunFolder, expand, find_runs, unless_damaged
-from robust_attention.core.settings import differences, settings_hash
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.base import BackboneConfig, Model
 from robust_attention.models.checkpoints import (
@@ -19,6 +17,8 @@ from robust_attention.models.checkpoints import (
     weights_hash,
 )
 from robust_attention.models.pretrained import names_published_model, pretrained_name
+from robust_attention.runs.folder import RunFolder, expand, find_runs, unless_damaged
+from robust_attention.runs.settings import differences, settings_hash
 
 log = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from torch.utils.checkpoint import checkpoint
 
 from robust_attention.attention import AttentionLayer, AttentionPlan, Site
 from robust_attention.attention.plan import EncoderDecoderPlan
-from robust_attention.core.validation import distinct, require_integer, require_number
 from robust_attention.errors import UserError
 from robust_attention.models.base import Backbone, register_backbone
 from robust_attention.models.blocks import Block, Extras, run_blocks
 from robust_attention.models.classifier import ImageModel
 from robust_attention.models.vit import VisionTransformer, ViTConfig, initialise_linear_layers
 from robust_attention.ops.arguments import at_least_float32
+from robust_attention.options import distinct, require_integer, require_number
 
 
 @dataclass(frozen=True, kw_only=True)

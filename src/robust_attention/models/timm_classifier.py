@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from robust_attention.attention import Site
-from robust_attention.core.validation import require_integer, require_number
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.models.base import Backbone, LibraryModelConfig, register_backbone
 from robust_attention.models.blocks import Extras
@@ -27,6 +26,7 @@ from robust_attention.models.pretrained import (
     timm_preprocessing,
 )
 from robust_attention.models.timm_attention import require_swappable, site_in, swap_timm_attention
+from robust_attention.options import require_integer, require_number
 
 # Arguments of `timm.create_model` that we set, or that would make loading a checkpoint read other files.
 _RESERVED = re.compile(r"pretrained.*|checkpoint_path|cache_dir|num_classes|in_chans|features_only|device|dtype")

@@ -9,9 +9,9 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from robust_attention.core.settings import canonical, spell
 from robust_attention.errors import UserError, some_of
 from robust_attention.models.base import Backbone, Model
+from robust_attention.runs.settings import canonical, spell
 
 State = dict[str, Tensor]
 

@@ -9,15 +9,15 @@ from timm.layers import PatchEmbed, resample_abs_pos_embed, trunc_normal_
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from robust_attention import limits
 from robust_attention.attention import AttentionLayer, Site
-from robust_attention.core import limits
-from robust_attention.core.validation import (
-    check_model_options,
-    require_choice,
-)
 from robust_attention.models.base import Backbone, BackboneConfig, register_backbone
 from robust_attention.models.blocks import NORM_EPS, Block, Extras, host_modules, run_blocks
 from robust_attention.models.classifier import ImageClassifier
+from robust_attention.options import (
+    check_model_options,
+    require_choice,
+)
 
 
 @dataclass(frozen=True, kw_only=True)

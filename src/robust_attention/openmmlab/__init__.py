@@ -9,8 +9,8 @@ import types
 from typing import Any, NoReturn
 from unittest import mock
 
-from robust_attention.core.opencv import require_opencv
 from robust_attention.errors import UserError
+from robust_attention.hardware import require_opencv
 
 _NEEDED = ("mmseg", "mmcv", "mmengine", "ftfy", "regex")
 _EXTENSION = "mmcv._ext"

@@ -9,11 +9,11 @@ from mmengine.model import BaseModule
 from mmseg.registry import MODELS
 from torch import Tensor
 
-from robust_attention.core.validation import from_options
 from robust_attention.errors import UserError
 from robust_attention.models.parents import Parent
 from robust_attention.models.transfer import transfer_weights
 from robust_attention.models.vit import VisionTransformer, ViTConfig
+from robust_attention.options import from_options
 
 
 @MODELS.register_module()

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import dropout as drop
 from torch.utils.checkpoint import checkpoint
 
-from robust_attention.core import limits
-from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
+from robust_attention import limits
 from robust_attention.errors import UserError
 from robust_attention.ops.arguments import at_least_float32, prepare
 from robust_attention.ops.softmax import masked_weights, visible_keys
+from robust_attention.options import require_choice, require_flag, require_integer, require_number
 
 # Each penalty, and the distances that it takes.
 _PENALTIES = {"l1": (), "huber": ("delta",), "mcp": ("gamma",), "huber_mcp": ("gamma", "delta")}

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from robust_attention.core.identity import Identity, code_names
-from robust_attention.core.runs import RunFolder, expand, find_runs
-from robust_attention.core.settings import rounded, settings_hash
 from robust_attention.errors import DamagedFile, UserError, explain, some_of
 from robust_attention.hashing import digest
-from robust_attention.report.old_runs import checkpoint_hashes
-from robust_attention.robustness.results import Record, ResultStore, kept_as
-from robust_attention.robustness.titles import score_title
+from robust_attention.runs.folder import RunFolder, expand, find_runs
+from robust_attention.runs.identity import Identity, code_names
+from robust_attention.runs.migrations import checkpoint_hashes
+from robust_attention.runs.records import Record, ResultStore, kept_as
+from robust_attention.runs.settings import rounded, settings_hash
+from robust_attention.runs.titles import score_title
 
 
 @dataclass(frozen=True)

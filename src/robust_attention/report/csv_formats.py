@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from robust_attention.core.settings import flatten, spell
 from robust_attention.report.comparison import Comparison, Score
 from robust_attention.report.document import Report, row_cost
 from robust_attention.report.grid import Entry, Grid
 from robust_attention.report.statistics import deviation
+from robust_attention.runs.settings import flatten, spell
 
 
 def as_csv(report: Report) -> str:

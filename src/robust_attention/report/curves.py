@@ -8,7 +8,7 @@ from statistics import fmean
 from robust_attention.hashing import digest
 from robust_attention.report.comparison import Comparison, Row, Score
 from robust_attention.report.labels import column_titles
-from robust_attention.robustness.results import Record
+from robust_attention.runs.records import Record
 
 _CORRUPTION_SUITES = ("corruptions", "imagenet_c", "cifar_c")
 

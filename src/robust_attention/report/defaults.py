@@ -7,8 +7,8 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-from robust_attention.core.code_version import group_choices, read_shipped_config
-from robust_attention.core.settings import flatten, spell
+from robust_attention.runs.settings import flatten, spell
+from robust_attention.version import group_choices, read_shipped_config
 
 # What `null` stands for in the config.
 IMPLIED = {

@@ -9,7 +9,6 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, Self
 
-from robust_attention.core.settings import flatten, spell
 from robust_attention.errors import UserError
 from robust_attention.report import tables
 from robust_attention.report.collect import collect
@@ -17,8 +16,9 @@ from robust_attention.report.comparison import Comparison, Row, Score
 from robust_attention.report.grid import Grid
 from robust_attention.report.statistics import mean_of
 from robust_attention.report.tables import ABSENT, NumberStyle, Table, Text
-from robust_attention.robustness.attacks.budgets import spell_budget
-from robust_attention.robustness.results import Record
+from robust_attention.runs.records import Record
+from robust_attention.runs.settings import flatten, spell
+from robust_attention.runs.titles import spell_budget
 
 _LAYER_STATISTIC = re.compile(r"train/(?:decoder/)?layer\d+/(.+)")
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from robust_attention.core.settings import flatten
 from robust_attention.errors import UserError
 from robust_attention.report.collect import collect, weights_name
-from robust_attention.robustness.metrics import metric_of
-from robust_attention.robustness.results import Record, protocol_hash
-from robust_attention.robustness.titles import score_title
+from robust_attention.runs.metrics import metric_of
+from robust_attention.runs.records import Record, protocol_hash
+from robust_attention.runs.settings import flatten
+from robust_attention.runs.titles import score_title
 
 log = logging.getLogger(__name__)
 

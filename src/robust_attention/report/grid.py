@@ -11,8 +11,8 @@ import numpy as np
 
 from robust_attention.report import statistics
 from robust_attention.report.statistics import Estimate
-from robust_attention.robustness.metrics import Metric
-from robust_attention.robustness.results import AT_CHANCE, Record, has_warning, is_flattered
+from robust_attention.runs.metrics import Metric
+from robust_attention.runs.records import AT_CHANCE, Record, has_warning, is_flattered
 
 Seeds = Mapping[Any, Record]  # one model's records of one score, by seed
 

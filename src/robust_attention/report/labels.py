@@ -5,12 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from robust_attention.core.code_version import group_choices
-from robust_attention.core.settings import flatten, spell
 from robust_attention.report.defaults import GROUPS, has_choice, is_same, task_defaults
-from robust_attention.report.old_runs import changed_attention
-from robust_attention.robustness.attacks.budgets import spell_budget
-from robust_attention.robustness.titles import score_title
+from robust_attention.runs.migrations import changed_attention
+from robust_attention.runs.settings import flatten, spell
+from robust_attention.runs.titles import score_title, spell_budget
+from robust_attention.version import group_choices
 
 # Hashes, which tell a reader nothing: shown only where nothing else differs.
 _OPAQUE = (

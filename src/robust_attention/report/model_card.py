@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from robust_attention.core.settings import flatten, spell
 from robust_attention.report.document import protocol_note
 from robust_attention.report.labels import column_titles
 from robust_attention.report.plain_formats import markdown_list, markdown_table, markdown_text
 from robust_attention.report.tables import Table, Text
-from robust_attention.robustness.metrics import metric_of
-from robust_attention.robustness.results import Record
+from robust_attention.runs.metrics import metric_of
+from robust_attention.runs.records import Record
+from robust_attention.runs.settings import flatten, spell
 
 
 def model_card(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from robust_attention.core.printing import aligned
+from robust_attention.printing import aligned
 from robust_attention.report.document import Report
 from robust_attention.report.tables import ABSENT, Table, Text
 

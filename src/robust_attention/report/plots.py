@@ -14,14 +14,14 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from robust_attention.core.settings import spell
 from robust_attention.report import curves
 from robust_attention.report.comparison import Comparison, Row
 from robust_attention.report.document import Report, row_cost
 from robust_attention.report.html import small_axes
 from robust_attention.report.statistics import Estimate, mean_of
 from robust_attention.report.sweep_curves import SweepCurves, is_number, sweep_curves
-from robust_attention.robustness.attacks.budgets import spell_budget
+from robust_attention.runs.settings import spell
+from robust_attention.runs.titles import spell_budget
 
 CREATOR = "robust-attention report"
 COLUMN_INCHES, PAGE_INCHES = 3.15, 6.45  # of a two-column article

@@ -7,14 +7,14 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import NamedTuple
 
-from robust_attention.core.settings import flatten, spell
 from robust_attention.errors import UserError, some_of
 from robust_attention.report.comparison import Comparison, Row, Score
 from robust_attention.report.defaults import GROUPS, IMPLIED, is_same, task_defaults
 from robust_attention.report.grid import Column, Seeds
 from robust_attention.report.labels import differing_keys, is_hash
 from robust_attention.report.table_file import ColumnSpec, RowSpec, TableSpec, Where
-from robust_attention.robustness.attacks.budgets import spell_budget
+from robust_attention.runs.settings import flatten, spell
+from robust_attention.runs.titles import spell_budget
 
 # A score that has one of these is another kind of score, so a column must ask for it.
 _MUST_BE_NAMED = ("source",)

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from robust_attention.core.settings import flatten, spell
 from robust_attention.errors import UserError
 from robust_attention.report.comparison import Comparison, Row
 from robust_attention.report.defaults import IMPLIED
 from robust_attention.report.document import Report
 from robust_attention.report.labels import differing_keys, is_hash
 from robust_attention.report.statistics import Estimate
+from robust_attention.runs.settings import flatten, spell
 
 
 class SweepCurves(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from robust_attention.core.validation import require_choice, require_flag, require_integer, require_known
 from robust_attention.errors import UserError
+from robust_attention.options import require_choice, require_flag, require_integer, require_known
 
 Where = dict[str, str]  # each key's value, as it was typed
 

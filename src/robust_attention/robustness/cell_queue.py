@@ -9,13 +9,13 @@ from typing import Any, cast
 
 import torch
 
-from robust_attention.core.hardware import allowing_tf32
-from robust_attention.core.printing import time_left
-from robust_attention.core.settings import canonical
 from robust_attention.errors import UserError, explain
+from robust_attention.hardware import allowing_tf32
 from robust_attention.hashing import digest
+from robust_attention.printing import time_left
 from robust_attention.robustness.passes import PixelCell, Request, score_together
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome, Trial
+from robust_attention.runs.settings import canonical
 
 log = logging.getLogger(__name__)
 

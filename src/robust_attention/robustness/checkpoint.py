@@ -11,11 +11,6 @@ from typing import Any, Self
 import torch
 
 from robust_attention.attention import AttentionPlan
-from robust_attention.core.code_hash import code_hash
-from robust_attention.core.identity import Identity
-from robust_attention.core.runs import RunFolder
-from robust_attention.core.seeding import seeded
-from robust_attention.core.settings import canonical, flatten, folder_name, spell
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.models import Model, load_model
@@ -32,6 +27,11 @@ from robust_attention.models.checkpoints import (
 from robust_attention.models.exports import WEIGHTS_NAME, state_hash
 from robust_attention.models.pretrained import names_published_model, pretrained_name
 from robust_attention.models.swap import change_attention
+from robust_attention.plugins.code_hash import code_hash
+from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.identity import Identity
+from robust_attention.runs.settings import canonical, flatten, folder_name, spell
+from robust_attention.seeding import seeded
 
 log = logging.getLogger(__name__)
 

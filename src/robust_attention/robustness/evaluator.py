@@ -8,19 +8,21 @@ from typing import Any, cast
 import torch
 from scipy.stats import binom
 
-from robust_attention.core.hardware import allowing_tf32, environment, now
 from robust_attention.errors import UserError
+from robust_attention.hardware import allowing_tf32, environment, now
 from robust_attention.hashing import digest
 from robust_attention.models import Model
 from robust_attention.models.behaviour import is_random
 from robust_attention.models.blocks import describe_attention
+from robust_attention.models.cost import model_cost
+from robust_attention.models.kernel_choice import choose_kernels
 from robust_attention.robustness.attacks.comparison import peers_of, with_warnings, worst_cases
 from robust_attention.robustness.cell_queue import CellQueue, QueuedCell, sharing_keys
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
-from robust_attention.robustness.cost import model_cost
-from robust_attention.robustness.kernel_choice import choose_kernels
-from robust_attention.robustness.metrics import declarations
-from robust_attention.robustness.results import (
+from robust_attention.robustness.stored_cells import StoredCells
+from robust_attention.robustness.trials import Cell, ClassificationOutcome, EvalContext, Outcome, Trial
+from robust_attention.runs.metrics import declarations
+from robust_attention.runs.records import (
     AT_CHANCE,
     MISLED_QUERIES,
     RANDOM_MODEL,
@@ -29,9 +31,7 @@ from robust_attention.robustness.results import (
     protocol_hash,
     with_meaningful_metrics,
 )
-from robust_attention.robustness.stored_cells import StoredCells
-from robust_attention.robustness.titles import score_title
-from robust_attention.robustness.trials import Cell, ClassificationOutcome, EvalContext, Outcome, Trial
+from robust_attention.runs.titles import score_title
 
 log = logging.getLogger(__name__)
 

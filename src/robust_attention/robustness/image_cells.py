@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from robust_attention.core.cropping import Crop
+from robust_attention.data.images.cropping import Crop
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.decoding import exif_orientation
 from robust_attention.models import ImageClassifier

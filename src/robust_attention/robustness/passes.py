@@ -8,8 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
-from robust_attention.core.caching import cached_json
-from robust_attention.core.identity import data_digest
+from robust_attention.caching import cached_json
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.transforms import distorted
 from robust_attention.data.loading import make_loader
@@ -17,6 +16,7 @@ from robust_attention.data.reading import read_all
 from robust_attention.data.sampling import fixed_order, hash_samples
 from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome
+from robust_attention.runs.identity import data_digest
 
 # From uint8 [3, H, W] and the image's index to uint8 [3, H, W]. Runs in the loader's workers.
 Distortion = Callable[[Tensor, int], Tensor]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_attention.data.labelled_texts import LabelledTexts
+from robust_attention.data.text.labelled import LabelledTexts
 from robust_attention.hashing import digest
 from robust_attention.models import TextClassifier
 from robust_attention.robustness.attacks.deepwordbug import Attacked, Predict, Sample, deepwordbug

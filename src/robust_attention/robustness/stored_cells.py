@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from robust_attention.core.settings import canonical
 from robust_attention.hashing import digest
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
-from robust_attention.robustness.results import ResultStore
 from robust_attention.robustness.trials import Cell, Trial
+from robust_attention.runs.records import ResultStore
+from robust_attention.runs.settings import canonical
 
 log = logging.getLogger(__name__)
 

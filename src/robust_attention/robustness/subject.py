@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from robust_attention.core.cropping import Crop, evaluation_crop
-from robust_attention.data.corpus import Corpus, Text
 from robust_attention.data.images.classes import imagenet_classes
+from robust_attention.data.images.cropping import Crop, evaluation_crop
 from robust_attention.data.images.dataset import LabelledImages, Naming
 from robust_attention.data.images.splits import ImageData
-from robust_attention.data.labelled_texts import TextData
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.dataset import SegmentationDataset
+from robust_attention.data.text.corpus import Corpus, Text
+from robust_attention.data.text.labelled import TextData
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
 from robust_attention.models import ImageClassifier, LanguageModel, SegmentationModel, TextClassifier

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from robust_attention.core.text import Windows
-from robust_attention.data.tokens import fingerprint
+from robust_attention.data.text.tokens import fingerprint
+from robust_attention.data.text.words import Windows
 from robust_attention.errors import UserError
 from robust_attention.models import LanguageModel
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome

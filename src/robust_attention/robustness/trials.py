@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
-from robust_attention.core.printing import with_progress
-from robust_attention.core.seeding import seed_all
 from robust_attention.data.loading import make_loader
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.hashing import derive_seed
 from robust_attention.models import Model
+from robust_attention.printing import with_progress
+from robust_attention.seeding import seed_all
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,6 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from robust_attention.core.plugins import blaming, helpers_of, note_definition, plugin_of, source_files
-from robust_attention.core.runs import absolute, default_root
-from robust_attention.core.seeding import seed_all
-from robust_attention.core.settings import canonical
-from robust_attention.core.validation import from_options
 from robust_attention.data.hub import HUB_PREFIX
 from robust_attention.data.listing import files_stamp
 from robust_attention.errors import UserError
@@ -22,12 +17,17 @@ from robust_attention.hashing import derive_seed
 from robust_attention.models import Backbone, Model
 from robust_attention.models.base import backbone_class
 from robust_attention.models.parents import Parent
+from robust_attention.options import from_options
+from robust_attention.plugins.loading import blaming, helpers_of, note_definition, plugin_of, source_files
 from robust_attention.robustness.subject import DataSubject
 from robust_attention.robustness.suites.base import inherit_suites
+from robust_attention.runs.folder import absolute, default_root
+from robust_attention.runs.settings import canonical
+from robust_attention.seeding import seed_all
 from robust_attention.training.config import TaskConfig
 from robust_attention.training.datamodule import TaskDataModule
+from robust_attention.training.instantiate import UserCallbacks
 from robust_attention.training.module import TaskModule
-from robust_attention.training.targets import UserCallbacks
 from robust_attention.training.trainer import TrainerConfig
 
 T = TypeVar("T", bound=type["Task"])

@@ -13,11 +13,9 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
-from robust_attention.core.cropping import evaluation_crop
-from robust_attention.core.identity import data_digest, was_chosen_on
-from robust_attention.core.validation import require_choice, require_flag, require_number
 from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import erase
+from robust_attention.data.images.cropping import evaluation_crop
 from robust_attention.data.images.dataset import BrokenImage
 from robust_attention.data.images.pipelines import AugmentedBatch, LoadedBatch, Pipeline
 from robust_attention.data.images.splits import ImageData
@@ -27,11 +25,13 @@ from robust_attention.errors import UserError
 from robust_attention.models import Backbone, ImageClassifier, Preprocessing
 from robust_attention.models.blocks import Extras
 from robust_attention.models.parents import Parent
+from robust_attention.options import require_choice, require_flag, require_number
+from robust_attention.robustness.contamination import Contamination
 from robust_attention.robustness.subject import Subject
+from robust_attention.runs.identity import data_digest, was_chosen_on
 from robust_attention.tasks.base import Task, register_task
 from robust_attention.training.adversarial import Adversary
 from robust_attention.training.config import TaskConfig
-from robust_attention.training.contamination import Contamination
 from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
 from robust_attention.training.trainer import TrainerConfig

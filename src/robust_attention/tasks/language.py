@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 from torchmetrics import MeanMetric
 
-from robust_attention.core.identity import hashes_of, was_chosen_on
-from robust_attention.core.text import Windows, whole_lines
-from robust_attention.data.corpus import Corpus, Text
-from robust_attention.data.tokens import TokenStream, encode, encode_for_training
+from robust_attention.data.text.corpus import Corpus, Text
+from robust_attention.data.text.tokens import TokenStream, encode, encode_for_training
+from robust_attention.data.text.words import Windows, whole_lines
 from robust_attention.errors import UserError
 from robust_attention.models import Backbone, LanguageModel
 from robust_attention.models.adaptive_softmax import cluster_edges, mark_tails_dynamic, tail_rows
@@ -20,6 +19,7 @@ from robust_attention.models.blocks import Extras
 from robust_attention.models.decoder import Decoder, DecoderConfig
 from robust_attention.models.parents import Parent
 from robust_attention.robustness.subject import TextSubject
+from robust_attention.runs.identity import hashes_of, was_chosen_on
 from robust_attention.tasks.base import Task, register_task
 from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule

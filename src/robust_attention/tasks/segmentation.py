@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from robust_attention.core.identity import was_chosen_on
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.transforms import AugmentedCrops, SegmentationAugmentation, WholeImages
 from robust_attention.errors import UserError
@@ -20,6 +19,7 @@ from robust_attention.models.parents import Parent
 from robust_attention.models.segmenter import SegmentationModel, Segmenter, WindowPreprocessing
 from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
 from robust_attention.robustness.subject import SceneSubject
+from robust_attention.runs.identity import was_chosen_on
 from robust_attention.tasks.base import Task, register_task
 from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from robust_attention.core.identity import was_chosen_on
-from robust_attention.data.labelled_texts import TextData
+from robust_attention.data.text.labelled import TextData
 from robust_attention.errors import UserError
 from robust_attention.models import Backbone, TextClassifier
 from robust_attention.models.blocks import Extras
@@ -20,6 +19,7 @@ from robust_attention.models.hf.backbones import HFTextClassifier
 from robust_attention.models.hf.tokenizer import Encoded, TokenBatch, Tokenizer
 from robust_attention.models.parents import Parent
 from robust_attention.robustness.subject import SentenceSubject
+from robust_attention.runs.identity import was_chosen_on
 from robust_attention.tasks.base import Task, register_task
 from robust_attention.training.config import TaskConfig
 from robust_attention.training.datamodule import TaskDataModule

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from robust_attention.models import ImageClassifier
-from robust_attention.robustness.attacks.budgets import spell_budget
 from robust_attention.robustness.attacks.runner import Target, pgd
+from robust_attention.runs.titles import spell_budget
 from robust_attention.training.config import AdversarialConfig
 
 # The steps together could cross the budget's box 1.25 times, as in Madry et al., arXiv:1706.06083. A single step is

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from robust_attention.core.validation import (
+from robust_attention.errors import UserError
+from robust_attention.options import (
     require_choice,
     require_flag,
     require_integer,
     require_known,
     require_number,
 )
-from robust_attention.errors import UserError
-from robust_attention.robustness.attacks.budgets import parse_budget
-from robust_attention.training.optimiser import OptimiserConfig
+from robust_attention.robustness.attacks.runner import parse_budget
+from robust_attention.training.optimizer import OptimiserConfig
 
 _OWN_LOGGERS = ("csv", "tensorboard", "wandb")
 NOT_OFFERED = {

@@ -9,12 +9,12 @@ import numpy as np
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
-from robust_attention.core.seeding import seeded
 from robust_attention.data.loading import TimedLoader, TrainingLoader, ValidationLoader, make_loader
 from robust_attention.data.reading import sample_hashes
 from robust_attention.data.sampling import EpochOrder, RankSampler, SeededSamples, hash_samples
 from robust_attention.distributed import signals
 from robust_attention.errors import UserError
+from robust_attention.seeding import seeded
 from robust_attention.training.trainer import TrainerConfig
 
 

@@ -8,10 +8,10 @@ import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from robust_attention.core.hardware import PRECISIONS, architecture_problem, driver_problem
-from robust_attention.core.validation import require_choice
 from robust_attention.distributed.process_group import cluster_plugins
 from robust_attention.errors import UserError, first_line
+from robust_attention.hardware import PRECISIONS, architecture_problem, driver_problem
+from robust_attention.options import require_choice
 
 _PRECISION_ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 

@@ -7,9 +7,9 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch._dynamo.exc import TorchDynamoException
 
-from robust_attention.core.hardware import compiler_problem
 from robust_attention.distributed import signals
 from robust_attention.errors import ReportedElsewhere, UserError, explain, first_line
+from robust_attention.hardware import compiler_problem
 
 _UNKNOWN_METRIC = re.compile(r"conditioned on metric `(.*?)` which is not|monitor='(.*?)'\)` could not find")
 

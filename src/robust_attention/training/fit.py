@@ -12,27 +12,27 @@ import yaml
 from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
-from robust_attention.core.code_version import code_version
-from robust_attention.core.hardware import allowing_tf32, environment, hardware_name
-from robust_attention.core.identity import split_record
-from robust_attention.core.plugin_copies import write_plugin_copies
-from robust_attention.core.runs import RunFolder, write_versioned
-from robust_attention.core.settings import canonical, differences
 from robust_attention.data.images.dataset import BrokenImage
 from robust_attention.distributed import signals
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.distributed.process_group import cluster_plugins
 from robust_attention.errors import ReportedElsewhere, UserError, explain, some_of
 from robust_attention.files import write_text
+from robust_attention.hardware import allowing_tf32, environment, hardware_name
 from robust_attention.models.blocks import describe_attention
-from robust_attention.robustness.kernel_choice import choose_kernels
-from robust_attention.robustness.results import ResultStore
+from robust_attention.models.kernel_choice import choose_kernels
+from robust_attention.plugins.copies import write_plugin_copies
+from robust_attention.runs.folder import RunFolder, write_versioned
+from robust_attention.runs.identity import split_record
+from robust_attention.runs.records import ResultStore
+from robust_attention.runs.settings import canonical, differences
 from robust_attention.training.callbacks.checkpointing import AtomicCheckpointIO, Checkpoints
 from robust_attention.training.callbacks.interruptions import Interruptions, OutOfTime, StoppedTogether
 from robust_attention.training.callbacks.monitor import Diverged, Monitor, Progress
 from robust_attention.training.callbacks.progress import ProgressLines
 from robust_attention.training.config import LoggerConfig
 from robust_attention.training.failures import among_ranks, for_the_user
+from robust_attention.training.instantiate import UserCallbacks
 from robust_attention.training.loggers import Loggers, open_loggers
 from robust_attention.training.module import TaskModule
 from robust_attention.training.recovery import (
@@ -44,7 +44,7 @@ from robust_attention.training.recovery import (
 from robust_attention.training.resuming import branch_state, catch_up_on_validation, warn_if_not_bitwise
 from robust_attention.training.run_identity import identify_run, require_same_helpers
 from robust_attention.training.run_lock import run_lock
-from robust_attention.training.targets import UserCallbacks
+from robust_attention.version import code_version
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from lightning.pytorch.loggers import Logger
 from PIL import Image
 
 from robust_attention.files import naming_write_errors, write_text
-from robust_attention.robustness.results import Record
-from robust_attention.robustness.titles import score_title
+from robust_attention.runs.records import Record
+from robust_attention.runs.titles import score_title
 from robust_attention.training.config import LoggerConfig
-from robust_attention.training.targets import build_logger
+from robust_attention.training.instantiate import build_logger
 
 
 class RunLog(Logger):

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from robust_attention.attention import Variant
-from robust_attention.core.seeding import seed_all
 from robust_attention.distributed.process_group import mean_in_rank_order
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
@@ -22,10 +21,11 @@ from robust_attention.models.blocks import Extras
 from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
 from robust_attention.models.parents import Parent
 from robust_attention.models.transfer import transfer_model
+from robust_attention.seeding import seed_all
 from robust_attention.training.callbacks.diagnostics import Diagnostics
 from robust_attention.training.config import EmaConfig
 from robust_attention.training.datamodule import TaskDataModule
-from robust_attention.training.optimiser import OptimiserConfig
+from robust_attention.training.optimizer import OptimiserConfig
 from robust_attention.training.trainer import compiled, start_compiling
 
 

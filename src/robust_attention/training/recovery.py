@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from robust_attention.core.checkpoint_summary import read_summary
-from robust_attention.core.runs import RunFolder, unless_damaged
-from robust_attention.core.settings import differences
 from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.models.checkpoints import read_checkpoint
+from robust_attention.runs.checkpoint_summary import read_summary
+from robust_attention.runs.folder import RunFolder, unless_damaged
+from robust_attention.runs.settings import differences
 from robust_attention.training.callbacks.checkpointing import snapshot_due, write_checkpoint
 from robust_attention.training.module import TaskModule
 from robust_attention.training.run_lock import has_saved

@@ -6,11 +6,11 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from robust_attention.core.runs import RunFolder
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.distributed.process_group import cluster_plugins
 from robust_attention.errors import UserError
 from robust_attention.models.checkpoints import WEIGHTS_KEYS
+from robust_attention.runs.folder import RunFolder
 from robust_attention.training.callbacks.checkpointing import is_best, snapshot_due, write_checkpoint
 from robust_attention.training.callbacks.interruptions import raise_on_all_ranks
 from robust_attention.training.callbacks.monitor import Progress

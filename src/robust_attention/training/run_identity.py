@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from robust_attention.core.identity import Identity, data_digest, require_allowed
-from robust_attention.core.runs import RunFolder, unless_damaged
 from robust_attention.errors import some_of
 from robust_attention.models.behaviour import measure_code
+from robust_attention.runs.folder import RunFolder, unless_damaged
+from robust_attention.runs.identity import Identity, data_digest, require_allowed
 from robust_attention.training.module import TaskModule
 from robust_attention.training.run_lock import saved_run
 

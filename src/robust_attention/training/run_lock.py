@@ -8,11 +8,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from robust_attention.core.runs import RunFolder, unless_damaged
-from robust_attention.core.settings import differences
 from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import ABANDONED_SECONDS, remove_partial_files
 from robust_attention.models.checkpoints import read_checkpoint
+from robust_attention.runs.folder import RunFolder, unless_damaged
+from robust_attention.runs.settings import differences
 
 _OWN_NAMES = ("config.yaml", "checkpoints", "records", "results.json")
 # `status` holds the lock for a moment, and a killed job's ranks take one to notice.

@@ -11,10 +11,10 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import Timer
 
-from robust_attention.core.caching import once
-from robust_attention.core.validation import require_integer, require_known
+from robust_attention.caching import once
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
+from robust_attention.options import require_integer, require_known
 from robust_attention.training.config import NOT_OFFERED, checked_trainer_options
 from robust_attention.training.devices import Devices, find_devices
 from robust_attention.training.lightning_compat import SameStreamDDP

@@ -9,8 +9,8 @@ from typing import Any
 
 from robust_attention.errors import first_line
 from robust_attention.files import read_json, write_json
-from robust_attention.robustness.results import Record
-from robust_attention.robustness.titles import score_title
+from robust_attention.runs.records import Record
+from robust_attention.runs.titles import score_title
 from robust_attention.training.loggers import CsvLog
 
 log = logging.getLogger(__name__)

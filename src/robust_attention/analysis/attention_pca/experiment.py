@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from robust_attention.analysis.attention_pca.problem import Problem
-from robust_attention.core.validation import require_integer, require_number
 from robust_attention.errors import UserError
+from robust_attention.options import require_integer, require_number
 
 _START_LENGTH = 0.1  # of the minimiser's
 _TOKENS_IN_A_STEP, _FEWEST_PROMPTS = 4096, 8

@@ -8,8 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from robust_attention.core.validation import as_list, require_choice, require_integer, require_number
 from robust_attention.errors import UserError
+from robust_attention.options import as_list, require_choice, require_integer, require_number
 
 _SANE = "[1e-12, 1e12]"  # beyond it, the risk's fourth powers leave float64
 _QUERIES = 16  # of each prompt; more would cost more than they steady the gradient

@@ -15,8 +15,8 @@ from robust_attention.attention.checks.probe import Fault, NotFinite, Probe
 from robust_attention.attention.interface import Site
 from robust_attention.attention.plan import AttentionPlan
 from robust_attention.attention.registry import variant_class, variant_options
-from robust_attention.core.plugins import line_of
 from robust_attention.errors import UserError, explain
+from robust_attention.plugins.loading import line_of
 
 _DEPTH = 12
 _MANY_TOKENS = 150  # more than a usual block or window

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from robust_attention.attention.checks.probe import BATCH, Fault, Inputs, NotFinite, Probe, as_leaves, call, gradients
-from robust_attention.core.seeding import seeded
 from robust_attention.errors import UserError
+from robust_attention.seeding import seeded
 
 # Far above and far below the others, so that a maximum moves as surely as a mean or a minimum does.
 _FACTORS = (5.0, 0.01)

@@ -17,7 +17,7 @@ from robust_attention.attention.checks.probe import (
     objective,
     trainable,
 )
-from robust_attention.core.seeding import seeded
+from robust_attention.seeding import seeded
 
 # A small step drowns in a float32 softmax, and a large one crosses kinks. Agreement at any one is enough.
 _STEPS = (1e-6, 1e-8, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)

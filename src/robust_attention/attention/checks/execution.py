@@ -24,8 +24,8 @@ from robust_attention.attention.checks.probe import (
     trainable,
 )
 from robust_attention.attention.interface import Attended
-from robust_attention.core.seeding import seeded
 from robust_attention.errors import first_line
+from robust_attention.seeding import seeded
 
 # At DeiT's shape and these sizes, a float16 sum over one head's keys overflows.
 _HALF_PRECISION_SITE = {"heads": 1, "tokens": 197, "head_dim": 64}

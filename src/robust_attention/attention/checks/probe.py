@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from robust_attention.attention.interface import Attended, Context, Site, Variant, split_result
 from robust_attention.attention.plan import AttentionPlan
-from robust_attention.core.seeding import seeded
+from robust_attention.seeding import seeded
 
 Inputs = dict[str, Tensor]
 

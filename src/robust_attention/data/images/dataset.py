@@ -11,9 +11,8 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from robust_attention.core.caching import cached_json
-from robust_attention.core.class_names import standard_spelling
-from robust_attention.core.identity import hash_of, hashes_of
+from robust_attention.caching import cached_json
+from robust_attention.data.images.class_names import standard_spelling
 from robust_attention.data.images.decoding import (
     decode_image,
     decode_plain_jpeg,
@@ -26,6 +25,7 @@ from robust_attention.data.images.decoding import (
 from robust_attention.data.reading import read_all, sample_hashes
 from robust_attention.errors import UserError, first_line
 from robust_attention.hashing import digest
+from robust_attention.runs.identity import hash_of, hashes_of
 
 log = logging.getLogger(__name__)
 

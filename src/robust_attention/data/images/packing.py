@@ -15,15 +15,15 @@ import numpy as np
 from filelock import FileLock, Timeout
 from PIL import ExifTags, Image
 
-from robust_attention.core.printing import with_progress
-from robust_attention.core.runs import read_versioned, write_versioned
-from robust_attention.core.schemas import PREPARED
-from robust_attention.core.validation import require_integer
 from robust_attention.data.images.dataset import BrokenImage, LabelledImages, Naming, refuse_broken
 from robust_attention.data.images.decoding import exif_orientation
 from robust_attention.data.images.prepared import INDEX, MANIFEST, index_file, read_index, shard_file
 from robust_attention.errors import UserError
 from robust_attention.files import atomic_write, remove_partial_files, visible_files
+from robust_attention.options import require_integer
+from robust_attention.printing import with_progress
+from robust_attention.runs.folder import read_versioned, write_versioned
+from robust_attention.runs.schemas import PREPARED
 
 log = logging.getLogger(__name__)
 

@@ -23,9 +23,6 @@ from torch.nn.functional import interpolate
 from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import InterpolationMode, crop, pil_to_tensor, resize
 
-from robust_attention.core.opencv import require_opencv
-from robust_attention.core.seeding import seed_all
-from robust_attention.core.validation import require_choice
 from robust_attention.data.images import PIPELINES
 from robust_attention.data.images.batch_operations import BatchedOps
 from robust_attention.data.images.dataset import BrokenImage, LabelledImages
@@ -34,6 +31,9 @@ from robust_attention.data.images.draws import AugmentSampler, Box, Operation, f
 from robust_attention.data.images.resident import ResidentImages
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.errors import UserError, first_line
+from robust_attention.hardware import require_opencv
+from robust_attention.options import require_choice
+from robust_attention.seeding import seed_all
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from robust_attention.core.runs import read_versioned
-from robust_attention.core.schemas import PREPARED
 from robust_attention.data.images.classes import WORDNET_ID
 from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
 from robust_attention.data.images.tars import archive_stamp, read_range
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
+from robust_attention.runs.folder import read_versioned
+from robust_attention.runs.schemas import PREPARED
 
 MANIFEST = "prepared.json"
 INDEX = np.dtype([("offset", "<i8"), ("length", "<i8"), ("label", "<i4")])

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from robust_attention.core.caching import once
-from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
+from robust_attention.caching import once
 from robust_attention.data.hub import VALIDATION_NAMES, split_name
 from robust_attention.data.images.cifar import CIFAR_SETS, open_cifar, require_cifar_classes
 from robust_attention.data.images.classes import identified, is_imagenet
@@ -19,6 +18,7 @@ from robust_attention.data.images.layouts import SplitReader, open_layout
 from robust_attention.data.images.prepared import PreparedReader
 from robust_attention.data.sampling import choose_classes, split_off
 from robust_attention.errors import GETTING_THE_DATA, UserError, some_of
+from robust_attention.options import require_choice, require_flag, require_integer, require_number
 
 # scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, UCI), served as 32 px RGB.
 

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from robust_attention.core.caching import cached, once
+from robust_attention.caching import cached, once
 from robust_attention.data.images.dataset import ImageSource
 from robust_attention.data.listing import is_hidden
 from robust_attention.errors import UserError, first_line

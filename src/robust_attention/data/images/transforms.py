@@ -12,10 +12,10 @@ from timm.data.transforms_factory import transforms_imagenet_train
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from robust_attention.core.cropping import Crop
-from robust_attention.core.validation import require_integer, require_number, require_range
+from robust_attention.data.images.cropping import Crop
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError
+from robust_attention.options import require_integer, require_number, require_range
 
 
 def distorted(distort: Callable[[Tensor, int], Tensor], pixels: Tensor, index: int) -> Tensor:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from robust_attention.core.caching import once
-from robust_attention.core.validation import require_integer
+from robust_attention.caching import once
 from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, DatasetSplits, find_shards, pick_column, split_name
 from robust_attention.data.images.dataset import ImageSource
 from robust_attention.data.images.folders import ImageFiles
@@ -20,6 +19,7 @@ from robust_attention.data.sampling import fixed_order
 from robust_attention.data.segmentation.classes import MaskClasses, UnknownClasses, find_class_list
 from robust_attention.data.segmentation.dataset import SegmentationDataset, mmseg
 from robust_attention.errors import GETTING_THE_DATA, UserError, some_of
+from robust_attention.options import require_integer
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from typing import Self
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from robust_attention.core.caching import cached_json
-from robust_attention.core.identity import hash_of
+from robust_attention.caching import cached_json
 from robust_attention.data.images.dataset import ImageSource
 from robust_attention.data.images.decoding import decode_image, exif_orientation, open_image
 from robust_attention.data.reading import read_all, sample_hashes
 from robust_attention.data.segmentation.classes import IGNORED_IN_BYTES, MaskClasses
 from robust_attention.errors import UserError, first_line
 from robust_attention.hashing import digest
+from robust_attention.runs.identity import hash_of
 
 # Pixels without a class, once read. PyTorch's losses pass over this value unasked.
 IGNORED = -100

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
-from robust_attention.core.seeding import seed_all
-from robust_attention.core.validation import require_flag, require_number, require_range
 from robust_attention.data.segmentation.dataset import IGNORED, SegmentationDataset, as_targets, mmseg
+from robust_attention.options import require_flag, require_number, require_range
+from robust_attention.seeding import seed_all
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from robust_attention.core.validation import from_options, require_flag, require_integer
 from robust_attention.errors import UserError
+from robust_attention.options import from_options, require_flag, require_integer
 
 _FROM_SITE = {
     "partition": "SITE_PARTITION",

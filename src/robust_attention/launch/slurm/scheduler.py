@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from robust_attention.core.runs import read_versioned, unless_damaged, write_versioned
-from robust_attention.core.schemas import SLURM_JOB, SLURM_OUTCOME
 from robust_attention.errors import UserError
+from robust_attention.runs.folder import read_versioned, unless_damaged, write_versioned
+from robust_attention.runs.schemas import SLURM_JOB, SLURM_OUTCOME
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from robust_attention.core.code_version import PACKAGE, SLURM_SCRIPTS
 from robust_attention.errors import UserError
+from robust_attention.version import PACKAGE, SLURM_SCRIPTS
 
 _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")
 

@@ -12,11 +12,7 @@ from pathlib import Path
 
 import submitit
 
-from robust_attention.core.caching import reading_data_once
-from robust_attention.core.code_version import take_snapshot
-from robust_attention.core.plugins import named_plugins, with_imported_plugins
-from robust_attention.core.printing import aligned, with_progress
-from robust_attention.core.runs import RunFolder
+from robust_attention.caching import reading_data_once
 from robust_attention.distributed.env import check_timeouts
 from robust_attention.distributed.signals import MAX_REQUEUES, REQUEUE_MARK
 from robust_attention.errors import UserError, explain, first_line
@@ -26,7 +22,11 @@ from robust_attention.launch.run import Composed, with_titles
 from robust_attention.launch.slurm import scheduler
 from robust_attention.launch.slurm.options import SlurmOptions, default_resources
 from robust_attention.launch.slurm.scheduler import SlurmJobRecord
+from robust_attention.launch.snapshot import take_snapshot
 from robust_attention.launch.worker import run_queued
+from robust_attention.plugins.loading import named_plugins, with_imported_plugins
+from robust_attention.printing import aligned, with_progress
+from robust_attention.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

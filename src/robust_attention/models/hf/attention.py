@@ -15,10 +15,10 @@ from torch.nn.functional import pad
 from robust_attention.attention import AttentionPlan, Carry, Site, Variant
 from robust_attention.attention.interface import call_variant, declares_for_its_forward
 from robust_attention.attention.softmax import Softmax
-from robust_attention.core.settings import canonical
 from robust_attention.errors import UserError
 from robust_attention.models.transfer import Transfer
 from robust_attention.ops import softmax_attention
+from robust_attention.runs.settings import canonical
 
 # The name of our attention function in transformers' registries, and of the variant's settings in a config.
 NAME = "robust_attention"

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from robust_attention.attention import Site
-from robust_attention.core.text import NOT_SCORED
-from robust_attention.core.validation import as_list, require_integer
+from robust_attention.data.text.words import NOT_SCORED
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.hashing import digest
 from robust_attention.models.base import Backbone, LibraryModelConfig, Model, register_backbone
@@ -26,6 +25,7 @@ from robust_attention.models.hf.attention import NAME, Call, sites_of, swap_hf_a
 from robust_attention.models.hf.images import image_classes, read_preprocessing
 from robust_attention.models.hf.text_models import SubwordLanguageModel, TextClassifier
 from robust_attention.models.hf.tokenizer import TokenBatch, Tokenizer
+from robust_attention.options import as_list, require_integer
 
 _LONGEST_CONTEXT = 2048  # of a language model, unless a suite asks for more
 _LOGITS_AT_ONCE = 2**26

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from timm.data import ImageNetInfo
 
-from robust_attention.core.cropping import evaluation_crop
+from robust_attention.data.images.cropping import evaluation_crop
 from robust_attention.errors import UserError
 from robust_attention.models.classifier import Preprocessing
 from robust_attention.models.hf.loading import location, reading

@@ -6,9 +6,9 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from robust_attention.core.hardware import now
-from robust_attention.robustness.attacks.budgets import spell_threat
-from robust_attention.robustness.results import HIDDEN_GRADIENTS, MISLED_QUERIES, Record, has_warning, protocol_hash
+from robust_attention.hardware import now
+from robust_attention.runs.records import HIDDEN_GRADIENTS, MISLED_QUERIES, Record, has_warning, protocol_hash
+from robust_attention.runs.titles import spell_threat
 
 # Sets a model's attack records against each other, to find signs of hidden gradients.
 #

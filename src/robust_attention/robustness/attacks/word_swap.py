@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robust_attention.core.text import END, UNKNOWN, Vocabulary, tokenise, whole_lines
 from robust_attention.data.sampling import fixed_order
+from robust_attention.data.text.words import END, UNKNOWN, Vocabulary, tokenise, whole_lines
 
 REPLACEMENT = "AAA"
 

@@ -6,12 +6,11 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor
 
-from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
 from robust_attention.errors import UserError, some_of
 from robust_attention.models import ImageClassifier, SegmentationModel, load_model
 from robust_attention.models.checkpoints import model_hash
-from robust_attention.robustness.attacks.budgets import parse_budget
-from robust_attention.robustness.attacks.runner import AttackRunner, Target
+from robust_attention.options import require_choice, require_flag, require_integer, require_number
+from robust_attention.robustness.attacks.runner import AttackRunner, Target, parse_budget
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial

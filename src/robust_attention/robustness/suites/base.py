@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
 
-from robust_attention.core.plugins import blaming, helpers_of, note_definition, plugin_of
-from robust_attention.core.validation import distinct, require_integer
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
+from robust_attention.options import distinct, require_integer
+from robust_attention.plugins.loading import blaming, helpers_of, note_definition, plugin_of
 from robust_attention.robustness.trials import Trial
 
 log = logging.getLogger(__name__)

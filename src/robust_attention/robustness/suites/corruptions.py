@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 
-from robust_attention.core.opencv import require_opencv
-from robust_attention.core.validation import require_choice
 from robust_attention.errors import UserError
+from robust_attention.hardware import require_opencv
+from robust_attention.options import require_choice
 from robust_attention.robustness.corruptions.definitions import LIBRARY
 from robust_attention.robustness.corruptions.generators import SMALLEST_SIZE, Corrupt, CorruptBatch, runs_in_torch
 from robust_attention.robustness.image_cells import ImageCell

@@ -9,10 +9,10 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from robust_attention.core.plugins import blaming
 from robust_attention.data.sampling import SeededSamples, hash_samples
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
+from robust_attention.plugins.loading import blaming
 from robust_attention.robustness.passes import Subset
 from robust_attention.robustness.suites.base import Suite
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome, Trial

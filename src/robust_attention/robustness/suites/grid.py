@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from robust_attention.core.validation import distinct, require_choice
 from robust_attention.errors import UserError
-from robust_attention.robustness.metrics import ALEXNET_ERRORS
+from robust_attention.options import distinct, require_choice
 from robust_attention.robustness.suites.image_suite import ImageSuite
+from robust_attention.runs.metrics import ALEXNET_ERRORS
 
 STANDARD = tuple(ALEXNET_ERRORS)
 EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.passes import Subset
-from robust_attention.robustness.results import SEEN_IMAGES
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import Suite, register_suite
 from robust_attention.robustness.trials import Trial
+from robust_attention.runs.records import SEEN_IMAGES
 
 
 class ImageSuite(Suite):

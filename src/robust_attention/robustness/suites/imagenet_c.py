@@ -16,12 +16,12 @@ from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.listing import subfolders
 from robust_attention.errors import UserError, explain, some_of
 from robust_attention.robustness.image_cells import ImageCell
-from robust_attention.robustness.metrics import mean_corruption_error, relative_corruption_error
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD, GridSuite, absent_cells, grid_protocol
 from robust_attention.robustness.suites.published import PublishedSuite
 from robust_attention.robustness.trials import Outcome, Trial
+from robust_attention.runs.metrics import mean_corruption_error, relative_corruption_error
 
 _PUBLISHED_SIZE = 224
 _GROUP_FOLDERS = ("noise", "blur", "weather", "digital", "extra")

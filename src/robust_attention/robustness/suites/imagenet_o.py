@@ -5,12 +5,12 @@ from typing import Any
 
 from robust_attention.errors import UserError
 from robust_attention.robustness.image_cells import ImageCell
-from robust_attention.robustness.metrics import detection_metrics
 from robust_attention.robustness.passes import Subset
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.published import PublishedSuite
 from robust_attention.robustness.trials import Trial
+from robust_attention.runs.metrics import detection_metrics
 
 _INLIERS_PER_CLASS = 50
 

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robust_attention.core.cropping import Crop
-from robust_attention.core.identity import data_digest
-from robust_attention.core.validation import as_list, require_choice, require_integer, require_number
+from robust_attention.data.images.cropping import Crop
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
+from robust_attention.options import as_list, require_choice, require_integer, require_number
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
+from robust_attention.runs.identity import data_digest
 
 _FILLS = ("noise", "zeros", "other_image")
 _USUAL_PATCH_SIZE = 16

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from robust_attention.core.validation import require_choice, require_integer, require_number
 from robust_attention.errors import UserError
+from robust_attention.options import require_choice, require_integer, require_number
 from robust_attention.robustness.attacks.patch_fool import patch_fool
 from robust_attention.robustness.attacks.runner import AttackRunner
 from robust_attention.robustness.subject import Subject

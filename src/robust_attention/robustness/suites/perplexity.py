@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from robust_attention.core.text import UNKNOWN
-from robust_attention.core.validation import require_integer, require_number
 from robust_attention.data.hub import split_name
-from robust_attention.data.tokens import encode, fingerprint
-from robust_attention.data.wikitext import why_not_comparable
+from robust_attention.data.text.tokens import encode, fingerprint
+from robust_attention.data.text.wikitext import why_not_comparable
+from robust_attention.data.text.words import UNKNOWN
 from robust_attention.errors import UserError
 from robust_attention.models import SubwordLanguageModel
+from robust_attention.options import require_integer, require_number
 from robust_attention.robustness.attacks.word_swap import REPLACEMENT, swap_words, swap_words_in_text
 from robust_attention.robustness.subject import TextSubject
 from robust_attention.robustness.suites.base import Suite, register_suite

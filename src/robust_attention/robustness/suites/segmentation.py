@@ -6,12 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from robust_attention.core.validation import require_choice, require_flag, require_integer, require_number
 from robust_attention.data.hub import split_name
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
+from robust_attention.options import require_choice, require_flag, require_integer, require_number
 from robust_attention.robustness.confusion import ABSENT_CLASSES
-from robust_attention.robustness.results import SEEN_IMAGES
 from robust_attention.robustness.segmentation_cells import SegmentationCell
 from robust_attention.robustness.subject import SceneSubject
 from robust_attention.robustness.suites import adversarial
@@ -19,6 +18,7 @@ from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.corruptions import Corruptions
 from robust_attention.robustness.suites.image_suite import Clean, ImageSuite
 from robust_attention.robustness.trials import Trial
+from robust_attention.runs.records import SEEN_IMAGES
 
 _PRESETS = {
     "full": ("all", [1, 2, 3, 4, 5]),

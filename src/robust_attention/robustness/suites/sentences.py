@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from robust_attention.core.validation import require_choice, require_integer
-from robust_attention.data.labelled_texts import LabelledTexts, from_rows, require_labels
-from robust_attention.data.text_tables import numbered
+from robust_attention.data.text.labelled import LabelledTexts, from_rows, require_labels
+from robust_attention.data.text.tables import numbered
 from robust_attention.errors import GETTING_THE_DATA, UserError, first_line, some_of
 from robust_attention.files import read_text
+from robust_attention.options import require_choice, require_integer
 from robust_attention.robustness.passes import Subset
 from robust_attention.robustness.sentence_cells import SentenceCell
 from robust_attention.robustness.subject import SentenceSubject

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from robust_attention.core.text import whole_lines
 from robust_attention.data.hub import split_name
+from robust_attention.data.text.words import whole_lines
 from robust_attention.errors import UserError
 from robust_attention.robustness.text_cells import TextCell
 from robust_attention.robustness.trials import Trial

@@ -10,13 +10,13 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from robust_attention.core.code_version import code_version
-from robust_attention.core.hardware import hardware_name
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import UserError
+from robust_attention.hardware import hardware_name
 from robust_attention.training.callbacks.cost import PeakMemory, Throughput
 from robust_attention.training.lightning_compat import publish_metrics, show_in_progress_bar
 from robust_attention.training.module import TaskModule
+from robust_attention.version import code_version
 
 log = logging.getLogger(__name__)
 

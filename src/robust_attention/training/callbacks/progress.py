@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from robust_attention.core import printing
+from robust_attention import printing
 from robust_attention.training.callbacks.monitor import Monitor
 from robust_attention.training.module import TaskModule
 

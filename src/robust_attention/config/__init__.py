@@ -1,0 +1,1 @@
+"""Composes jobs' configs with Hydra."""

@@ -1,0 +1,1 @@
+"""Checks a fused kernel against its reference, on the GPU that will run it."""

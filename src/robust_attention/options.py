@@ -1,0 +1,200 @@
+"""Declares options by their type and range, and checks them with pydantic. An error is one line that names the key.
+
+A group of options is a frozen dataclass derived from `Options`. A single value is checked with `require`.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
+
+from annotated_types import Interval, MinLen
+from pydantic import TypeAdapter, ValidationError
+
+from robust_attention.errors import UserError
+
+T = TypeVar("T")
+
+Count = Annotated[int, Interval(ge=1)]
+CountOrZero = Annotated[int, Interval(ge=0)]
+Finite = Annotated[float, Interval(gt=-math.inf, lt=math.inf)]
+Positive = Annotated[float, Interval(gt=0, lt=math.inf)]
+NonNegative = Annotated[float, Interval(ge=0, lt=math.inf)]
+Share = Annotated[float, Interval(ge=0, le=1)]
+PositiveShare = Annotated[float, Interval(gt=0, le=1)]
+ShareBelowOne = Annotated[float, Interval(ge=0, lt=1)]
+OneOrMore = T | Annotated[Sequence[T], MinLen(1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Making one checks each field against its annotation. Values are kept as they were given, since they are hashed.
+
+    A subclass's `__post_init__` adds the checks that concern several fields.
+    """
+
+    group: ClassVar[str]  # on the command line, such as "optim"; empty for keys at the top
+
+    def __post_init__(self) -> None:
+        for name, kind in _own_annotations(type(self)).items():
+            require(self.key(name), getattr(self, name), kind)
+
+    @classmethod
+    def key(cls, option: str) -> str:
+        return f"{cls.group}.{option}" if cls.group else option
+
+
+@cache
+def _own_annotations(options: type[Options]) -> dict[str, Any]:
+    """A plug-in's fields are left out, since its annotations may be only hints."""
+    kinds: dict[str, Any] = {}
+    for base in reversed(options.__mro__):
+        is_own = base.__module__.startswith("robust_attention.")
+        kinds |= {name: kind if is_own else Any for name, kind in inspect.get_annotations(base).items()}
+    return {field.name: kinds[field.name] for field in fields(options)}
+
+
+def require(key: str, value: Any, kind: Any) -> Any:
+    """Returns the value, with a whole number as a float where `kind` wants one.
+
+    Args:
+        kind: an annotation, such as `Count | None` or `Literal["raw", "ema"]`.
+    """
+    try:
+        return _adapter(kind).validate_python(list(value) if isinstance(value, tuple) else value, strict=True)
+    except ValidationError:
+        raise UserError(f"{key} is {value!r}; {_advice(kind)}.") from None
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config={"arbitrary_types_allowed": True})
+
+
+def _advice(kind: Any) -> str:
+    kinds = [one for one in (get_args(kind) if _is_union(kind) else [kind]) if one is not NoneType]
+    if all(get_origin(one) is Literal for one in kinds):
+        return f"choose from {', '.join(str(choice) for one in kinds for choice in get_args(one))}"
+    return f"give {_describe(kind)}"
+
+
+def _is_union(kind: Any) -> bool:
+    return get_origin(kind) in (Union, UnionType)
+
+
+def _describe(kind: Any) -> str:
+    origin, parts = get_origin(kind), get_args(kind)
+    if _is_union(kind):
+        *others, last = texts = [_describe(one) for one in parts if one is not NoneType]
+        if last == f"a list, each {', or '.join(others)}":
+            texts = [*others, "a list of those"]
+        return ", or ".join(texts)
+    if origin is Literal:
+        return f"one of {', '.join(map(str, parts))}" if len(parts) > 1 else str(parts[0])
+    if origin is Annotated:
+        if isinstance(parts[-1], str):
+            return parts[-1]
+        return _describe_range(parts[0], parts[1]) if isinstance(parts[1], Interval) else _describe(parts[0])
+    if origin in (list, Sequence):
+        return "a list" if parts[0] is Any else f"a list, each {_describe(parts[0])}"
+    if origin in (dict, Mapping):
+        return "a group of options"
+    return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}.get(kind, str(kind))
+
+
+def _describe_range(kind: type, limits: Interval) -> str:
+    if kind is int:
+        ends = f"of at least {limits.ge}" if limits.le is None else f"from {limits.ge} to {limits.le}"
+        return f"a whole number {ends}"
+    low = f"({limits.gt}" if limits.ge is None else f"[{limits.ge}"
+    high = f"{limits.lt})" if limits.le is None else f"{limits.le}]"
+    return f"a number in {low}, {high}"
+
+
+def require_integer(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise UserError(f"{name} is {value!r}; give a whole number of at least {minimum}.")
+    return value
+
+
+def require_number(name: str, value: object, interval: str) -> float:
+    """`interval` is written as in mathematics: "[0, 1)" or "(0, inf]"."""
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    number = float(value) if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+    above = number > low or (number == low and interval[0] == "[")
+    below = number < high or (number == high and interval[-1] == "]")
+    if not (above and below):
+        raise UserError(f"{name} is {value!r}; give a number in {interval}.")
+    return number
+
+
+def require_range(name: str, value: Any, interval: str, example: str) -> None:
+    ends = [require_number(f"An end of {name}", end, interval) for end in as_list(value)]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise UserError(f"{name} is {value}; give [least,most], such as {example}.")
+
+
+def require_multiple(name: str, value: int, part_name: str, part: int) -> None:
+    if value % part:
+        raise UserError(f"{name}={value} is no multiple of {part_name}={part}; change one of them.")
+
+
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise UserError(f"{name} is {value!r}; give true or false.")
+    return value
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise UserError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
+    return value
+
+
+def require_known(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise UserError(f"{owner} has no option '{name}'; its options are {', '.join(known)}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """For options that take one value or several."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def distinct(name: str, value: Any, check: Callable[[str, Any], T]) -> list[T]:
+    """One value or several, each checked and kept once."""
+    values = [check(name, one) for one in as_list(value)]
+    if not values:
+        raise UserError(f"{name} is empty; give one value or more.")
+    return list(dict.fromkeys(values))
+
+
+def from_options(build: Callable[..., T], owner: str, options: object) -> T:
+    """Call `build(**options)`, naming an option that it lacks or misses."""
+    if not isinstance(options, Mapping):
+        raise UserError(f"{owner} is a group of options, not {options!r}; set them as {owner}.<option>=...")
+    parameters = inspect.signature(build).parameters
+    require_known(owner, options, parameters)
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in options:
+            raise UserError(f"{owner}.{name} is not set; give it a value.")
+    return build(**options)
+
+
+def check_model_options(options: Mapping[str, Any]) -> None:
+    """Checks those `model.*` options of our own backbones that are given."""
+    for name in ("image_size", "patch_size", "context", "width", "depth", "heads", "decoder_depth"):
+        if name in options:
+            require_integer(f"model.{name}", options[name])
+    for name in ("dropout", "attention_dropout", "drop_path", "decoder_dropout"):
+        if name in options:
+            require_number(f"model.{name}", options[name], "[0, 1)")
+    if "mlp_ratio" in options:
+        require_number("model.mlp_ratio", options["mlp_ratio"], "(0, inf)")
+    for whole, part in (("width", "heads"), ("image_size", "patch_size")):
+        if whole in options and part in options:
+            require_multiple(f"model.{whole}", options[whole], f"model.{part}", options[part])

@@ -1,0 +1,1 @@
+"""Registries, and the user's files that add to them."""

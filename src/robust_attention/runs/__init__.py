@@ -1,0 +1,1 @@
+"""A run's folder: its identity, its state, its records, and the migrations of stored files."""
