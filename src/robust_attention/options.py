@@ -26,7 +26,7 @@ NonNegative = Annotated[float, Interval(ge=0, lt=math.inf)]
 Share = Annotated[float, Interval(ge=0, le=1)]
 PositiveShare = Annotated[float, Interval(gt=0, le=1)]
 ShareBelowOne = Annotated[float, Interval(ge=0, lt=1)]
-OneOrMore = T | Annotated[Sequence[T], MinLen(1)]
+OneOrMore = Union[T, Annotated[Sequence[T], MinLen(1)]]  # noqa: UP007 (mypy takes `T | ...` for no alias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,6 @@ class Options:
         return f"{cls.group}.{option}" if cls.group else option
 
 
-@cache
 def _own_annotations(options: type[Options]) -> dict[str, Any]:
     """A plug-in's fields are left out, since its annotations may be only hints."""
     kinds: dict[str, Any] = {}
