@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install quickstart test pytest test-quick test-long test-gpu test-slurm lint format hooks study study-without-training study-from-scratch
+.PHONY: install quickstart test pytest test-quick test-long test-gpu test-slurm lint format hooks study-without-training study-from-scratch
 
 install: .venv/installed
 
@@ -54,11 +54,6 @@ study-without-training: .venv/installed-dev
 study-from-scratch: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python train.py sweep=from_scratch
 	$(BIN)/robust-attention report runs/from_scratch --table from_scratch
-
-# RPC's options. DATA is a folder with ten classes of Tiny ImageNet.
-study: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python train.py sweep=study "data.root=$(or $(DATA),$(error Give the data's folder as DATA=...))"
-	$(BIN)/robust-attention report runs/study --out report/study
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

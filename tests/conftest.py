@@ -5,17 +5,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from robust_attention.plugins.registry import Registry
+
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from robust_attention.attention import registry
-from robust_attention.models import base as backbones
+from robust_attention import tasks  # noqa: F401  (its registry has to exist)
 from robust_attention.plugins import helpers as plugin_helpers
 from robust_attention.plugins import loading as plugins
 from robust_attention.robustness.suites import base
 from robust_attention.runs import metrics
-from robust_attention.tasks import base as tasks
 from tests.commands import REHEARSAL, SAMPLES, TINY, run
 
 _HAS_GPU = torch.cuda.is_available()
@@ -86,15 +86,14 @@ def _in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def forget_plugins(monkeypatch):
     """What a test registers ends with it. Calling this is like starting another process."""
-    suites = dict(base._suites)
-    tables = [(registry, "_variants"), (backbones, "_backbones"), (tasks, "_tasks"), (base, "_extended")]
-    tables += [(metrics, "_registered"), (plugins, "_origins"), (plugins, "_imported"), (plugins, "_first_code")]
-    built_in = [dict(getattr(module, name)) for module, name in tables]
+    tables = [(registry, "classes") for registry in Registry.instances]
+    tables += [(base, "_extended"), (metrics, "_registered")]
+    tables += [(plugins, name) for name in ("_origins", "_imported", "_first_code")]
+    built_in = [dict(getattr(owner, name)) for owner, name in tables]
 
     def start_afresh():
-        for (module, name), entries in zip(tables, built_in, strict=True):
-            monkeypatch.setattr(module, name, dict(entries))
-        monkeypatch.setattr(base, "_suites", {name: dict(by_task) for name, by_task in suites.items()})
+        for (owner, name), entries in zip(tables, built_in, strict=True):
+            monkeypatch.setattr(owner, name, dict(entries))
         for name in [name for name in sys.modules if name.startswith("robust_attention_plugin_")]:
             del sys.modules[name]
         plugin_helpers.forget_helpers()

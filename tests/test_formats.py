@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from robust_attention import load_model
-from robust_attention.models.checkpoints import weights_hash
+from robust_attention.models.loading import weights_hash
 from tests.commands import CHECKOUT, curves, read, records, run, suites
 from tests.layouts import corpus
 
@@ -29,9 +29,11 @@ def test_its_weights_load_and_give_its_score(old_run):
         assert suites("again")["clean"]["metrics"][name] == pytest.approx(value, abs=0.3)
 
 
-def test_its_scores_are_kept_reused_and_reported(old_run):
+def test_its_scores_are_scored_again_under_their_names_and_reported(old_run):
     before = {(one["suite"], one["metrics"]["top1"]) for one in records(old_run)}
-    assert "Cells: 0 scored" in run("eval", checkpoint=old_run, suite="[clean,pgd]")
+    names = sorted(Path(old_run, "records").iterdir())
+    run("eval", checkpoint=old_run, suite="[clean,pgd]")
+    assert sorted(Path(old_run, "records").iterdir()) == names
     assert {(one["suite"], one["metrics"]["top1"]) for one in records(old_run)} == before
     assert f"{suites(old_run)['clean']['metrics']['top1']:.2f} (1 seed)" in run("report", old_run)
 

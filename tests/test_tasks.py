@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from robust_attention import load_results
-from robust_attention.models.exports import state_hash
+from robust_attention.runs.exports import state_hash
 from robust_attention.tasks import TaskModule
 from tests.commands import CHECKOUT, TINY, mistake, read, run, stored, suites
 from tests.layouts import split_folders

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
+from omegaconf import DictConfig
 from torch import nn
 
 from robust_attention.caching import reading_data_once
-from robust_attention.config.composing import DictConfig, compose_one, plain_composed
+from robust_attention.config.composing import compose_one, plain_composed
 from robust_attention.console import leaving_the_process_as_it_was
 from robust_attention.errors import UserError
 from robust_attention.hardware import own_grad_mode
@@ -34,7 +35,7 @@ PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class TrainedRun:
     """What `train` returns."""
 
     path: Path  # the run's folder
@@ -49,7 +50,7 @@ class Run:
         return f"Run({str(self.path)!r})"
 
 
-def train(*overrides: str | DictConfig, config_dir: PathLike | None = None) -> Run:
+def train(*overrides: str | DictConfig, config_dir: PathLike | None = None) -> TrainedRun:
     """Trains and scores one run, as `train.py` does. A stopped run resumes, and a finished one is only loaded.
 
     Args:
@@ -68,7 +69,7 @@ def train(*overrides: str | DictConfig, config_dir: PathLike | None = None) -> R
         is_scored = (folder.status() or {}).get("state") == "finished"
         has_weights = folder.last_checkpoint.is_file()
         model = load_model(folder.path, plugins=config["plugins"]) if has_weights else None
-        return Run(folder.path, model, load_results(folder.path) if is_scored else as_frame([]), result.metric)
+        return TrainedRun(folder.path, model, load_results(folder.path) if is_scored else as_frame([]), result.metric)
 
 
 def evaluate(

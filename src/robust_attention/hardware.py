@@ -54,6 +54,11 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
         backends.fp32_precision = overall
 
 
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Autocast to `dtype`, which float32 switches off."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
 @contextmanager
 def own_grad_mode() -> Iterator[None]:
     """Switches off a caller's `inference_mode`, `no_grad` and autocast, on which no result may depend."""

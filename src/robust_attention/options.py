@@ -6,13 +6,13 @@ A group of options is a frozen dataclass derived from `Options`. A single value 
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
 from annotated_types import Interval, MinLen
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from robust_attention.errors import UserError
 
@@ -26,6 +26,9 @@ NonNegative = Annotated[float, Interval(ge=0, lt=math.inf)]
 Share = Annotated[float, Interval(ge=0, le=1)]
 PositiveShare = Annotated[float, Interval(gt=0, le=1)]
 ShareBelowOne = Annotated[float, Interval(ge=0, lt=1)]
+InnerShare = Annotated[float, Interval(gt=0, lt=1)]
+# YAML and Hydra read a name such as 2024 as a number.
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value), "a name"]
 OneOrMore = Union[T, Annotated[Sequence[T], MinLen(1)]]  # noqa: UP007 (mypy takes `T | ...` for no alias)
 
 
@@ -41,6 +44,14 @@ class Options:
     def __post_init__(self) -> None:
         for name, kind in _own_annotations(type(self)).items():
             require(self.key(name), getattr(self, name), kind)
+
+    def checked(self, option: str) -> Any:
+        """Its value as its annotation makes it: with a whole number as a float, where it wants one."""
+        return require(self.key(option), getattr(self, option), _own_annotations(type(self))[option])
+
+    def each(self, option: str) -> list[Any]:
+        """The distinct values of an option that takes one or several."""
+        return list(dict.fromkeys(as_list(self.checked(option))))
 
     @classmethod
     def key(cls, option: str) -> str:
@@ -62,15 +73,17 @@ def require(key: str, value: Any, kind: Any) -> Any:
     Args:
         kind: an annotation, such as `Count | None` or `Literal["raw", "ema"]`.
     """
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, kind):  # It was checked when it was made.
+        return value
     try:
-        return _adapter(kind).validate_python(list(value) if isinstance(value, tuple) else value, strict=True)
+        return type_adapter(kind).validate_python(list(value) if isinstance(value, tuple) else value, strict=True)
     except ValidationError:
         raise UserError(f"{key} is {value!r}; {_advice(kind)}.") from None
 
 
 @cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind, config={"arbitrary_types_allowed": True})
+def type_adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _advice(kind: Any) -> str:
@@ -100,7 +113,7 @@ def _describe(kind: Any) -> str:
     if origin in (list, Sequence):
         return "a list" if parts[0] is Any else f"a list, each {_describe(parts[0])}"
     if origin in (dict, Mapping):
-        return "a group of options"
+        return "a group of options, each set as a key of its own"
     return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}.get(kind, str(kind))
 
 
@@ -113,6 +126,41 @@ def _describe_range(kind: type, limits: Interval) -> str:
     return f"a number in {low}, {high}"
 
 
+def require_multiple(name: str, value: int, part_name: str, part: int) -> None:
+    if value % part:
+        raise UserError(f"{name}={value} is no multiple of {part_name}={part}; change one of them.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise UserError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
+    return value
+
+
+def require_known(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise UserError(f"{owner} has no option '{name}'; its options are {', '.join(known)}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """For options that take one value or several."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def from_options(build: Callable[..., T], owner: str, options: object) -> T:
+    """Call `build(**options)`, naming an option that it lacks or misses."""
+    if not isinstance(options, Mapping):
+        raise UserError(f"{owner} is a group of options, not {options!r}; set them as {owner}.<option>=...")
+    parameters = inspect.signature(build).parameters
+    require_known(owner, options, parameters)
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in options:
+            raise UserError(f"{owner}.{name} is not set; give it a value.")
+    return build(**options)
+
+
+# TEMPORARY
 def require_integer(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
         raise UserError(f"{name} is {value!r}; give a whole number of at least {minimum}.")
@@ -136,32 +184,10 @@ def require_range(name: str, value: Any, interval: str, example: str) -> None:
         raise UserError(f"{name} is {value}; give [least,most], such as {example}.")
 
 
-def require_multiple(name: str, value: int, part_name: str, part: int) -> None:
-    if value % part:
-        raise UserError(f"{name}={value} is no multiple of {part_name}={part}; change one of them.")
-
-
 def require_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise UserError(f"{name} is {value!r}; give true or false.")
     return value
-
-
-def require_choice(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise UserError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
-    return value
-
-
-def require_known(owner: str, given: Iterable[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise UserError(f"{owner} has no option '{name}'; its options are {', '.join(known)}.")
-
-
-def as_list(value: Any) -> list[Any]:
-    """For options that take one value or several."""
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def distinct(name: str, value: Any, check: Callable[[str, Any], T]) -> list[T]:
@@ -170,30 +196,3 @@ def distinct(name: str, value: Any, check: Callable[[str, Any], T]) -> list[T]:
     if not values:
         raise UserError(f"{name} is empty; give one value or more.")
     return list(dict.fromkeys(values))
-
-
-def from_options(build: Callable[..., T], owner: str, options: object) -> T:
-    """Call `build(**options)`, naming an option that it lacks or misses."""
-    if not isinstance(options, Mapping):
-        raise UserError(f"{owner} is a group of options, not {options!r}; set them as {owner}.<option>=...")
-    parameters = inspect.signature(build).parameters
-    require_known(owner, options, parameters)
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in options:
-            raise UserError(f"{owner}.{name} is not set; give it a value.")
-    return build(**options)
-
-
-def check_model_options(options: Mapping[str, Any]) -> None:
-    """Checks those `model.*` options of our own backbones that are given."""
-    for name in ("image_size", "patch_size", "context", "width", "depth", "heads", "decoder_depth"):
-        if name in options:
-            require_integer(f"model.{name}", options[name])
-    for name in ("dropout", "attention_dropout", "drop_path", "decoder_dropout"):
-        if name in options:
-            require_number(f"model.{name}", options[name], "[0, 1)")
-    if "mlp_ratio" in options:
-        require_number("model.mlp_ratio", options["mlp_ratio"], "(0, inf)")
-    for whole, part in (("width", "heads"), ("image_size", "patch_size")):
-        if whole in options and part in options:
-            require_multiple(f"model.{whole}", options[whole], f"model.{part}", options[part])

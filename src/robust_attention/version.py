@@ -21,7 +21,7 @@ SLURM_SCRIPTS = PACKAGE / "slurm" if (PACKAGE / "slurm").is_dir() else PACKAGE.p
 SNAPSHOT_RECORD = "snapshot.json"
 
 
-class CodeVersion(NamedTuple):
+class SourceVersion(NamedTuple):
     source: str  # a hash of the package's Python files
     commit: str | None  # None unless it comes from a checkout
     diff: str  # of the source and configs, from that commit
@@ -43,11 +43,11 @@ def snapshot_record() -> dict[str, Any]:
 
 
 @cache
-def code_version() -> CodeVersion:
+def code_version() -> SourceVersion:
     """As it was when first asked for, since files may be edited while a job runs."""
     source = hash_files({name: content for name, content in read_files(PACKAGE).items() if name.endswith(".py")})
     if record := snapshot_record():
-        return CodeVersion(source, record["commit"], record["diff"])
+        return SourceVersion(source, record["commit"], record["diff"])
     commit = _git("describe", "--always", "--dirty", "--abbrev=12").strip()
     untracked = _git("ls-files", "--others", "--exclude-standard", "-z", "src", "conf").split("\0")[:-1]
     plain = "diff", "--no-ext-diff", "--no-color"
@@ -55,7 +55,7 @@ def code_version() -> CodeVersion:
         _git(*plain, "HEAD", "--", "src", "conf"),
         *(_git(*plain, "--no-index", "/dev/null", name) for name in untracked),
     ]
-    return CodeVersion(source, commit or None, "".join(diffs))
+    return SourceVersion(source, commit or None, "".join(diffs))
 
 
 def _git(*arguments: str) -> str:

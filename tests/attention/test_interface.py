@@ -8,7 +8,7 @@ import timm
 import torch
 
 from robust_attention import attention_maps, load_model, register, swap_attention
-from robust_attention.attention import AttentionLayer, AttentionPlan, Context, Site, Variant
+from robust_attention.attention import AttentionLayer, AttentionPlan, Site, Variant
 from robust_attention.attention.softmax import Softmax
 from robust_attention.errors import UserError
 from robust_attention.models import VisionTransformer
@@ -74,15 +74,13 @@ def test_checkpointing_and_compiling_change_no_gradient(host, name):
     torch.testing.assert_close(gradients(compiled), expected, atol=1e-3, rtol=1e-3)
 
 
-def test_the_released_forms_of_the_context_and_the_layer_still_work():
-    padding, dropout, previous = context = Context(None, 0.1, IMAGES)
-    assert (padding, dropout, previous is IMAGES, context._replace(dropout=0.0)[1]) == (None, 0.1, True, 0.0)
-    x, values = torch.randn(1, 5, 16), None
-    for layer in range(2):
-        attended, values = AttentionLayer(Site(2, 8, 5, layer), AttentionPlan(2, "elliptical"))(x, None, values)
-    assert (attended.output.shape, values.shape) == (x.shape, (1, 2, 5, 8))
+def test_layers_hand_on_what_a_variant_needs_of_earlier_ones():
+    x, plan = torch.randn(1, 5, 16), AttentionPlan(2, "pid")
+    first, second = (AttentionLayer(Site(2, 8, 5, layer), plan) for layer in range(2))
+    attended, carry = second(x, None, first(x)[1])
+    assert (attended.output.shape, carry.first_values.shape) == (x.shape, (1, 2, 5, 8))
     with pytest.raises(UserError, match="the Carry of the last"):
-        AttentionLayer(Site(2, 8, 5, 1), AttentionPlan(2, "pid"))(x, None, values)
+        second(x)
 
 
 def test_a_second_variant_trains_with_its_options_and_is_loaded_and_reported():

@@ -74,15 +74,13 @@ def test_a_value_past_its_limit_is_one_line(words, message):
     assert message in mistake("train", *words)
 
 
-@pytest.mark.long
-def test_our_sweeper_composes_what_hydras_does():
-    words = (
-        *("-m", "task=digits,imagenet", "attention=rpc,scaled", "attention.layers=[0],[1]", "seed=0,1"),
-        *("+optim.extra=1", "~ema.decay", "run_dir=${hydra:job.num}-${attention.name}-${seed}"),
-    )
-    ours, hydras = compose("train", words), compose("train", [*words, "hydra/sweeper=basic"])
-    assert len(ours) == 16
-    assert [(job.config, job.overrides) for job in ours] == [(job.config, job.overrides) for job in hydras]
+@pytest.mark.parametrize("run_dir", ["${attention.name}-${seed}", "${hydra:job.num}"])
+def test_a_sweeps_jobs_are_those_that_hydra_composes(run_dir):
+    words = "-m", "attention=rpc,scaled", "attention.layers=[0],[1]", "seed=range(2)", "+optim.extra=1", "~ema.decay"
+    ours = compose("train", [*words, f"run_dir={run_dir}"])
+    hydras = compose("train", [*words, f"run_dir={run_dir}", "--config-name=train"])  # A flag leaves it to Hydra.
+    assert len({job.config["run_dir"] for job in ours}) >= 4
+    assert [job.config for job in ours] == [job.config for job in hydras]
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ from robust_attention.models.vit import ViTConfig
 from robust_attention.robustness.suites import suite_class, suite_names
 from robust_attention.runs.settings import canonical
 from robust_attention.tasks import task_class
-from robust_attention.training.optimizer import OptimiserConfig
+from robust_attention.training.optimizer import OptimizerConfig
 from robust_attention.version import group_choices, read_shipped_config
 from tests.hf_models import saved
 
@@ -49,7 +49,7 @@ def test_every_shipped_config_makes_a_task(choice):
 def test_imagenet_defaults_to_the_whole_deit_recipe():
     config = compose("task=imagenet")
     recipe = build_task(config)
-    defaults = ViTConfig(), Augmentation(), OptimiserConfig().resolved()
+    defaults = ViTConfig(), Augmentation(), OptimizerConfig().resolved()
     for found, expected in zip((recipe.shape, recipe.augmentation, recipe.optimiser), defaults, strict=True):
         assert canonical(asdict(found)) == canonical(asdict(expected))
     assert (config["batch_size"], config["trainer"]["max_epochs"], recipe.optimiser.peak_rate(1024)) == (

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from robust_attention.config.composing import compose
-from robust_attention.models.checkpoints import state_hash
+from robust_attention.runs.exports import state_hash
 from robust_attention.runs.settings import flatten
 from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, run, stored
 from tests.layouts import corpus, scene_folders

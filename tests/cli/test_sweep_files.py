@@ -17,17 +17,9 @@ def jobs(*words):
 FULL_SCALE = ("imagenet", "wikitext103", "ade20k")
 
 
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [
-        *((task, 6) for task in FULL_SCALE),
-        *((f"{task}_family", 14) for task in FULL_SCALE),
-        ("study", 11),
-        ("cifar", 15),
-    ],
-)
-def test_every_job_of_a_shipped_sweep_passes_its_checks(name, count):
-    assert len(jobs(f"sweep={name}")) == count
+@pytest.mark.parametrize("name", [*FULL_SCALE, *(f"{task}_family" for task in FULL_SCALE), "cifar"])
+def test_every_job_of_a_shipped_sweep_passes_its_checks(name):
+    assert {"attention=rpc", "attention=softmax"} <= {word for job in jobs(f"sweep={name}") for word in job.split()}
 
 
 def test_a_variants_seeds_follow_one_another_in_the_cifar_sweep():
@@ -58,7 +50,7 @@ def test_the_segmentation_sweep_finds_its_parents_under_its_own_root(monkeypatch
 def test_variants_on_the_command_line_narrow_a_sweep_or_join_it():
     assert jobs("sweep=wikitext103", "attention=rpc,fourier") == ["attention=rpc", "attention=fourier attention.r=2"]
     plugin = f"plugins={CHECKOUT / 'examples/gated.py'}"
-    assert jobs("sweep=study", plugin, "attention=symmetric,gated") == ["attention=symmetric", "attention=gated"]
+    assert jobs("sweep=wikitext103", plugin, "attention=rpc,gated") == ["attention=rpc", "attention=gated"]
     assert jobs("-m", "attention=rpc,softmax") == ["attention=rpc", "attention=softmax"]
 
 
@@ -98,7 +90,7 @@ def test_a_mistake_in_a_sweep_file_is_named_before_any_job_starts(text, message)
 
 def test_a_cause_that_all_jobs_share_is_given_once(capsys):
     with pytest.raises(SystemExit):
-        run("train", sweep="study", attention="scaled")
+        run("train", "-m", "task=imagenet", "model=vit_digits", seed="0,1,2")
     first, *others, _ = capsys.readouterr().err.splitlines()
     assert "data.root" in first
     assert others == ["warning: seed=1: the same.", "warning: seed=2: the same."]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention.launch.slurm import scheduler
+from robust_attention.launch import scheduler
 from robust_attention.tasks.classification import ClassificationModule
 from tests.commands import CHECKOUT, TINY, mistake, read, run
 

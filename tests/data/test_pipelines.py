@@ -21,7 +21,7 @@ from robust_attention.data.images.opencv_operations import apply_operations
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.transforms import Augmentation
 from robust_attention.errors import UserError
-from robust_attention.models.exports import state_hash
+from robust_attention.runs.exports import state_hash
 from robust_attention.seeding import seed_all
 from tests.commands import TINY, mistake, read, run, stored
 from tests.layouts import class_folders, picture

@@ -6,7 +6,7 @@ import torch
 
 from robust_attention import load_model
 from robust_attention.errors import UserError
-from robust_attention.models.checkpoints import weights_hash
+from robust_attention.models.loading import weights_hash
 
 
 class WritesAFile:

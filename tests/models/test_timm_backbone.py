@@ -8,7 +8,7 @@ import torch
 from timm.models._hub import save_for_hf
 
 from robust_attention import load_model
-from robust_attention.models.exports import state_hash
+from robust_attention.runs.exports import state_hash
 from tests.commands import mistake, read, run, same_scores, stored, suites
 from tests.processes import launch
 

@@ -8,8 +8,8 @@ import torch
 from robust_attention import load_model
 from robust_attention.errors import UserError
 from robust_attention.models import ImageClassifier, Preprocessing, Segmenter, VisionTransformer
-from robust_attention.models.pretrained import load_timm_vit
 from robust_attention.models.segmenter import SegmenterConfig
+from robust_attention.models.timm.pretrained import load_timm_vit
 from robust_attention.models.transfer import transfer_model, transfer_weights
 from tests.commands import TINY, TINY_SEGMENTER, mistake, read, run
 from tests.layouts import scene_folders

@@ -12,9 +12,10 @@ from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.attacks import libraries, runner
 from robust_attention.robustness.attacks.runner import NORMS, AttackRunner, Target
+from robust_attention.robustness.cells.images import MaskedClassifier
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
-from robust_attention.robustness.image_cells import MaskedClassifier
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.trials import EvalContext
 from robust_attention.runs.folder import RunFolder
@@ -197,7 +198,7 @@ def warnings_of(trained_run, tmp_path, alter, names, **options):
     chosen = build_suites(names, "digits", QUICK, {name: {"eps": "32/255", "samples": 60} for name in names}, options)
     trials = [trial for suite in chosen for trial in suite.trials(Subject(model, ImageData(source="digits")))]
     loaded, store = LoadedCheckpoint(model, None, honest.weights, honest.run, {}), ResultStore(RunFolder(tmp_path))
-    shown = Evaluator(loaded, store, EvalContext(Ranks(torch.device("cpu")))).run(trials)
+    shown = Evaluator(EvalContext(Ranks(torch.device("cpu")))).run(Evaluation(loaded, store, trials))
     warnings = suites(tmp_path)["pgd"]["warnings"]
     assert [one["warnings"] for one in shown if one["suite"] == "pgd"] == [warnings]
     return " ".join(warnings)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from robust_attention import UserError, evaluate, load_model
 from robust_attention.files import write_json
-from robust_attention.robustness.calibration import calibration_error
+from robust_attention.robustness.trials import calibration_error
 from tests.cifar_layouts import CLASSES, cifar, cifar_c, made_up
 from tests.commands import SAMPLES, TINY, cut_short, mistake, read, run, suites
 from tests.plain_scores import plain_ece

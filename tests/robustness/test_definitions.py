@@ -6,7 +6,7 @@ import torch
 from robust_attention.robustness.attacks.black_box import square
 from robust_attention.robustness.attacks.comparison import survivors
 from robust_attention.robustness.attacks.runner import Target
-from robust_attention.robustness.image_cells import _judge
+from robust_attention.robustness.cells.images import ImageCell
 from robust_attention.runs.metrics import detection_metrics
 
 
@@ -16,7 +16,8 @@ def test_false_alarms_are_counted_where_95_percent_of_the_outliers_are_found():
 
 
 def test_top_5_takes_the_fifth_class_and_not_the_sixth():
-    found = _judge(torch.arange(7.0, 0, -1).expand(3, -1), torch.tensor([0, 4, 5]))
+    logits, labels = torch.arange(7.0, 0, -1).expand(3, -1), torch.tensor([0, 4, 5])
+    found = ImageCell(name="cell", images=None).step(lambda x: x, (logits, labels, None, None, None), None)
     assert (found["correct"].tolist(), found["top5"].tolist()) == ([True, False, False], [True, True, False])
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from robust_attention.jobs import evaluate
 from robust_attention.models import VisionTransformer
-from robust_attention.robustness import cell_queue, image_cells
+from robust_attention.robustness import evaluator
+from robust_attention.robustness.cells import images as image_cells
 from robust_attention.robustness.corruptions.generators import Corrupt
 from tests.commands import TINY, TINY_SEGMENTER, records, run
 from tests.layouts import scene_folders
@@ -80,8 +81,8 @@ def test_a_model_that_fails_does_not_take_the_others_with_it(sweep, monkeypatch,
 
 def test_a_long_evaluation_says_once_how_long_it_will_take(sweep, monkeypatch):
     assert "Expected time" not in run("eval", *DIGITS, checkpoint="sweep/a")
-    monkeypatch.setattr(cell_queue, "_SECONDS_BEFORE_ESTIMATE", 0)
-    monkeypatch.setattr(cell_queue, "_SECONDS_WORTH_AN_ESTIMATE", 0)
+    monkeypatch.setattr(evaluator, "_SECONDS_BEFORE_ESTIMATE", 0)
+    monkeypatch.setattr(evaluator, "_SECONDS_WORTH_AN_ESTIMATE", 0)
     assert run("eval", *DIGITS, checkpoint="sweep/b").count("Expected time: corruptions needs about") == 1
 
 

@@ -14,6 +14,7 @@ from robust_attention.models import ImageClassifier, Preprocessing
 from robust_attention.models.cost import model_cost
 from robust_attention.ops import rpc_attention
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.trials import EvalContext
@@ -116,10 +117,10 @@ def test_evaluations_at_the_same_time_lose_nothing(trained_run, tmp_path):
     jobs = []
     for suite in build_suites(names, "digits", {name: {"samples": 8} for name in names}):
         loaded = LoadedCheckpoint.load(str(trained_run))
-        evaluation = Evaluator(loaded, ResultStore(RunFolder(tmp_path)), EvalContext(Ranks(torch.device("cpu"))))
-        jobs.append((evaluation, suite.trials(Subject(loaded.model, ImageData(source="digits"))) * 5))
+        trials = suite.trials(Subject(loaded.model, ImageData(source="digits"))) * 5
+        jobs.append(Evaluation(loaded, ResultStore(RunFolder(tmp_path)), trials))
     with ThreadPoolExecutor(len(jobs)) as pool:
-        list(pool.map(lambda job: job[0].run(job[1]), jobs))
+        list(pool.map(lambda job: Evaluator(EvalContext(Ranks(torch.device("cpu")))).run(job), jobs))
     assert suites(tmp_path).keys() == {*names, "worst_case"}
 
 

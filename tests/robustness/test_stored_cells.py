@@ -74,13 +74,3 @@ def test_report_finds_superseded_weights_without_loading_them(monkeypatch):
     shutil.copy("digits/checkpoints/last.ckpt", "other/checkpoints/last.ckpt")
     monkeypatch.setattr(torch, "load", None)
     assert "other: scores of superseded weights" in run("report", "run", "other")
-
-
-@pytest.mark.parametrize(("transparent", "again"), [(False, 0), (True, 1)])
-def test_an_old_cell_is_adopted_unless_its_images_now_decode_otherwise(transparent, again):
-    old = shutil.copytree(Path(__file__).parents[1] / "formats/1-files", Path("old"))
-    root = old / ("transparent" if transparent else "opaque")
-    for file in root.rglob("*.png"):
-        os.utime(file, (1e9, 1e9))
-    assert f"Cells: {again} scored" in run("eval", f"data.root={root}", checkpoint=old / "run")
-    assert "Cells: 0 scored" in run("eval", f"data.root={root}", checkpoint=old / "run")

@@ -19,9 +19,9 @@ from robust_attention.report.collect import ScoredRun
 from robust_attention.report.comparison import Row
 from robust_attention.report.defaults import IMPLIED
 from robust_attention.report.labels import row_labels
-from robust_attention.report.selection import Selection
 from robust_attention.report.statistics import sample_difference_of
 from robust_attention.report.table_file import TableSpec
+from robust_attention.robustness.subject import ScoredImages
 from robust_attention.runs.settings import canonical
 from robust_attention.training.config import AdversarialConfig
 from robust_attention.training.trainer import TrainerConfig
@@ -162,7 +162,7 @@ def test_a_shipped_table_names_the_recipe_of_its_sweep(name, monkeypatch):
     row = Row(canonical(settings), "", runs=[ScoredRun("", Path(), {"task": task.name, "seed": 0}, [])])
     spec = TableSpec.from_dict(read_table_yaml(CONF / f"table/{name}.yaml"))
     where = {key: value for key, value in spec.where.items() if not key.startswith(("data.", "steps", "init_from."))}
-    selection = Selection(replace(spec, columns=[]), [])
+    selection = ScoredImages(replace(spec, columns=[]), [])
     assert selection._misfits(row, where) == []
     assert selection._misfits(replace(row, settings=row.settings | {"batch_size": 2}), where) == ["batch_size"]
 

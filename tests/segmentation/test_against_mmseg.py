@@ -20,7 +20,7 @@ from mmseg.utils import register_all_modules
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.transforms import AugmentedCrops, SegmentationAugmentation, WholeImages
 from robust_attention.models.segmenter import SegmentationModel, Segmenter, SegmenterConfig, WindowPreprocessing, slide
-from robust_attention.robustness.confusion import ClassCounts, confusion_matrix
+from robust_attention.robustness.cells.confusion import ClassCounts, confusion_matrix
 from tests.layouts import scene_folders
 
 ENCODER = {"image_size": 32, "patch_size": 8, "width": 16, "depth": 2, "heads": 2}

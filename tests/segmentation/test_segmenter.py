@@ -15,8 +15,8 @@ from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.segmentation.transforms import WholeImages
 from robust_attention.models import SegmentationModel
 from robust_attention.models.segmenter import Segmenter, SegmenterConfig, resize_bilinear
-from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
-from robust_attention.robustness.segmentation_cells import draw_row
+from robust_attention.robustness.cells.confusion import ClassCounts, confusion_matrix, predict
+from robust_attention.robustness.cells.scene_pictures import draw_row
 from tests.commands import TINY_SEGMENTER, mistake, read, records, run, suites
 from tests.layouts import scene, scene_folders
 

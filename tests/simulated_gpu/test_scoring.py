@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from robust_attention.robustness.image_cells import ImageCell
+from robust_attention.robustness.cells.images import ImageCell
 from robust_attention.training.module import TaskModule
 from tests.commands import read, records
 from tests.simulated_gpu.tiny_tasks import tiny_task
@@ -14,7 +14,7 @@ SOFTMAX = "attention=softmax"
 
 
 def print_state(monkeypatch):
-    for owner, name in ((TaskModule, "training_step"), (ImageCell, "score")):
+    for owner, name in ((TaskModule, "training_step"), (ImageCell, "step")):
         original = getattr(owner, name)
 
         def spy(*arguments, name=name, function=original):
@@ -29,11 +29,11 @@ def test_tf32_is_on_only_where_it_is_asked_for_and_is_recorded(simulated_gpu):
     job = *tiny_task("digits"), SOFTMAX, "trainer.precision=tf32", "run_dir=run"
     printed = simulated_gpu.run("train", *job, patch=print_state).stdout
     assert "training_step: TF32 (True, True)" in printed
-    assert "score: TF32 (False, False)" in printed
+    assert "\nstep: TF32 (False, False)" in printed
     assert read("run/status.json")["settings"]["trainer"]["precision"] == "tf32"
 
     assert (
-        "score: TF32 (True, True)" in simulated_gpu.run("train", *job, eval_precision="tf32", patch=print_state).stdout
+        "\nstep: TF32 (True, True)" in simulated_gpu.run("train", *job, eval_precision="tf32", patch=print_state).stdout
     )
     assert [record["protocol"].get("tf32") for record in records("run")] == [None, True]
     again = simulated_gpu.run("eval", "checkpoint=run", "trainer.precision=tf32", "data.workers=0")
@@ -42,14 +42,14 @@ def test_tf32_is_on_only_where_it_is_asked_for_and_is_recorded(simulated_gpu):
 
 
 def run_out_of_memory(monkeypatch):
-    score = ImageCell.score
+    step = ImageCell.step
 
-    def small_gpu(cell, model, context, title):
+    def small_gpu(cell, model, inputs, context):
         if context.batch_size > 1:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return score(cell, model, context, title)
+        return step(cell, model, inputs, context)
 
-    monkeypatch.setattr(ImageCell, "score", small_gpu)
+    monkeypatch.setattr(ImageCell, "step", small_gpu)
 
 
 def test_running_out_of_memory_names_a_batch_size_that_works(simulated_gpu):
@@ -65,4 +65,4 @@ def test_a_finished_run_is_scored_with_its_own_gpu_current(simulated_gpu):
     simulated_gpu.run("train", *job, gpus=2)
     printed = simulated_gpu.run("train", *job, "suites.clean.samples=3", gpus=2, patch=print_state).stdout
     assert "is not trained again" in printed
-    assert "score: TF32 (False, False), GPU 1" in printed
+    assert "\nstep: TF32 (False, False), GPU 1" in printed

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from robust_attention import load_model
-from robust_attention.models.exports import state_hash
+from robust_attention.runs.exports import state_hash
 from robust_attention.tasks.classification import ClassificationModule
 from tests.commands import TINY, curves, mistake, read, run, stored, suites
 from tests.processes import launch

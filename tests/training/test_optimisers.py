@@ -6,9 +6,9 @@ import signal
 import pytest
 import torch
 
-from robust_attention.models.exports import state_hash
+from robust_attention.runs.exports import state_hash
 from robust_attention.tasks.classification import ClassificationModule
-from robust_attention.training.optimizer import OptimiserConfig
+from robust_attention.training.optimizer import OptimizerConfig
 from tests.commands import TINY, mistake, read, run, stored
 
 SHORT = *TINY, "trainer.max_steps=4", "trainer.limit_val_batches=1", "suites.clean.samples=2"
@@ -16,7 +16,7 @@ SHORT = *TINY, "trainer.max_steps=4", "trainer.limit_val_batches=1", "suites.cle
 
 def rates(**options):
     """At the steps 0, 25, 50 and 90 of 100, at ten an epoch."""
-    config = OptimiserConfig(lr=1, reference_batch=None, warmup_epochs=0, min_lr=0, **options).resolved()
+    config = OptimizerConfig(lr=1, reference_batch=None, warmup_epochs=0, min_lr=0, **options).resolved()
     optimiser = config.build(torch.nn.Linear(2, 2), (), 1)
     schedule, found = config.build_schedule(optimiser, 10, 100), []
     for step in (0, 25, 50, 90):

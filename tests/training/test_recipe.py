@@ -11,7 +11,7 @@ from robust_attention.models import VisionTransformer
 from robust_attention.models.vit import ViTConfig
 from robust_attention.tasks.classification import ClassificationModule
 from robust_attention.training.devices import choose_precision
-from robust_attention.training.optimizer import OptimiserConfig
+from robust_attention.training.optimizer import OptimizerConfig
 from robust_attention.training.trainer import BatchPlan
 from tests.commands import TINY, read, run
 
@@ -24,7 +24,7 @@ def test_accumulation_follows_from_the_global_batch(ranks, per_device, accumulat
 
 def test_only_weight_matrices_decay_and_the_rate_is_scaled():
     model = VisionTransformer(ViTConfig(depth=1), 10, {"name": "rpc"})
-    groups = OptimiserConfig().resolved().build(model, model.no_weight_decay(), 1024).param_groups
+    groups = OptimizerConfig().resolved().build(model, model.no_weight_decay(), 1024).param_groups
     decay = {id(weight): group["weight_decay"] for group in groups for weight in group["params"]}
     layers = ["patch_embed.proj", "head", *(f"blocks.0.{n}" for n in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"))]
     for name, weight in model.named_parameters():

@@ -1,5 +1,5 @@
 # Nodes and GPUs are trainer.num_nodes and trainer.devices. A null is taken from slurm/site.sh, or left to SLURM.
-_target_: hydra_plugins.robust_attention_launcher.SlurmLauncher
+_target_: robust_attention.launch.slurm
 wait: true # false: submit and exit
 dry_run: false # true: check and list the jobs, and submit none
 partition: null

@@ -1,8 +1,4 @@
-# A run makes its own folder, so Hydra writes nothing but a sweep's list of jobs.
-defaults:
-  - _self_
-  - override /hydra/sweeper@_global_.hydra.sweeper: grid
-
+# A run makes its own folder, so Hydra writes nothing, unless one of its own sweepers or launchers is used.
 run:
   dir: .
 sweep:

@@ -12,11 +12,11 @@ from torch import nn
 from robust_attention.analysis.recording import SUPPORTED, Layer, recording
 from robust_attention.errors import UserError, some_of
 from robust_attention.models import Model, load_model
-from robust_attention.models.checkpoints import with_backends
 from robust_attention.models.hf import loading
-from robust_attention.models.hf.loading import names_hf_model
-from robust_attention.models.pretrained import TIMM_PREFIX, download_timm_network, names_timm_model, timm_folder
+from robust_attention.models.loading import with_backends
+from robust_attention.models.timm.pretrained import download_timm_network
 from robust_attention.robustness.subject import model_crop
+from robust_attention.runs.weight_source import WeightSource
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class AnalyzedModel:
 
 def load_analyzed_model(checkpoint: str, weights: str = "raw", tokens: int | None = None) -> AnalyzedModel:
     """`tokens` is the length of a passage of text."""
-    published = names_timm_model(checkpoint) or names_hf_model(checkpoint)
-    if published and weights != "raw":
-        raise UserError(f"{checkpoint} has one set of weights; leave weights out.")
-    if not published:
+    source = WeightSource.parse(checkpoint)
+    if not source.is_published:
         analyzed = _ours(load_model(checkpoint, weights=weights), tokens)
+    elif weights != "raw":
+        raise UserError(f"{checkpoint} has one set of weights; leave weights out.")
     else:
-        analyzed = _from_hf(checkpoint, tokens) if names_hf_model(checkpoint) else _from_timm(checkpoint)
+        analyzed = _from_hf(source, tokens) if source.library == "hf" else _from_timm(source)
     if tokens is not None and analyzed.tokens is None:
         raise UserError(f"{checkpoint} reads images, which fix its tokens; leave tokens out.")
     return analyzed
@@ -81,18 +81,18 @@ def _ours(model: Any, tokens: int | None) -> AnalyzedModel:
     return AnalyzedModel(network, build, lambda image: model.normalise(crop(image)[None] / 255), model=model)
 
 
-def _from_timm(checkpoint: str) -> AnalyzedModel:
+def _from_timm(checkpoint: WeightSource) -> AnalyzedModel:
     network = download_timm_network(checkpoint).eval()
     transform = create_transform(**resolve_model_data_config(network))
-    name = checkpoint.removeprefix(TIMM_PREFIX)
+    name = checkpoint.location if checkpoint.folder is None else f"local-dir:{checkpoint.folder}"
     return AnalyzedModel(
         network,
-        lambda: timm.create_model(f"local-dir:{folder}" if (folder := timm_folder(checkpoint)) else name),
+        lambda: timm.create_model(name),
         lambda image: transform(image)[None],
     )
 
 
-def _from_hf(checkpoint: str, tokens: int | None) -> AnalyzedModel:
+def _from_hf(checkpoint: WeightSource, tokens: int | None) -> AnalyzedModel:
     content, options = loading.read_config(checkpoint), {"attn_implementation": "sdpa", "dtype": torch.float32}
     config, library = loading.build_config(content), loading.library()
     if config.is_encoder_decoder or not hasattr(config, "num_attention_heads"):
@@ -113,7 +113,7 @@ def _from_hf(checkpoint: str, tokens: int | None) -> AnalyzedModel:
     if network.main_input_name not in kinds:
         raise UserError(f"{checkpoint} reads neither images nor text; {SUPPORTED}.")
     with loading.reading(checkpoint, "tokenizer or image processor"):
-        prepare = kinds[network.main_input_name].from_pretrained(loading.location(checkpoint), trust_remote_code=False)
+        prepare = kinds[network.main_input_name].from_pretrained(checkpoint.location, trust_remote_code=False)
 
     length, cut = None, {}
     if network.main_input_name == "input_ids":

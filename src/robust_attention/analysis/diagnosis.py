@@ -23,7 +23,7 @@ from robust_attention.data.sampling import fixed_order
 from robust_attention.errors import UserError
 from robust_attention.hardware import environment
 from robust_attention.hashing import derive_seed
-from robust_attention.options import distinct, require_integer
+from robust_attention.options import Count, CountOrZero, as_list, require
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +75,8 @@ def analyze(
     seed: int = 0,
 ) -> dict[str, Any]:
     """What `robust-attention analyze` writes. For other weights or passages, pass what `load_analyzed_model` gives."""
-    require_integer("samples", samples)
-    require_integer("seed", seed, minimum=0)
+    require("samples", samples, Count)
+    require("seed", seed, CountOrZero)
     analyzed = checkpoint if isinstance(checkpoint, AnalyzedModel) else load_analyzed_model(str(checkpoint))
     data = data if isinstance(data, Samples) else Samples.at(Path(data).expanduser(), analyzed.tokens)
     chosen = fixed_order(data.available, "analysis", seed)[:samples].tolist()
@@ -104,7 +104,9 @@ def analyze(
 def _choose(layers: int | Sequence[int] | None, depth: int) -> list[int]:
     if layers is None:
         return list(range(depth))
-    numbers = sorted(distinct("layers", layers, lambda name, one: require_integer(name, one, minimum=0)))
+    if not as_list(layers):
+        raise UserError("layers is empty; give one layer or more.")
+    numbers = sorted({require("layers", layer, CountOrZero) for layer in as_list(layers)})
     if numbers[-1] >= depth:
         raise UserError(f"There is no layer {numbers[-1]}; give layers from 0 to {depth - 1}.")
     return numbers

@@ -7,7 +7,7 @@ from robust_attention.attention.interface import Context, Site, Variant
 from robust_attention.attention.registry import register
 from robust_attention.ops import attention_weights, elliptical_attention, softmax_attention
 from robust_attention.ops.elliptical import estimated_metric
-from robust_attention.options import require_choice, require_number
+from robust_attention.options import Positive, require, require_choice
 
 
 @register("elliptical")
@@ -19,7 +19,7 @@ class Elliptical(Variant):
 
     def __init__(self, site: Site, scale: float | None = None, metric: str = "estimated") -> None:
         super().__init__(site)
-        self.scale = None if scale is None else require_number("attention.scale", scale, "(0, inf)")
+        self.scale = None if scale is None else require("attention.scale", scale, Positive)
         self.is_random = require_choice("attention.metric", metric, ("estimated", "random")) == "random"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:

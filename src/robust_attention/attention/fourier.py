@@ -10,7 +10,7 @@ from robust_attention.ops.arguments import at_least_float32
 from robust_attention.ops.fourier import reference as fourier_reference
 from robust_attention.ops.kernels.backends import BACKENDS, backend_for_case
 from robust_attention.ops.kernels.calls import case_of
-from robust_attention.options import require_choice, require_flag, require_number
+from robust_attention.options import NonNegative, Positive, require, require_choice
 
 
 @register("fourier")
@@ -21,9 +21,9 @@ class Fourier(Variant):
         self, site: Site, r: float = 1.0, per_feature: bool = False, eps: float = 0.0, backend: str = "auto"
     ) -> None:
         super().__init__(site)
-        count = site.head_dim if require_flag("attention.per_feature", per_feature) else 1
-        self.r = nn.Parameter(torch.full((count,), require_number("attention.r", r, "(0, inf)")))
-        self.eps = require_number("attention.eps", eps, "[0, inf)")
+        count = site.head_dim if require("attention.per_feature", per_feature, bool) else 1
+        self.r = nn.Parameter(torch.full((count,), require("attention.r", r, Positive)))
+        self.eps = require("attention.eps", eps, NonNegative)
         self.backend = require_choice("attention.backend", backend, BACKENDS)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Attended:

@@ -1,7 +1,7 @@
 """What a variant is given, and what it gives back."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Context:
-    """What changes from call to call, beside q, k and v. It unpacks to its first three fields."""
+    """What changes from call to call, beside q, k and v."""
 
     key_padding_mask: Tensor | None = None  # [B, N], true at padding
     dropout: float = 0.0  # on attention weights; 0 outside training
@@ -31,19 +31,6 @@ class Context:
     first_values: Tensor | None = None  # [B, H, N, D], of layer 0
     layer_input: Tensor | None = None  # [B, N, C], from which q, k and v are projected
     state: Any = None  # what this variant returned beside its output in its last layer; None in its first
-
-    # Plug-ins may treat it as the named tuple of those three fields that it once was.
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.key_padding_mask, self.dropout, self.previous_values))
-
-    def __getitem__(self, index: Any) -> Any:
-        return (self.key_padding_mask, self.dropout, self.previous_values)[index]
-
-    def _asdict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def _replace(self, **changes: Any) -> "Context":
-        return replace(self, **changes)
 
 
 class Attended(NamedTuple):

@@ -1,7 +1,5 @@
 """The host layer: the projections around a variant, under timm's parameter names."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from robust_attention.attention.interface import Attended, Carry, Site, call_variant
@@ -23,23 +21,19 @@ class AttentionLayer(nn.Module):
         self.proj = nn.Linear(width, width, bias=bias)
 
     def forward(
-        self, x: Tensor, key_padding_mask: Tensor | None = None, previous_values: Carry | Tensor | None = None
-    ) -> tuple[Attended, Any]:
-        """The projected output [B, N, C], and what to give the next layer as its `previous_values`.
-
-        Start with `Carry()`, which every variant can work with. From None, only the values are handed on.
-        """
+        self, x: Tensor, key_padding_mask: Tensor | None = None, carry: Carry | None = None
+    ) -> tuple[Attended, Carry]:
+        """The projected output [B, N, C], and the `carry` to give the next layer."""
         projected = self.qkv(x).unflatten(-1, (-1, self.site.heads, self.site.head_dim))
         parts = projected.permute(2, 0, 3, 1, 4).unbind(0)
         result, carry = call_variant(
             self.variant,
             self._is_other,
             (parts[0], parts[-2], parts[-1]),
-            previous_values if isinstance(previous_values, Carry) else Carry(previous_values),
+            Carry() if carry is None else carry,
             key_padding_mask=key_padding_mask,
             dropout=self.dropout if self.training else 0.0,
             layer_input=x,
         )
         output = self.proj(result.output.transpose(1, 2).flatten(2))
-        attended = Attended(output, result.statistics, result.auxiliary_loss)
-        return attended, carry if isinstance(previous_values, Carry) else carry.previous_values
+        return Attended(output, result.statistics, result.auxiliary_loss), carry

@@ -5,7 +5,7 @@ from torch import Tensor
 from robust_attention.attention.interface import Context, Site, Variant, require_earlier
 from robust_attention.attention.registry import register
 from robust_attention.ops import attention_weights, softmax_attention
-from robust_attention.options import require_number
+from robust_attention.options import NonNegative, require
 
 
 @register("neutreno")
@@ -15,7 +15,7 @@ class NeuTRENO(Variant):
 
     def __init__(self, site: Site, lam: float = 0.6) -> None:
         super().__init__(site)
-        self.lam = require_number("attention.lam", lam, "[0, inf)")
+        self.lam = require("attention.lam", lam, NonNegative)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         first = require_earlier(context.first_values, "neutreno")

@@ -5,7 +5,7 @@ from torch import Tensor
 from robust_attention.attention.interface import Context, Site, Variant, require_earlier
 from robust_attention.attention.registry import register
 from robust_attention.ops import attention_weights, softmax_attention
-from robust_attention.options import require_number
+from robust_attention.options import NonNegative, require
 
 
 @register("pid")
@@ -15,10 +15,10 @@ class PID(Variant):
 
     def __init__(self, site: Site, p: float = 0.8, i: float = 0.5, d: float = 0.05, beta: float = 0.1) -> None:
         super().__init__(site)
-        self.p = require_number("attention.p", p, "[0, inf)")
-        self.i = require_number("attention.i", i, "[0, inf)")
-        self.d = require_number("attention.d", d, "[0, inf)")
-        self.beta = require_number("attention.beta", beta, "[0, inf)")
+        self.p = require("attention.p", p, NonNegative)
+        self.i = require("attention.i", i, NonNegative)
+        self.d = require("attention.d", d, NonNegative)
+        self.beta = require("attention.beta", beta, NonNegative)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         error = self.beta * require_earlier(context.first_values, "pid") - v

@@ -9,8 +9,8 @@ from robust_attention.attention.interface import Site, Variant
 from robust_attention.attention.registry import HOST_SETTINGS, variant_class, variant_options
 from robust_attention.attention.softmax import Softmax
 from robust_attention.errors import UserError
-from robust_attention.options import as_list, require_flag, require_integer, require_known
-from robust_attention.plugins.loading import blaming, helpers_of, plugin_of
+from robust_attention.options import CountOrZero, as_list, require, require_known
+from robust_attention.plugins.loading import helpers_of, plugin_of, wrap_plugin_errors
 from robust_attention.runs.settings import flatten
 
 Layers = Sequence[int] | int | str
@@ -31,7 +31,7 @@ class Choice:
 
     def build(self, site: Site) -> Variant:
         try:
-            with blaming(self.variant):
+            with wrap_plugin_errors(self.variant):
                 variant = self.variant(site, **self.options)
         except UserError as error:
             if self.key == "attention":
@@ -108,8 +108,8 @@ class AttentionPlan:
             )
         others_use_queries = len(self.layers) < self.depth and (others is None or others.uses_queries)
         if main.uses_queries or others_use_queries:
-            return require_flag("attention.share_qk", main.default_share_qk if share_qk is None else share_qk)
-        if share_qk is not None and not require_flag("attention.share_qk", share_qk):
+            return require("attention.share_qk", main.default_share_qk if share_qk is None else share_qk, bool)
+        if share_qk is not None and not require("attention.share_qk", share_qk, bool):
             raise UserError(
                 f"attention.share_qk=false would change nothing, for {self.name} uses no queries and is in "
                 "every layer; leave it out, or give fewer attention.layers."
@@ -200,7 +200,7 @@ class AttentionPlan:
             raise UserError(f"{key} is {layers!r}; give a list such as [0,1], or all.")
         indices = sorted(
             {
-                require_integer(f"An entry of {key}", index, 0)
+                require(f"An entry of {key}", index, CountOrZero)
                 for index in (layers if isinstance(layers, range) else as_list(layers))
             }
         )
@@ -240,7 +240,7 @@ class EncoderDecoderPlan(AttentionPlan):
             raise UserError(f"attention.layers and attention.decoder_layers leave {self.name} no layer; give it one.")
         self._require_room_for_others(len(self.layers) < depth or len(self.decoder.layers) < decoder_depth)
         if decoder_share_qk is not None:
-            self.decoder.share_qk = require_flag("attention.decoder_share_qk", decoder_share_qk)
+            self.decoder.share_qk = require("attention.decoder_share_qk", decoder_share_qk, bool)
 
     def encoder_settings(self) -> dict[str, Any]:
         settings = super().settings()

@@ -13,7 +13,7 @@ from robust_attention.attention.registry import register
 from robust_attention.ops import softmax_attention
 from robust_attention.ops.arguments import at_least_float32, prepare, unit_length
 from robust_attention.ops.softmax import masked_weights, visible_keys
-from robust_attention.options import require_choice, require_number
+from robust_attention.options import Positive, require, require_choice
 
 _SMALLEST_HAMPEL = 0.01  # The paper has 0, which can leave no point at all.
 _EXTRA_FEATURES = 8  # The fused kernels want a multiple of 8.
@@ -26,7 +26,7 @@ class RKDE(Variant):
     def __init__(self, site: Site, loss: str = "huber", a: float = 0.2) -> None:
         super().__init__(site)
         self.loss = require_choice("attention.loss", loss, ("huber", "hampel"))
-        self.a = require_number("attention.a", a, "(0, inf)")
+        self.a = require("attention.a", a, Positive)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         q, k, v = prepare(context.key_padding_mask, q=q, k=k, v=v)

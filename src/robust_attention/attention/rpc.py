@@ -13,7 +13,7 @@ from robust_attention.ops import attention_weights
 from robust_attention.ops.arguments import prepare
 from robust_attention.ops.rpc import ASYMMETRIC, check_rpc_options, rpc_attention_with_shrinkage, rpc_backend
 from robust_attention.ops.rpc import reference as rpc_reference
-from robust_attention.options import require_flag
+from robust_attention.options import require
 
 
 @register("rpc")
@@ -36,7 +36,7 @@ class RPC(Variant):
         super().__init__(site)
         check_rpc_options(iterations, lam, threshold, backend, prefix="attention.")
         self.iterations, self.lam, self.threshold, self.backend = iterations, lam, threshold, backend
-        self.queries = require_flag("attention.queries", queries)
+        self.queries = require("attention.queries", queries, bool)
         if queries:
             self.uses_queries, self.works_with_cache = True, False
             if backend == "triton":

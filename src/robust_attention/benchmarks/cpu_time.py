@@ -30,9 +30,9 @@ from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
 from robust_attention.models.vit import ViTConfig
 from robust_attention.ops import cpu, rpc_attention
-from robust_attention.robustness.cell_queue import CellQueue
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.corruptions.generators import Corrupt, CorruptBatch, runs_in_torch
+from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
 from robust_attention.robustness.suites import trials_of
 from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD
@@ -160,17 +160,18 @@ def _generators(setting: Setting) -> Iterator[Comparison]:
 
 def _score(shape: ViTConfig, models: int, root: Path, options: dict[str, Any], setting: Setting) -> None:
     """As `eval` scores a sweep, from planning to the records."""
-    context, evaluators = EvalContext(Ranks(torch.device("cpu"))), []
-    queue, suites = CellQueue(context), build_suites("corruptions", "imagenet", {"corruptions": options})
+    evaluator, evaluations = Evaluator(EvalContext(Ranks(torch.device("cpu")))), []
+    suites = build_suites("corruptions", "imagenet", {"corruptions": options})
     with tempfile.TemporaryDirectory(dir=setting.scratch) as folder:
         for number in range(models):
             network = VisionTransformer(shape, len(synthetic.CLASSES), {"name": "softmax"})
             model = ImageClassifier(network, synthetic.CLASSES, Preprocessing(shape.image_size)).eval()
             store = ResultStore(RunFolder(Path(folder, str(number))))
-            evaluators.append(Evaluator(LoadedCheckpoint.of_module(model, "imagenet"), store, context, queue))
-            evaluators[-1].plan(trials_of(suites, ImageClassification.subject(model, {}, {"root": str(root)})))
-        for evaluator in evaluators:
-            evaluator.finish()
+            trials = trials_of(suites, ImageClassification.subject(model, {}, {"root": str(root)}))
+            evaluations.append(Evaluation(LoadedCheckpoint.of_module(model, "imagenet"), store, trials))
+            evaluator.add(evaluations[-1])
+        for evaluation in evaluations:
+            evaluator.finish(evaluation)
 
 
 def _sweeps(setting: Setting) -> Iterator[Comparison]:

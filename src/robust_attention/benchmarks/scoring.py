@@ -16,7 +16,8 @@ from robust_attention.benchmarks.timing import Comparison, Implementation, agree
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
-from robust_attention.robustness.image_cells import ImageCell
+from robust_attention.robustness.cells.images import ImageCell
+from robust_attention.robustness.scoring import Request, score_cells
 from robust_attention.robustness.suites.imagenet_c import AsPublished
 from robust_attention.robustness.trials import EvalContext
 
@@ -39,7 +40,7 @@ def _own(model: ImageClassifier, dtype: torch.dtype, setting: Setting) -> Tensor
     images, crop = read_class_folders(synthetic.corruption_cell(setting)), AsPublished(model.preprocessing.image_size)
     cell = ImageCell(name="cell", images=lambda: images, crop=crop, keep_confidence=True)
     context = EvalContext(Ranks(setting.device), workers=setting.trainer.workers, dtype=dtype)
-    return torch.tensor(cell.score(model, context, "cell").confidence)
+    return torch.tensor(score_cells([[Request(cell, model, "cell")]], context, "cell")[0].per_sample()["confidence"])
 
 
 def scoring(setting: Setting) -> Iterator[Comparison]:

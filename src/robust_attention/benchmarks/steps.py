@@ -23,7 +23,7 @@ from robust_attention.tasks.language import LanguageModule
 from robust_attention.tasks.segmentation import SegmentationModule
 from robust_attention.training.adversarial import Adversary
 from robust_attention.training.config import AdversarialConfig
-from robust_attention.training.optimizer import OptimiserConfig
+from robust_attention.training.optimizer import OptimizerConfig
 from robust_attention.training.trainer import Compilation, compiled
 
 Step = Callable[..., Tensor]  # it returns the loss
@@ -91,7 +91,7 @@ def _step(network: nn.Module, objective: Any, optimiser: Any, setting: Setting, 
 
 def own_step(task: str, network: Any, setting: Setting, compilation: Compilation | None = None) -> Step:
     """What a run does, without Lightning."""
-    config, options = setting.trainer, OptimiserConfig(name="sgd" if task == "scenes" else "adamw").resolved()
+    config, options = setting.trainer, OptimizerConfig(name="sgd" if task == "scenes" else "adamw").resolved()
     optimiser = options.build(network, network.no_weight_decay(), config.batch.size, fused=config.fuses_optimiser)
     return _step(network, compiled(OBJECTIVES[task].objective, compilation or config.compilation), optimiser, setting)
 
@@ -108,7 +108,7 @@ def baseline_step(name: str, setting: Setting) -> tuple[Step, float]:
     with torch.no_grad():
         error = agreed(name, [twin(images)], [ours(images)], 0.01)
     fused = config.fuses_optimiser and not published
-    optimiser = OptimiserConfig().resolved().build(twin, ours.no_weight_decay(), config.batch.size, fused=fused)
+    optimiser = OptimizerConfig().resolved().build(twin, ours.no_weight_decay(), config.batch.size, fused=fused)
     objective = _timm_objective if published else compiled(_timm_objective, config.compilation)
     return _step(twin.train(), objective, optimiser, setting, waits=published), error
 

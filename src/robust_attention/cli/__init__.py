@@ -1,4 +1,4 @@
-"""The commands. Only this package knows Hydra, and it imports torch late, so that `--help` is instant."""
+"""The commands. They import torch late, so that `--help` is instant."""
 
 import gc
 import importlib

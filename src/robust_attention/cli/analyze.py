@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from robust_attention.cli.arguments import parse_arguments, result_folder
 from robust_attention.errors import UserError
-from robust_attention.options import require_integer
+from robust_attention.options import Count, require
 from robust_attention.printing import aligned
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _SETTINGS = {"data": None, "samples": 16, "seed": 0, "tokens": None, "layers": N
 def main(argv: Sequence[str]) -> None:
     given = parse_arguments(argv, _USAGE, ["checkpoint"], _SETTINGS | {"plugins": [], "run_dir": None})
     if given["tokens"] is not None:
-        require_integer("tokens", given["tokens"])
+        require("tokens", given["tokens"], Count)
     settings = {key: given[key] for key in ("checkpoint", *_SETTINGS)}
     name = "-".join(Path(given["checkpoint"]).parts[-2:])
     file = result_folder(given["run_dir"], "analysis", name, settings) / "analysis.json"

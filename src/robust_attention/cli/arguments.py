@@ -1,8 +1,8 @@
 """The arguments of the small commands: `key=value` as in `train`, where the first keys may be left unsaid."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -45,18 +45,12 @@ def parse_arguments(
     arguments = iter(argv)
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        has_room = rest is not None or len(positional) + len(given.keys() & required) < len(required)
         if argument == "--":
             positional += arguments
             continue
         if argument.startswith("-"):
             key, value = _flag(command, key, known), value if equals else next(arguments, "")
-        elif (
-            not equals
-            or "/" in key
-            or Path(argument).exists()
-            or (has_room and not open_ended and not get_close_matches(key, known))
-        ):
+        elif not equals or not re.fullmatch(r"[A-Za-z_][\w.]*", key) or (key not in known and Path(argument).exists()):
             positional.append(argument)
             continue
         require_shallow(f"{key}={value}")

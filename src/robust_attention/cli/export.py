@@ -7,6 +7,7 @@ from pathlib import Path
 from robust_attention.cli.arguments import parse_arguments
 from robust_attention.errors import UserError
 from robust_attention.files import remove_partial_files, visible_files, write_text
+from robust_attention.runs.weight_source import WeightSource
 
 log = logging.getLogger(__name__)
 
@@ -18,16 +19,15 @@ CHECKPOINT is a run folder or a checkpoint. Both may also be given as checkpoint
 
 def main(argv: Sequence[str]) -> None:
     given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"weights": "raw", "plugins": []})
-    from robust_attention.models.checkpoints import read_checkpoint
-    from robust_attention.models.exports import write_export
-    from robust_attention.models.pretrained import names_published_model
     from robust_attention.plugins.loading import load_plugins, source_files
     from robust_attention.report.model_card import model_card
     from robust_attention.robustness.checkpoint import LoadedCheckpoint
+    from robust_attention.runs.checkpoints import read_checkpoint
+    from robust_attention.runs.exports import write_export
     from robust_attention.runs.folder import RunFolder
     from robust_attention.runs.records import ResultStore
 
-    if names_published_model(given["checkpoint"]):
+    if WeightSource.parse(given["checkpoint"]).is_published:
         raise UserError(f"{given['checkpoint']} is published already; export a run or a checkpoint of ours.")
     load_plugins(given["plugins"])
     loaded, out = LoadedCheckpoint.load(given["checkpoint"], given["weights"]), Path(given["out"]).expanduser()
@@ -58,7 +58,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _require_free(out: Path, weights_hash: str) -> None:
     """An export of the same weights is written again, to finish it or to bring its card up to date."""
-    from robust_attention.models.exports import exported_hash
+    from robust_attention.runs.exports import exported_hash
 
     if any(visible_files(out)) and exported_hash(out) != weights_hash:
         raise UserError(f"{out} holds other files; give a new or empty folder.")

@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> None:
     given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"classes": None})
     from robust_attention.data.listing import subfolders
     from robust_attention.models.authors_format import convert
-    from robust_attention.models.checkpoints import write_checkpoint_file
+    from robust_attention.runs.checkpoints import write_checkpoint_file
 
     folder = RunFolder(Path(given["out"]).expanduser())
     if any(visible_files(folder.path)):

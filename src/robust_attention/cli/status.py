@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from robust_attention.cli.arguments import parse_arguments
-from robust_attention.errors import DamagedFile, UserError, explain
-from robust_attention.launch.slurm import scheduler
-from robust_attention.launch.slurm.scheduler import SlurmJobRecord
+from robust_attention.errors import UserError, explain
+from robust_attention.launch import scheduler
+from robust_attention.launch.scheduler import SlurmJobRecord
 from robust_attention.printing import aligned
-from robust_attention.runs.checkpoint_summary import read_summary
-from robust_attention.runs.folder import RunFolder, expand, find_runs
+from robust_attention.runs.folder import RunFolder, RunState, expand, find_runs
 
 _USAGE = """usage: robust-attention status [RUNS ...]
 
@@ -37,7 +36,7 @@ def _rows(run: RunFolder, records: list[SlurmJobRecord], queue: Mapping[str, sch
         return
     training = next((record for record in records if record.command == "train"), None)
     step = f"{status['step']:,} of {status['total_steps']:,}" if status else ""
-    # A job's word stands, unless the run has been worked on since, or is complete whatever a later job said.
+    # Prefer SLURM's state, unless status.json is newer or the run is complete.
     is_complete = status and status["state"] == "finished" and run.results_file.is_file()
     is_news = training and (not status or training.last_news() >= run.status_file.stat().st_mtime)
     if training and (training.name in queue or (is_news and (run.last_checkpoint.is_file() or not is_complete))):
@@ -59,9 +58,7 @@ def _own_state(run: RunFolder, state: str, error: str | None) -> tuple[str, str]
     if state == "finished":
         if not run.results_file.is_file():
             return "stopped", "trained, but not scored"
-        try:
-            read_summary(run.last_checkpoint)
-        except (FileNotFoundError, DamagedFile):
+        if run.state() is RunState.DAMAGED:
             return "done", "last.ckpt is damaged" if run.last_checkpoint.is_file() else "last.ckpt is gone"
         return "done", ""
     if state == "running":

@@ -14,7 +14,7 @@ from typing import Any
 from robust_attention import limits
 from robust_attention.config.composing import compose
 from robust_attention.config.help import help_text
-from robust_attention.config.sweep_files import Grid, grids
+from robust_attention.config.sweep_files import SweepGrid, grids
 from robust_attention.console import Failures, describe, mistakes_as_messages
 from robust_attention.errors import UserError, explain
 from robust_attention.jobs.config import Config, TrainConfig
@@ -67,11 +67,6 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
 def _run_now(command: str, job: Composed, setup: Any) -> float | None:
     """Runs a job for a launcher or sweeper of Hydra's, perhaps in another process. `setup` is Hydra's config."""
     with mistakes_as_messages():
-        if job.slurm is not None:
-            raise UserError(
-                "hydra/launcher=slurm submits jobs without waiting for their metrics, which this sweeper needs; "
-                "run the sweep inside one SLURM job, with hydra/launcher=joblib."
-            )
         check_config(command, job.config)
         if "direction" in setup.sweeper:
             _check_search(command, job.config, setup.sweeper.direction)
@@ -148,7 +143,7 @@ def _check_jobs(jobs: list[Composed]) -> None:
             raise UserError(f"Nothing was started. {title}: {explain(error)}") from error
 
 
-def _check_lines(found: list[Grid], by_grid: list[list[Composed]]) -> None:
+def _check_lines(found: list[SweepGrid], by_grid: list[list[Composed]]) -> None:
     """An option that only another line's variant has would be left out without a word."""
     options = [{f"attention.{option}" for job in own for option in _options_of(job.config)} for own in by_grid]
     for line, own in zip((grid.line or {} for grid in found), options, strict=True):

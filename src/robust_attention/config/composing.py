@@ -1,230 +1,243 @@
-"""Has Hydra compose a command's jobs as plain data, and puts Hydra's errors into one line."""
+"""Composes a command's jobs as plain data, with Hydra's `compose`.
 
-import difflib
+`hydra.main` is used only where Hydra has to be in charge: for its flags, and for sweepers and launchers such as
+Optuna's and joblib's.
+"""
+
+import math
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from functools import cache
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, TypeVar
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Override
+from hydra.errors import MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from robust_attention.config.files import reading_config_files, require_not_hidden
-from robust_attention.config.overrides import for_hydra, parses, quoted, require_shallow
+from robust_attention import limits
+from robust_attention.config.files import own_hydra, require_not_hidden
+from robust_attention.config.hydra_errors import explaining_errors
+from robust_attention.config.overrides import GROUPS, CommandLine
 from robust_attention.console import mistakes_as_messages, open_console
-from robust_attention.errors import UserError, first_line
+from robust_attention.errors import UserError
 from robust_attention.jobs.config import Config, require_groups
 from robust_attention.launch.run import Composed
 from robust_attention.options import as_list, require_known
-from robust_attention.runs.settings import flatten
 from robust_attention.version import CONF, group_choices, read_shipped_config
 
-_LOCAL, _SLURM = "hydra._internal.core_plugins.basic_launcher", "hydra_plugins.robust_attention_launcher"
-_GRID_SWEEPERS = ("hydra._internal.core_plugins.basic_sweeper", "hydra_plugins.robust_attention_launcher")
-_GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger", "experiment", "debug")
-_EXTRAS = {"hydra/sweeper/optuna": "optuna", "hydra/launcher/joblib": "joblib"}
-
-_NUMBER = r"[+-]?[\d_.]+([eE][+-]?\d+)?"
+_BASIC, _SLURM = "hydra._internal.core_plugins.basic_", "robust_attention.launch.slurm"
 
 T = TypeVar("T")
+# Runs a job at once, given Hydra's own config, and returns its metric.
+RunNow = Callable[[Composed, DictConfig], float | None]
 
 
-def compose(
-    name: str, argv: Sequence[str], run_now: Callable[[Composed, DictConfig], float | None] | None = None
-) -> list[Composed]:
-    """Every job of a command line.
-
-    Args:
-        run_now: runs a job, given Hydra's own config, and returns its metric. It is for the jobs of a launcher or a
-            sweeper that needs their results, which are then not returned.
-    """
-    composed: list[Composed] = []
-    escaped: list[Exception] = []
-
-    def collect(config: DictConfig) -> float | None:
-        setup: Any = HydraConfig.get()
-        is_sweep = setup.mode == RunMode.MULTIRUN
-        is_ours = _module_of(setup.launcher) in (_LOCAL, _SLURM) and _module_of(setup.sweeper) in _GRID_SWEEPERS
-        if is_sweep and not is_ours and run_now is not None:
-            with mistakes_as_messages(), _explaining_errors(name):  # A wrong config ends the whole sweep.
-                job = _composed(config, name, setup)
-            return run_now(job, setup)
-        try:
-            composed.append(_composed(config, name, setup))
-        except (UserError, OmegaConfBaseException) as error:
-            escaped.append(error)  # Raised through Hydra, it would get a line of Hydra's in front.
-        return None
-
-    is_sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(argv))
-    folder, rest = _split_config_dir(argv)
-    arguments = [for_hydra(argument, is_sweep) for argument in _for_command(name, rest)]
-    # Hydra's parser refuses a flag between two overrides.
-    arguments.sort(key=lambda argument: argument not in ("-m", "--multirun"))
-    if folder is not None:
-        arguments.insert(0, f"--config-dir={folder}")
-    with _explaining_errors(name), reading_config_files(), _as_command_line(arguments):
-        _with_plugin_configs(name, argv, lambda: hydra.main(str(CONF), name, version_base="1.3")(collect)())
-        if escaped:
-            raise escaped[0]
-    return composed
+def compose(command: str, argv: Sequence[str], run_now: RunNow | None = None) -> list[Composed]:
+    """Every job of a command line, but those that `run_now` has run for a sweeper or launcher of Hydra's."""
+    line = CommandLine.parse(command, argv)
+    with explaining_errors(command), own_hydra():
+        return _with_plugin_configs(line, lambda: _compose_jobs(line, run_now))
 
 
-def compose_one(name: str, argv: Sequence[str], *, partial: bool = False) -> tuple[Config, dict[str, Any]]:
-    """One job's config, and the file that was chosen of each group. It touches neither `sys.argv` nor logging.
+def compose_one(command: str, argv: Sequence[str], *, partial: bool = False) -> tuple[Config, dict[str, Any]]:
+    """One job's config, and the file that was chosen of each group.
 
     Args:
         argv: overrides, and perhaps `--config-dir`.
         partial: leaves missing values as `???`, and the config unchecked.
     """
-    with _explaining_errors(name), reading_config_files(), _own_hydra():
-        config = _with_plugin_configs(name, argv, lambda: _compose(name, argv))
+    line = CommandLine.parse(command, argv)
+    if flags := [argument for argument in argv if argument in (*line.flags, "-m", "--multirun")]:
+        raise UserError(f"{flags[0]} is for the command line; give key=value overrides, and loop for a sweep.")
+    with explaining_errors(command), own_hydra():
+        config = _with_plugin_configs(line, lambda: _hydra_compose(line, line.overrides))
         if config.hydra.mode == RunMode.MULTIRUN and not partial:
             raise UserError("This config starts a sweep, and a call runs one job; loop over calls, or use the command.")
-        HydraConfig.instance().set_config(config)
-        choices = dict(config.hydra.runtime.choices)
-        own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        content: Any = OmegaConf.to_container(own, resolve=True) if partial else plain_config(own, name, choices)
+        own, choices = _without_hydra(config), dict(config.hydra.runtime.choices)
+        content: Any = OmegaConf.to_container(own, resolve=True) if partial else _plain(own, command, choices)
     return content, choices
 
 
-def _compose(name: str, argv: Sequence[str]) -> DictConfig:
-    folder, overrides = _split_config_dir(argv)
-    if flags := [override for override in overrides if override.startswith("-")]:
-        raise UserError(f"{flags[0]} is for the command line; give key=value overrides, and loop for a sweep.")
-    overrides = [for_hydra(override, is_sweep=False) for override in _for_command(name, overrides)]
-    if folder is not None:
-        if not Path(folder).is_dir():
-            raise UserError(f"The config folder {folder} does not exist; check its path.")
-        overrides.append(f"hydra.searchpath=[{quoted(f'file://{Path(folder).absolute()}')}]")
-    with _own_hydra(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return hydra.compose(name, overrides, return_hydra_config=True)
+def _hydra_compose(line: CommandLine, overrides: Sequence[str]) -> DictConfig:
+    if not GlobalHydra.instance().is_initialized():
+        hydra.initialize_config_dir(str(CONF), job_name=line.command, version_base="1.3")
+    config = hydra.compose(line.command, [*overrides, *line.search_path], return_hydra_config=True)
+    HydraConfig.instance().cfg = config  # type: ignore[assignment]  # for ${hydra:...}
+    return config
 
 
-def _split_config_dir(argv: Sequence[str]) -> tuple[str | None, list[str]]:
-    folder, rest, arguments = None, [], iter(argv)
-    for argument in arguments:
-        flag, equals, value = argument.partition("=")
-        if flag in ("--config-dir", "-cd"):
-            folder = value if equals else next(arguments, "")
+def _compose_jobs(line: CommandLine, run_now: RunNow | None) -> list[Composed]:
+    if line.flags:
+        return _run_hydra_main(line, run_now)
+    given = OverridesParser.create().parse_overrides(line.overrides)
+    first = _hydra_compose(
+        line, [one.input_line or "" for one in given if not one.is_sweep_override()] + _firsts(given)
+    )
+    setup = first.hydra
+    if setup.callbacks or setup.job.env_set:
+        raise UserError("hydra.callbacks and hydra.job.env_set would not reach a job; use callbacks, or your shell.")
+    if not line.is_sweep and setup.mode != RunMode.MULTIRUN:
+        if swept := next((one for one in given if one.is_sweep_override()), None):
+            words = str(swept.input_line).lstrip("+")
+            raise UserError(f"'{words}' has several values; add -m to sweep them, or write a list as [a,b].")
+        return [_job(_without_hydra(first), line.command, setup, line.overrides, None)]
+
+    is_grid, launcher = setup.sweeper._target_.startswith(_BASIC), setup.launcher._target_
+    if launcher == _SLURM and not is_grid:
+        raise UserError(
+            "hydra/launcher=slurm submits jobs without waiting for their metrics, which this sweeper needs; "
+            "run the sweep inside one SLURM job, with hydra/launcher=joblib."
+        )
+    if run_now is None and not is_grid:
+        raise UserError("A search chooses its jobs as it goes, so they cannot be listed; leave --cfg job out.")
+    if run_now is not None and not (is_grid and launcher.startswith((_BASIC, _SLURM))):
+        return _run_hydra_main(line, run_now)
+    in_files = [f"{key}={values}" for key, values in (setup.sweeper.params or {}).items()]
+    return list(_compose_grid(line, [*OverridesParser.create().parse_overrides(in_files), *given], setup))
+
+
+def _firsts(overrides: Sequence[Override]) -> list[str]:
+    """Each list of values, as its first."""
+    listed = (one for one in overrides if one.is_discrete_sweep() and not isinstance(one.value(), Glob))
+    return [f"{one.get_key_element()}={value}" for one in listed for value in islice(one.sweep_string_iterator(), 1)]
+
+
+def _compose_grid(line: CommandLine, overrides: Sequence[Override], setup: DictConfig) -> Iterator[Composed]:
+    """Composing takes a tenth of a second. So jobs that differ only in plain values share it, and then set those."""
+    grid = {one.get_key_element(): _values_of(one, line) for one in overrides}
+    if math.prod(map(len, grid.values())) > limits.SWEEP_JOBS:
+        raise UserError(f"The sweep has more than {limits.SWEEP_JOBS:,} jobs, which is the limit; split it.")
+    parse, name = cache(OverridesParser.create().parse_override), f"sweep-{Path(setup.sweep.dir).name}"
+    keys = [key.lstrip("+~") for key in grid]
+
+    @cache
+    def is_plain(override: str) -> bool:
+        key, value = parse(override).key_or_group, parse(override).value()
+        is_group = key in setup.runtime.choices or key.startswith("hydra") or parse(override).package is not None
+        overlaps = sum(f"{other}.".startswith(f"{key}.") or key.startswith(f"{other}.") for other in keys) > 1
+        return not (is_group or overlaps or isinstance(value, dict) or parse(override).is_delete())
+
+    composed: dict[tuple[str, ...], tuple[DictConfig, DictConfig]] = {}
+    for number, job in enumerate(product(*grid.values())):
+        values = [one for one, choices in zip(job, grid.values(), strict=True) if len(choices) > 1 and is_plain(one)]
+        shared = tuple(one for one in job if one not in values)
+        if shared in composed:
+            whole, own = composed[shared]
+            for override in map(parse, values):
+                OmegaConf.update(own, override.key_or_group, override.value(), merge=False)
+            HydraConfig.instance().cfg = whole  # type: ignore[assignment]
         else:
-            rest.append(argument)
-    return folder, rest
+            whole = _hydra_compose(line, job)
+            whole.hydra.job.id, whole.hydra.job.num = str(number), number
+            own = _without_hydra(whole)
+            if not re.search(
+                r"\$\{hydra:(?!runtime\.c)", str(own)
+            ):  # Otherwise it depends on the job's number or name.
+                composed[shared] = whole, own
+        yield _job(own, line.command, whole.hydra, job, name)
 
 
-def _with_plugin_configs(name: str, argv: Sequence[str], work: Callable[[], T]) -> T:
+def _values_of(override: Override, line: CommandLine) -> list[str]:
+    """The override with each of its values."""
+    if override.is_delete():
+        return [str(override.input_line)]
+    if not override.is_sweep_override():
+        values = [override.get_value_element_as_str()]
+    elif isinstance(pattern := override.value(), Glob):
+        loader = GlobalHydra.instance().config_loader()
+        values = pattern.filter(
+            loader.get_group_options(override.key_or_group, config_name=line.command, overrides=line.search_path)
+        )
+    elif override.is_discrete_sweep():
+        values = list(islice(override.sweep_string_iterator(), limits.SWEEP_JOBS + 1))
+    else:
+        raise UserError(f"{override.input_line} needs a sweeper that draws values; add hydra/sweeper=optuna.")
+    if not values:
+        raise UserError(f"{override.input_line} has no values; give one or more.")
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def _run_hydra_main(line: CommandLine, run_now: RunNow | None) -> list[Composed]:
+    def on_job(config: DictConfig) -> float | None:
+        setup: Any = HydraConfig.get()
+        name = f"sweep-{Path(setup.sweep.dir).name}" if setup.mode == RunMode.MULTIRUN else None
+        with mistakes_as_messages(), explaining_errors(line.command):  # A wrong config ends the whole sweep.
+            job = _job(config, line.command, setup, setup.overrides.task, name)
+        if run_now is not None and name is not None:
+            return run_now(job, setup)
+        composed.append(job)  # After a flag that does not end the command, such as --config-name.
+        return None
+
+    composed: list[Composed] = []
+    before, folder = sys.argv, [] if line.config_dir is None else [f"--config-dir={line.config_dir}"]
+    sys.argv = [before[0], *folder, *(["-m"] if line.is_sweep else []), *line.overrides, *line.flags]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Otherwise Hydra prints its own account of an error, and exits.
+    GlobalHydra.instance().clear()
+    try:
+        hydra.main(str(CONF), line.command, version_base="1.3")(on_job)()
+    finally:
+        sys.argv = before
+        open_console()  # Hydra has configured logging.
+    return composed
+
+
+def _with_plugin_configs(line: CommandLine, work: Callable[[], T]) -> T:
     """Calls `work`. If it lacks a task or a model, calls it again with those that the job's plug-ins register."""
     try:
         return work()
     except MissingConfigException as error:
         if not str(error.missing_cfg_file).startswith(("task/", "model/")):
             raise
-        folder, overrides = _split_config_dir(argv)
-        sources = [one for one in overrides if one.lstrip("+").startswith(("plugins=", "experiment="))]
-        sources = [one for one in sources if one.startswith("plugins=[") or "," not in one or Path(one[8:]).exists()]
-        shipped = ["task=digits", "model=deit_tiny", *([] if folder is None else ["--config-dir", folder])]
-        plugins = OmegaConf.to_container(_compose(name, [*shipped, *sources]))["plugins"]  # type: ignore[index, call-overload]
-        if not plugins and "robust_attention.models" not in sys.modules:
+        given = OverridesParser.create().parse_overrides(line.overrides)
+        sources = [one for one in given if one.key_or_group in ("plugins", "experiment")]
+        single = [str(one.input_line) for one in sources if not one.is_sweep_override()]
+        GlobalHydra.instance().clear()
+        config: Any = OmegaConf.to_container(_hydra_compose(line, ["task=digits", "model=deit_tiny", *single]))
+        if not config["plugins"] and "robust_attention.models" not in sys.modules:
             raise
     from robust_attention.config.plugin_configs import offering_plugins
 
-    with offering_plugins(plugins):
+    with offering_plugins(config["plugins"]):
+        GlobalHydra.instance().clear()
         return work()
 
 
-@contextmanager
-def _own_hydra() -> Iterator[None]:
-    """Sets aside the Hydra of a program that uses one itself."""
-    before = GlobalHydra.instance().hydra, HydraConfig.instance().cfg
-    GlobalHydra.instance().clear()
-    try:
-        yield
-    finally:
-        GlobalHydra.instance().hydra, HydraConfig.instance().cfg = before
+def _job(config: DictConfig, command: str, setup: Any, overrides: Sequence[str], sweep: str | None) -> Composed:
+    is_slurm = setup.launcher._target_ == _SLURM
+    launcher: Any = OmegaConf.to_container(setup.launcher, resolve=True) if is_slurm else None
+    own = [one.lstrip("+") for one in overrides if not one.lstrip("+~").startswith(("hydra.", "hydra/"))]
+    return Composed(_plain(config, command, setup.runtime.choices), own, sweep, launcher)
 
 
-@contextmanager
-def _as_command_line(arguments: list[str]) -> Iterator[None]:
-    """`hydra.main` reads `sys.argv`, and configures logging."""
-    before = sys.argv
-    sys.argv = [before[0], *arguments]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Otherwise Hydra prints its own account of an error, and exits.
-    try:
-        yield
-    finally:
-        sys.argv = before
-        open_console()
+def _without_hydra(config: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
-@contextmanager
-def _explaining_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(_explain(error, name)) from error
-
-
-def _module_of(plugin: DictConfig) -> str:
-    return plugin["_target_"].rpartition(".")[0]
-
-
-def _composed(config: DictConfig, name: str, setup: Any) -> Composed:
-    launcher: Any = OmegaConf.to_container(setup.launcher, resolve=True)
-    return Composed(
-        plain_config(config, name, setup.runtime.choices),
-        [override.lstrip("+") for override in setup.overrides.task],
-        f"sweep-{Path(setup.sweep.dir).name}" if setup.mode == RunMode.MULTIRUN else None,
-        launcher if _module_of(setup.launcher) == _SLURM else None,
-    )
-
-
-def _for_command(name: str, overrides: Sequence[str]) -> Iterator[str]:
-    from_hf = any(re.match(r"init_from=['\"]?hf/", override) for override in overrides)
-    if name == "train" and from_hf and not any(override.startswith("model=") for override in overrides):
-        yield "model=hf"
-    for override in overrides:
-        key = override.partition("=")[0]
-        if override in ("experiment=null", "debug=null") and name == "train":
-            continue
-        require_shallow(override)
-        override = _quoted_choice(override)
-        if name == "eval" and key in ("model", "experiment"):
-            raise UserError(f"eval takes the model from the checkpoint; leave {override} out.")
-        if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in overrides):
-            raise UserError(f"{key} is an option of a launcher; add hydra/launcher=slurm.")
-        if key == "attention.others" and any(other.lstrip("+").startswith(f"{key}.") for other in overrides):
-            override = override.replace("=", ".name=", 1)  # Its options would replace the name.
-        if name == "eval" and key == "attention":
-            yield override.replace("=", ".name=", 1)  # The checkpoint and the variant's class have the rest.
-        elif name == "eval" and key == "task":
-            yield f"expected_{override}"  # Hydra would take `task` for training's group of configs.
-        elif override != "debug=null":
-            yield override
-
-
-def plain_config(config: DictConfig, name: str, choices: Mapping[str, Any]) -> Config:
+def _plain(config: DictConfig, name: str, choices: Mapping[str, Any]) -> Config:
     """A composed config as plain data, with its keys checked."""
     content: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     _require_effect(content, choices)
     own = [key for key in read_shipped_config(f"{name}.yaml") if key not in ("defaults", "hydra")]
-    require_known(name, content, [*(_GROUPS if name == "train" else ["logger"]), *own])
+    require_known(name, content, [*(GROUPS if name == "train" else ["logger"]), *own])
     require_groups(content)
     return content
 
 
 def plain_composed(config: DictConfig, name: str) -> Config:
     """The same of a config that the user has composed with `hydra.compose`."""
-    with _explaining_errors(name), _own_hydra():
+    with explaining_errors(name), own_hydra():
         if "hydra" in config:
             HydraConfig.instance().set_config(config)
-        return plain_config(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]), name, {})
+        return _plain(_without_hydra(config), name, {})
 
 
 def _require_effect(content: Config, choices: Any) -> None:
@@ -243,51 +256,3 @@ def _require_effect(content: Config, choices: Any) -> None:
         )
     for suite in ("clean", *as_list(content.get("suite"))):
         require_not_hidden(f"suites/{suite}.yaml")
-
-
-def _quoted_choice(override: str) -> str:
-    """Hydra takes `experiment=2024` for a number, and then looks for no file."""
-    key, _, value = override.partition("=")
-    if key not in _GROUPS or not value or not parses(override):
-        return override
-    if re.fullmatch(r"(true|false|null)\b.*|[\[{].*", value, re.IGNORECASE):
-        raise UserError(f"There is no {key} '{value}'; choose from {', '.join(group_choices(key))}.")
-    if re.fullmatch(r"[\w.,/+-]+", value):
-        return f"{key}=" + ",".join(quoted(one) if re.fullmatch(_NUMBER, one) else one for one in value.split(","))
-    return override
-
-
-def _explain(error: Exception, name: str) -> str:
-    if isinstance(error, MissingMandatoryValue):
-        return f"{error.full_key} is not set; add {error.full_key}=..., or see --help."
-    if isinstance(error, OverrideParseException):
-        return f"'{error.override}' cannot be read; write key=value, and a list as key=[a,b]."
-    if isinstance(error, MissingConfigException) and (extra := _EXTRAS.get(str(error.missing_cfg_file))):
-        return f"Hydra's {extra} plug-in is not installed; pip install 'robust-attention[{extra}]'."
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        advice = ", or add plugins=<its file>" if group in ("task", "model") else ""
-        return f"There is no {group} '{choice}'; choose from {', '.join(error.options)}{advice}."
-    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-        return f"{name} has no key '{unknown[1]}'; {_suggest(unknown[1], name)}."
-    if ambiguous := re.match(r"Ambiguous value for argument '(.*)'", str(error)):
-        return f"'{ambiguous[1].lstrip('+')}' has several values; add -m to sweep them, or write a list as [a,b]."
-    if unset := re.search(r"Environment variable '(\w+)' not found", str(error)):
-        return f"The configuration reads the environment variable {unset[1]}, which is not set; export {unset[1]}=..."
-    return f"The configuration is wrong: {first_line(error)}; see --help."
-
-
-def _suggest(key: str, name: str) -> str:
-    keys = [known for known in _default_keys(name) if known != key]
-    if close := [known for known in keys if known.endswith(f".{key}")]:
-        return f"try {' or '.join(close)}"
-    if name == "eval" and key in _default_keys("train", "task=imagenet") and key not in _default_keys(name):
-        return "it is a key of train, so leave it out here"
-    close = difflib.get_close_matches(key, keys, 2)
-    return f"try {' or '.join(close)}" if close else "see --help for the keys"
-
-
-def _default_keys(name: str, *overrides: str) -> list[str]:
-    with _own_hydra(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        defaults: Any = OmegaConf.to_container(hydra.compose(name, list(overrides)))
-    return [*flatten(defaults), "sweep"]

@@ -11,6 +11,8 @@ from typing import Any, ClassVar
 import yaml
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import DictConfig, OmegaConf
@@ -19,7 +21,6 @@ from omegaconf.errors import OmegaConfBaseException
 from robust_attention import limits
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import read_text
-from robust_attention.plugins.loading import NEWER_VARIANTS
 from robust_attention.version import CONF
 
 log = logging.getLogger(__name__)
@@ -104,13 +105,6 @@ def _check_size(text: str, file: Path) -> None:
 
 # Their files set keys anywhere in the config.
 _GLOBAL_GROUPS = ("task", "experiment", "debug", "hparams_search")
-_NEWER_FILES = re.compile(
-    rf"((attention/|experiment/(imagenet|ade20k|wikitext103)_)({'|'.join(NEWER_VARIANTS)})(_hampel)?"
-    r"|experiment/(wikitext103_(rpc|symmetric|elliptical_random)|imagenet_(rpc_\w+_paper|rpc_asymmetric|elliptical_random))"
-    r"|experiment/(sst2|sst5|imdb)_rpc|(task|data)/text_classification|model/hf|optim/finetune"
-    r"|(task|data)/cifar100?|augment/cifar|model/vit_cifar|experiment/imagenet_adversarial"
-    r"|hparams_search/optuna)\.yaml"
-)
 
 
 # It has the name of Hydra's class, or Hydra would refuse to find it in that one's place.
@@ -134,18 +128,20 @@ class FileConfigSource(file_config_source.FileConfigSource):
         return found
 
     def _users_file(self, config_path: str) -> Path | None:
-        """The user's file of a name that was free in the first release."""
+        """The user's file of that name in a group, unless it is a copy of the shipped one."""
         name = self._normalize_file_name(config_path)
-        if not _NEWER_FILES.fullmatch(name):
+        if "/" not in name:
             return None
-        return next((folder / name for folder in self.folders if folder != CONF and (folder / name).is_file()), None)
+        files = (folder / name for folder in self.folders if folder != CONF)
+        return next((file for file in files if file.is_file() and read_text(file) != read_text(CONF / name)), None)
 
     def load_config(self, config_path: str) -> ConfigResult:
         name = self._normalize_file_name(config_path)
         file = Path(self.path, name)
         if not file.is_file():
             raise ConfigLoadError(f"Config not found : {file}")
-        require_not_hidden(name, Path(self.path))
+        if Path(self.path).resolve() == CONF:
+            require_not_hidden(name)
         text = read_yaml_text(file)
         config, package = _parse(text, file), _package(text)
         if Path(name).parts[0] == "attention" and package is None and "name" not in config:
@@ -157,21 +153,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, {"package": package})
 
 
-@contextmanager
-def reading_config_files() -> Iterator[None]:
-    Plugins.instance()  # This registers Hydra's own sources.
-    sources = SourcesRegistry.instance().types
-    original, sources["file"] = sources["file"], FileConfigSource
-    FileConfigSource.folders.clear()
-    try:
-        yield
-    finally:
-        sources["file"] = original
-
-
-def require_not_hidden(name: str, used_folder: Path = CONF) -> None:
-    """Only the first file of a name is read, and the shipped ones come before those of `--config-dir`."""
-    used = used_folder / name
+def require_not_hidden(name: str) -> None:
+    """Refuses a file of the user's that cannot take the place of the shipped one, such as `train.yaml`."""
+    used = CONF / name
     for other in (folder / name for folder in FileConfigSource.folders if folder != CONF):
         if other.is_file() and (not used.is_file() or read_text(other) != read_text(used)):
             fix = "set its options under `suites:` in an experiment" if name.startswith("suites/") else "rename yours"
@@ -198,3 +182,18 @@ def _package(text: str) -> str | None:
         if line and not line.startswith(("#", "---", "%")):
             break
     return None
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Lets Hydra read files in our way, and sets aside the Hydra of a program that uses one itself."""
+    Plugins.instance()  # This registers Hydra's own sources.
+    sources = SourcesRegistry.instance().types
+    before = sources["file"], GlobalHydra.instance().hydra, HydraConfig.instance().cfg
+    sources["file"] = FileConfigSource
+    FileConfigSource.folders.clear()
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    finally:
+        sources["file"], GlobalHydra.instance().hydra, HydraConfig.instance().cfg = before

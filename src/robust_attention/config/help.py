@@ -116,9 +116,9 @@ def _suite_options(name: str, task: str | None, config: Mapping[str, Any]) -> tu
         comments |= _comments_in(file, f"suites.{name}.")
     if config["plugins"]:
         from robust_attention.jobs.suites import suite_options
-        from robust_attention.robustness.suites.base import suite_classes
+        from robust_attention.robustness.suites.base import SUITES
 
-        return suite_options(name, task or next(iter(suite_classes(name)))), comments
+        return suite_options(name, task or next(iter(SUITES.by_task(name)))), comments
     if name not in group_choices("suites"):
         raise UserError(
             f"There is no suite {name!r}; choose from {', '.join(group_choices('suites'))}, or add plugins=<its file>."
@@ -130,20 +130,20 @@ def _suite_options(name: str, task: str | None, config: Mapping[str, Any]) -> tu
 def _plugin_lines() -> Iterator[str]:
     from robust_attention.attention.registry import variant_class, variant_names, variant_options
     from robust_attention.config.plugin_configs import field_defaults
-    from robust_attention.models.base import backbone_class, backbone_names
-    from robust_attention.robustness.suites.base import suite_classes, suite_names
+    from robust_attention.models.base import BACKBONES
+    from robust_attention.robustness.suites.base import SUITES, suite_names
     from robust_attention.tasks import task_class, task_names
 
     entries: list[tuple[str, type, str, Mapping[str, Any]]] = []  # how it is chosen, its class, and its options
     for name in variant_names():
         entries.append((f"attention={name}", variant_class(name), "attention", variant_options(variant_class(name))))
-    for name in backbone_names():
-        backbone = backbone_class(name)
+    for name in BACKBONES.names():
+        backbone = BACKBONES.get(name)
         entries.append((f"model={name}", backbone, "model", field_defaults(backbone.config_class)))
     for name in task_names():
         entries.append((f"task={name}", task_class(name), "data", field_defaults(task_class(name).data_config)))
     for name in suite_names():
-        for suite in dict.fromkeys(suite_classes(name).values()):
+        for suite in dict.fromkeys(SUITES.by_task(name).values()):
             options = {key: value for key, value in field_defaults(suite).items() if key not in ("samples", "seed")}
             entries.append((f"suite={name}", suite, f"suites.{name}", options))
     for choice, definition, group, defaults in entries:

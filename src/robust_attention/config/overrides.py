@@ -1,11 +1,14 @@
-"""Rewrites a `key=value` of the command line for Hydra, so that no key needs a `+` and no path needs quotes."""
+"""Rewrites a command line for Hydra, so that no key needs a `+` and no path needs quotes."""
 
 import math
 import os
 import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import accumulate
 from pathlib import Path
+from typing import Self
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -13,6 +16,8 @@ from hydra.errors import HydraException
 from robust_attention import limits
 from robust_attention.errors import UserError
 from robust_attention.runs.folder import expand
+from robust_attention.runs.weight_source import PREFIXES
+from robust_attention.version import group_choices
 
 # Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
 _OPEN_KEY = re.compile(r"(attention|trainer|suites|callbacks|(model|optim)\.kwargs|hydra\.launcher)\.[\w.-]+=")
@@ -21,9 +26,47 @@ _PATH_KEY = re.compile(
 )
 _NUMBER = r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*"
 _RANGE = re.compile(rf"\brange\((?:\s*start=)?{_NUMBER},(?:\s*stop=)?{_NUMBER}(?:,(?:\s*step=)?{_NUMBER})?\)")
+GROUPS = ("task", "attention", "model", "data", "augment", "optim", "trainer", "logger", "experiment", "debug")
 
 
-def for_hydra(override: str, is_sweep: bool) -> str:
+@dataclass(frozen=True)
+class CommandLine:
+    command: str  # "train" or "eval"
+    overrides: list[str]  # as Hydra takes them
+    config_dir: str | None
+    is_sweep: bool
+    flags: list[str]  # Hydra's others, such as `--cfg job`
+
+    @classmethod
+    def parse(cls, command: str, argv: Sequence[str]) -> Self:
+        folder, is_sweep, overrides = None, "hydra.mode=MULTIRUN" in argv, []
+        flags: list[str] = []
+        arguments = iter(argv)
+        for argument in arguments:
+            flag, equals, value = argument.partition("=")
+            if flag in ("--config-dir", "-cd"):
+                folder = value if equals else next(arguments, "")
+            elif flag in ("-m", "--multirun"):
+                is_sweep = True
+            elif flag.startswith("-") or (flags and not equals and not flag.startswith("~")):  # A flag, or its value.
+                flags.append(argument)
+            else:
+                overrides.append(argument)
+        if folder is not None and not Path(folder).is_dir():
+            raise UserError(f"The config folder {folder} does not exist; check its path.")
+        return cls(
+            command, [_for_hydra(one, is_sweep) for one in _for_command(command, overrides)], folder, is_sweep, flags
+        )
+
+    @property
+    def search_path(self) -> list[str]:
+        """The override that has the effect of `--config-dir`."""
+        if self.config_dir is None:
+            return []
+        return [f"hydra.searchpath=[{quoted(f'file://{Path(self.config_dir).absolute()}')}]"]
+
+
+def _for_hydra(override: str, is_sweep: bool) -> str:
     key, _, value = override.partition("=")
     if key and override == f"{key}=":
         raise UserError(f"{key}= has no value; give one, or leave it out.")
@@ -75,7 +118,7 @@ def split_paths(text: str) -> list[str] | None:
 
 
 def _names_something(path: str) -> bool:
-    return path.startswith(("timm/", "hf/", "hf:")) or (bool(path) and bool(expand(path)))
+    return path.startswith(("hf:", *PREFIXES)) or (bool(path) and bool(expand(path)))
 
 
 def _path_value(key: str, value: str, is_sweep: bool) -> str:
@@ -99,3 +142,41 @@ def _path_value(key: str, value: str, is_sweep: bool) -> str:
 
 def quoted(value: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda end: 2 * end[1] + ("\\'" if end[2] else ""), value) + "'"
+
+
+def _for_command(name: str, overrides: Sequence[str]) -> Iterator[str]:
+    from_hf = any(re.match(r"init_from=['\"]?hf/", override) for override in overrides)
+    if name == "train" and from_hf and not any(override.startswith("model=") for override in overrides):
+        yield "model=hf"
+    for override in overrides:
+        key = override.partition("=")[0]
+        if override in ("experiment=null", "debug=null") and name == "train":
+            continue
+        require_shallow(override)
+        override = _quoted_choice(override)
+        if name == "eval" and key in ("model", "experiment"):
+            raise UserError(f"eval takes the model from the checkpoint; leave {override} out.")
+        if key.startswith("hydra.launcher.") and not any(other.startswith("hydra/launcher=") for other in overrides):
+            raise UserError(f"{key} is an option of a launcher; add hydra/launcher=slurm.")
+        if key == "attention.others" and any(other.lstrip("+").startswith(f"{key}.") for other in overrides):
+            override = override.replace("=", ".name=", 1)  # Its options would replace the name.
+        if name == "eval" and key == "attention":
+            yield override.replace("=", ".name=", 1)  # The checkpoint and the variant's class have the rest.
+        elif name == "eval" and key == "task":
+            yield f"expected_{override}"  # Hydra would take `task` for training's group of configs.
+        elif override != "debug=null":
+            yield override
+
+
+def _quoted_choice(override: str) -> str:
+    """Hydra takes `experiment=2024` for a number, and then looks for no file."""
+    key, _, value = override.partition("=")
+    if key not in GROUPS or not value or not parses(override):
+        return override
+    if re.fullmatch(r"(true|false|null)\b.*|[\[{].*", value, re.IGNORECASE):
+        raise UserError(f"There is no {key} '{value}'; choose from {', '.join(group_choices(key))}.")
+    if re.fullmatch(r"[\w.,/+-]+", value):
+        return f"{key}=" + ",".join(
+            quoted(one) if re.fullmatch(r"[+-]?[\d_.]+([eE][+-]?\d+)?", one) else one for one in value.split(",")
+        )
+    return override

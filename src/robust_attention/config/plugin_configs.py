@@ -8,7 +8,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from robust_attention.models.base import backbone_class, backbone_names
+from robust_attention.models.base import BACKBONES
 from robust_attention.plugins.loading import load_plugins, plugin_of
 from robust_attention.tasks import Task, task_class, task_names
 from robust_attention.tasks.base import extended_task
@@ -21,8 +21,8 @@ def offering_plugins(plugins: Any) -> Iterator[None]:
     load_plugins(plugins)
     store = ConfigStore.instance()
     before = deepcopy(store.repo)
-    for name in backbone_names():
-        if plugin_of(backbone := backbone_class(name)):
+    for name in BACKBONES.names():
+        if plugin_of(backbone := BACKBONES.get(name)):
             store.store(name, {"backbone": name, **field_defaults(backbone.config_class)}, group="model")
     for name in task_names():
         if plugin_of(task := task_class(name)):

@@ -16,17 +16,17 @@ Line = dict[str, str]  # each override, under its key
 _FORM = "it needs a list `jobs` and may have a list `shared`, each of lines such as attention=rpc seed=0,1"
 
 
-class Grid(NamedTuple):
+class SweepGrid(NamedTuple):
     overrides: list[str]  # of one command
     line: Line | None  # the overrides that a sweep file gives this grid alone
 
 
-def grids(overrides: Sequence[str]) -> list[Grid]:
+def grids(overrides: Sequence[str]) -> list[SweepGrid]:
     """The commands that these overrides stand for. The command line wins, then a job's line, then `shared`."""
     named = [override.partition("=")[2] for override in overrides if override.startswith("sweep=")]
     own = [override for override in overrides if not override.startswith("sweep=")]
     if not named:
-        return [Grid(own, None)]
+        return [SweepGrid(own, None)]
     if len(named) > 1:
         raise UserError("sweep is given twice; give one.")
     shared, lines = _read(named[0])
@@ -34,7 +34,7 @@ def grids(overrides: Sequence[str]) -> list[Grid]:
     if "attention" in given and any("attention" in line for line in lines):
         lines = _narrowed(lines, shared, _variants(given))
         del given["attention"]
-    return [Grid(["-m", *(shared | line | given).values()], line) for line in lines]
+    return [SweepGrid(["-m", *(shared | line | given).values()], line) for line in lines]
 
 
 def _variants(line: Line) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from robust_attention.distributed import signals
-from robust_attention.distributed.env import CONNECT_TIMEOUT, STEP_TIMEOUT, WORK_TIMEOUT, Timeout
+from robust_attention.distributed.env import CONNECT_TIMEOUT, STEP_TIMEOUT, WORK_TIMEOUT, TimeoutSetting
 from robust_attention.errors import ReportedElsewhere, UserError, explain, first_line
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def _cpu_group_of(world: object) -> Any:
 
 
 @contextmanager
-def _collective(timeout: Timeout) -> Iterator[Any]:
+def _collective(timeout: TimeoutSetting) -> Iterator[Any]:
     """Yield the Gloo group for one collective, and explain its failure."""
     group, limit, start = cpu_group(), timeout.read(), time.monotonic()
     group.set_timeout(limit)
@@ -99,7 +99,7 @@ class Ranks:
                 raise UserError(message) if self.index == 0 else ReportedElsewhere(message)
         return [result for result, _ in gathered]
 
-    def together(self, work: Callable[[], T]) -> T:
+    def run_and_sync_errors(self, work: Callable[[], T]) -> T:
         """This rank's own result, once all have theirs."""
         own: list[T] = []
         self.all_gather(lambda: own.append(work()))

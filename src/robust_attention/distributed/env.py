@@ -120,7 +120,7 @@ class RankTimeout(UserError):
 
 
 @dataclass(frozen=True)
-class Timeout:
+class TimeoutSetting:
     """A limit on how long a rank waits, which an environment variable sets in seconds."""
 
     variable: str
@@ -140,13 +140,13 @@ class Timeout:
 
 
 # For Gloo's connections, once every rank has started.
-CONNECT_TIMEOUT = Timeout("ROBUST_ATTENTION_CONNECT_TIMEOUT", 2 * 60)
+CONNECT_TIMEOUT = TimeoutSetting("ROBUST_ATTENTION_CONNECT_TIMEOUT", 2 * 60)
 # For the ranks to start, and for the collectives of training. One rank may be compiling, or saving a checkpoint.
-STEP_TIMEOUT = Timeout("ROBUST_ATTENTION_STEP_TIMEOUT", 30 * 60)
+STEP_TIMEOUT = TimeoutSetting("ROBUST_ATTENTION_STEP_TIMEOUT", 30 * 60)
 # For work that each rank does alone. Under an attack, one rank's images may take hours longer than another's.
-WORK_TIMEOUT = Timeout("ROBUST_ATTENTION_WORK_TIMEOUT", 12 * 60 * 60)
+WORK_TIMEOUT = TimeoutSetting("ROBUST_ATTENTION_WORK_TIMEOUT", 12 * 60 * 60)
 # For a loader's worker to deliver a batch.
-LOADER_TIMEOUT = Timeout("ROBUST_ATTENTION_LOADER_TIMEOUT", 5 * 60)
+LOADER_TIMEOUT = TimeoutSetting("ROBUST_ATTENTION_LOADER_TIMEOUT", 5 * 60)
 
 
 def check_timeouts() -> None:

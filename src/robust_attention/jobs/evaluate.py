@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,18 +18,17 @@ from robust_attention.files import require_writable
 from robust_attention.jobs.config import EvalConfig, JobResult
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import Model
-from robust_attention.models.exports import WEIGHTS_NAME
-from robust_attention.models.pretrained import names_published_model
 from robust_attention.plugins.loading import load_plugins
-from robust_attention.robustness.cell_queue import CellQueue
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
 from robust_attention.robustness.suites import require_suite, trials_of
-from robust_attention.robustness.trials import EvalContext, Trial
-from robust_attention.runs.folder import expand, find_runs
+from robust_attention.robustness.trials import EvalContext
+from robust_attention.runs.folder import RunFolder, expand, find_runs
 from robust_attention.runs.identity import Identity, split_record
 from robust_attention.runs.records import ResultStore
 from robust_attention.runs.titles import score_table
+from robust_attention.runs.weight_source import WeightSource
 from robust_attention.tasks import Task, task_class
 from robust_attention.training.devices import Devices, find_devices
 from robust_attention.training.instantiate import check_logger
@@ -40,18 +39,16 @@ log = logging.getLogger(__name__)
 _ROOM_ON_A_CPU = 2 * 2**30  # bytes of weights
 
 
-class EvalJob(NamedTuple):
-    loaded: LoadedCheckpoint
-    store: ResultStore
-    trials: list[Trial]
-
-
 def evaluate(config: EvalConfig) -> JobResult:
-    checkpoints, devices = Ranks.of_job().together(lambda: (find_checkpoints(config), find_devices(config.trainer)))
+    checkpoints, devices = Ranks.of_job().run_and_sync_errors(
+        lambda: (find_checkpoints(config), find_devices(config.trainer))
+    )
     if len(checkpoints) > 1:
         return JobResult(_evaluate_sweep(checkpoints, config, devices))
-    job = Ranks.of_job().together(lambda: prepare(checkpoints[0], config, in_sweep=config.one_of_many))
-    return JobResult(_score(job, config, devices))
+    evaluation = Ranks.of_job().run_and_sync_errors(
+        lambda: prepare(checkpoints[0], config, in_sweep=config.one_of_many)
+    )
+    return JobResult(_score(evaluation, config, devices))
 
 
 def evaluate_module(model: Model, config: EvalConfig, name: str | None = None) -> JobResult:
@@ -135,14 +132,20 @@ def _evaluate_sweep(checkpoints: list[str], config: EvalConfig, devices: Devices
     context = _context(config, devices)
     records: dict[str, list[str]] = defaultdict(list)
     for group in _groups_that_fit(sizes, context.ranks.broadcast(lambda: _room_for_models(devices.device))):
-        for folder, names in _score_together(group, config, context, failures):
-            records[folder] += names
+        evaluator, added = Evaluator(context), {}
+        for checkpoint in group:
+            with failures.attempt(checkpoint):
+                evaluator.add(evaluation := prepare(checkpoint, config, in_sweep=True))
+                added[checkpoint] = evaluation
+        for checkpoint, evaluation in added.items():
+            with failures.attempt(checkpoint):
+                records[str(evaluation.store.folder.path)] += _finish(evaluation, evaluator, config)
     failures.raise_any(len(checkpoints))
     return dict(records)
 
 
-def _bytes_of(job: EvalJob) -> int:
-    models = {job.loaded.model, *(trial.source for trial in job.trials if trial.source is not None)}
+def _bytes_of(evaluation: Evaluation) -> int:
+    models = {evaluation.model, *(trial.source for trial in evaluation.trials if trial.source is not None)}
     return sum(tensor.nbytes for model in models for tensor in model.state_dict().values())
 
 
@@ -160,30 +163,17 @@ def _groups_that_fit(sizes: dict[str, int], room: int) -> list[list[str]]:
     return groups
 
 
-def _score_together(
-    checkpoints: list[str], config: EvalConfig, context: EvalContext, failures: Failures
-) -> Iterator[tuple[str, list[str]]]:
-    queue, planned = CellQueue(context), {}
-    for checkpoint in checkpoints:
-        with failures.attempt(checkpoint):
-            job = prepare(checkpoint, config, in_sweep=True)
-            planned[checkpoint] = job, _plan(job, context, queue)
-    for checkpoint, (job, evaluator) in planned.items():
-        with failures.attempt(checkpoint):
-            yield from _finish(job, evaluator, config, context).items()
-
-
 def _find_checkpoints(pattern: str) -> list[str]:
     """A file or a run is taken as it is. Of a sweep, the finished runs are taken, and the others named."""
-    if names_published_model(pattern):
+    if WeightSource.parse(pattern).is_published:
         return [pattern]
     paths = expand(pattern)
     runs = find_runs(path for path in paths if path.is_dir())
     if not paths or (paths == [Path(pattern).expanduser()] and [run.path for run in runs] in ([], paths)):
         return [pattern]
     found = [str(path) for path in paths if path.is_file() and (path.suffix == ".ckpt" or not runs)]
-    exports = {path for path in paths if (path / WEIGHTS_NAME).is_file()}
-    exports |= {run.path for run in runs if (run.path / WEIGHTS_NAME).is_file()}
+    exports = {path for path in paths if RunFolder(path).exported_weights.is_file()}
+    exports |= {run.path for run in runs if run.exported_weights.is_file()}
     found += map(str, sorted(exports))
     for run in (run for run in runs if run.path not in exports):
         try:
@@ -206,7 +196,7 @@ def _find_checkpoints(pattern: str) -> list[str]:
     return found
 
 
-def prepare(checkpoint: str, config: EvalConfig, *, in_sweep: bool, planning: bool = False) -> EvalJob:
+def prepare(checkpoint: str, config: EvalConfig, *, in_sweep: bool, planning: bool = False) -> Evaluation:
     """With `planning`, no split is read to compare it with the training run's. The job itself does that."""
     loaded = LoadedCheckpoint.load(
         checkpoint, config.weights, config.backend, in_sweep=in_sweep, attention=config.attention
@@ -216,7 +206,7 @@ def prepare(checkpoint: str, config: EvalConfig, *, in_sweep: bool, planning: bo
     return _prepare_loaded(loaded, config, planning)
 
 
-def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig, planning: bool = False) -> EvalJob:
+def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig, planning: bool = False) -> Evaluation:
     task, trained = task_class(loaded.run["task"]), loaded.config
     seeds = {} if config.seed is None else {name: {"seed": config.seed} for name in config.suite}
     suites = build_suites(config.suite, task.name, trained.get("suites", {}), seeds, config.suites)
@@ -227,7 +217,7 @@ def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig, planning: bool
     subject = task.subject(loaded.model, data if planning else _with_samples(data, loaded, task), config.data)
     for name in (".", "cells", "records"):
         require_writable(store.folder.path / name, "run_dir for the scores")
-    return EvalJob(loaded, store, trials_of(suites, subject))
+    return Evaluation(loaded, store, trials_of(suites, subject))
 
 
 def _with_samples(data: dict[str, Any], loaded: LoadedCheckpoint, task: type[Task]) -> dict[str, Any]:
@@ -247,9 +237,10 @@ def _with_samples(data: dict[str, Any], loaded: LoadedCheckpoint, task: type[Tas
     return trained
 
 
-def _score(job: EvalJob, config: EvalConfig, devices: Devices) -> dict[str, list[str]]:
-    context = _context(config, devices)
-    return _finish(job, _plan(job, context, CellQueue(context)), config, context)
+def _score(evaluation: Evaluation, config: EvalConfig, devices: Devices) -> dict[str, list[str]]:
+    evaluator = Evaluator(_context(config, devices))
+    evaluator.add(evaluation)
+    return {str(evaluation.store.folder.path): _finish(evaluation, evaluator, config)}
 
 
 def _context(config: EvalConfig, devices: Devices) -> EvalContext:
@@ -258,22 +249,16 @@ def _context(config: EvalConfig, devices: Devices) -> EvalContext:
     return EvalContext(Ranks.current(devices.device), config.batch_size, workers, devices.dtype, devices.tf32)
 
 
-def _plan(job: EvalJob, context: EvalContext, queue: CellQueue) -> Evaluator:
-    evaluator = Evaluator(job.loaded, job.store, context, queue)
-    evaluator.plan(job.trials)
-    return evaluator
-
-
-def _finish(job: EvalJob, evaluator: Evaluator, config: EvalConfig, context: EvalContext) -> dict[str, list[str]]:
-    """Returns the files of its records, under their run's folder."""
-    log.info("\n".join([_describe_weights(job.loaded), *evaluator.backends]))
-    records = evaluator.finish()
-    with open_loggers(config.logger, job.store.folder.path, context.ranks.index) as loggers:
+def _finish(evaluation: Evaluation, evaluator: Evaluator, config: EvalConfig) -> list[str]:
+    """Returns the files of its records."""
+    log.info("\n".join([_describe_weights(evaluation.loaded), *evaluation.backends]))
+    records, folder = evaluator.finish(evaluation), evaluation.store.folder
+    with open_loggers(config.logger, folder.path, evaluator.context.ranks.index) as loggers:
         loggers.log_scores(records)
     log.info("\n%s\n", score_table(records))
-    counts = evaluator.cells_scored, evaluator.cells_reused
-    log.info("Cells: %d scored, %d already done. Results: %s", *counts, job.store.folder.results_file)
-    return {str(job.store.folder.path): list(map(job.store.record_name, records))}
+    counts = evaluation.cells_scored, evaluation.cells_reused
+    log.info("Cells: %d scored, %d already done. Results: %s", *counts, folder.results_file)
+    return list(map(ResultStore.record_name, records))
 
 
 def _describe_weights(loaded: LoadedCheckpoint) -> str:

@@ -13,14 +13,11 @@ from robust_attention.data.reading import TooMuchToRead, reading_little
 from robust_attention.errors import UserError, explain
 from robust_attention.jobs import evaluate, train
 from robust_attention.jobs.config import Config, EvalConfig, TrainConfig
-from robust_attention.options import require_choice, require_integer
-from robust_attention.robustness.stored_cells import StoredCells
-from robust_attention.runs.settings import canonical
+from robust_attention.options import Count, require, require_choice
+from robust_attention.runs.folder import RunState
+from robust_attention.runs.run import DivergedBefore
 from robust_attention.training.devices import Devices, choose_precision
-from robust_attention.training.recovery import find_checkpoint, looks_resumable
 from robust_attention.training.resuming import branch_state
-from robust_attention.training.run_identity import identify_run
-from robust_attention.training.run_lock import DivergedBefore, require_own_folder
 
 # Those of torch.nn, and the steps of timm's truncated normal.
 _INITIALISERS = ("kaiming_uniform_", "uniform_", "normal_", "erfinv_", "mul_", "add_", "clamp_")
@@ -63,21 +60,18 @@ def plan(command: str, config: Config, cluster_has_gpus: bool) -> list[Planned]:
     checkpoints = evaluate.find_checkpoints(typed)
     for checkpoint in checkpoints:
         own = config | {"checkpoint": checkpoint, "one_of_many": len(checkpoints) > 1}
-        job = evaluate.prepare(checkpoint, typed, in_sweep=len(checkpoints) > 1, planning=True)
-        stored, is_done = (
-            StoredCells(job.loaded, job.store, devices.dtype, devices.tf32, job.store.has_random_model()),
-            False,
-        )
+        evaluation = evaluate.prepare(checkpoint, typed, in_sweep=len(checkpoints) > 1, planning=True)
+        is_done = False
         with suppress(TooMuchToRead), reading_little():
-            is_done = stored.cover(job.trials)
-        planned.append(Planned(own, job.store.folder.path, resources, None, is_done))
+            is_done = evaluation.all_cached(devices.dtype, devices.tf32)
+        planned.append(Planned(own, evaluation.store.folder.path, resources, None, is_done))
     return planned
 
 
 def _fix_hardware(trainer: Config, cluster_has_gpus: bool) -> tuple[Config, Resources, Devices]:
     """The precision is part of a run's name, so it cannot wait for the GPU that the job gets."""
-    per_node = require_integer("On a cluster, trainer.devices", trainer.get("devices"))
-    nodes = require_integer("trainer.num_nodes", trainer.get("num_nodes"))
+    per_node = require("On a cluster, trainer.devices", trainer.get("devices"), Count)
+    nodes = require("trainer.num_nodes", trainer.get("num_nodes"), Count)
     accelerator = require_choice(
         "On a cluster, trainer.accelerator", trainer.get("accelerator"), ("auto", "gpu", "cuda", "cpu")
     )
@@ -92,22 +86,24 @@ def _plan_training(config: TrainConfig, resources: Resources, devices: Devices) 
     with _SkipInitialisation():
         job = train.prepare(config, devices)
     module, folder = job.module, job.folder
-    identity = module.config.seed, canonical(module.settings)
-    planned = Planned(job.stored_config | {"run_dir": str(folder.path.absolute())}, folder.path, resources, identity)
+    run = module.run_in(folder)
+    stored = job.stored_config | {"run_dir": str(folder.path.absolute())}
+    planned = Planned(stored, folder.path, resources, (run.seed, run.settings))
     try:
-        require_own_folder(folder, *identity, module.parent_record)
+        run.require_own_folder()
     except DivergedBefore:
         return planned._replace(problem="it diverged, and is not tried again")
     with suppress(TooMuchToRead), reading_little():
         if folder.identity_file.is_file():
             try:
-                identify_run(folder, module, config.allow_changed)
+                module.identify(run, config.allow_changed)
             except UserError as error:
                 return planned._replace(problem=explain(error))
         if config.resume_from is None and train.is_complete(job):
             return planned._replace(is_done=True)
     try:
-        is_new = not looks_resumable(folder) and find_checkpoint(folder, module, config.resume_from) is None
+        has_last = folder.state() in (RunState.RESUMABLE, RunState.FINISHED)
+        is_new = not has_last and run.find_checkpoint(config.resume_from) is None
     except UserError as error:
         return planned._replace(problem=explain(error))
     if is_new:

@@ -20,16 +20,17 @@ from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import DamagedFile, UserError
 from robust_attention.jobs.config import Config, JobResult, TrainConfig
 from robust_attention.jobs.suites import build_suites
-from robust_attention.models.checkpoints import stored_hashes
 from robust_attention.models.parents import Parent, choose_parent
 from robust_attention.plugins.loading import load_plugins
 from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
-from robust_attention.robustness.stored_cells import StoredCells
 from robust_attention.robustness.suites import Suite, trials_of
 from robust_attention.robustness.trials import EvalContext, Trial
+from robust_attention.runs.checkpoints import stored_hashes
 from robust_attention.runs.folder import RunFolder, unless_damaged
 from robust_attention.runs.records import ResultStore, kept_as
+from robust_attention.runs.run import FinalWeightsLost, saved_entry
 from robust_attention.runs.settings import differences, folder_name, rounded, spell
 from robust_attention.runs.titles import score_table
 from robust_attention.tasks import Task, task_class
@@ -38,8 +39,6 @@ from robust_attention.training.fit import fit
 from robust_attention.training.instantiate import UserCallbacks, check_logger
 from robust_attention.training.loggers import Loggers
 from robust_attention.training.module import TaskModule
-from robust_attention.training.recovery import FinalWeightsLost
-from robust_attention.training.run_lock import saved_run
 from robust_attention.training.trainer import TrainerConfig
 
 log = logging.getLogger(__name__)
@@ -61,7 +60,7 @@ class TrainJob(NamedTuple):
 
 
 def train(config: TrainConfig) -> JobResult:
-    job = Ranks.of_job().together(lambda: prepare(config))
+    job = Ranks.of_job().run_and_sync_errors(lambda: prepare(config))
     _warn_of_changed_data(job)
     try:
         progress = fit(
@@ -76,7 +75,7 @@ def train(config: TrainConfig) -> JobResult:
             validation_hashes=job.validation_hashes,
         )
     except FinalWeightsLost as error:
-        if not Ranks.of_job().broadcast(lambda: is_complete(job)):
+        if not Ranks.of_job().broadcast(lambda: is_complete(job, by_records=True)):
             raise
         log.warning("%s", error)
         log.info("%s has finished training, and is not trained again. Its scores are kept.", job.folder.path)
@@ -99,8 +98,12 @@ def _result(job: TrainJob, history: list[dict[str, float]]) -> JobResult:
     return JobResult({str(job.folder.path): []}, history[-1][job.module.monitored] if history else None)
 
 
-def is_complete(job: TrainJob) -> bool:
-    """Whether the run has finished, and has all the scores that this job asks for. No weights are loaded."""
+def is_complete(job: TrainJob, *, by_records: bool = False) -> bool:
+    """Whether the run has finished, and has all the scores that this job asks for. No weights are loaded.
+
+    Args:
+        by_records: does not check that the scored data is unchanged, for a run that cannot be scored again.
+    """
     folder, store = job.folder, ResultStore(job.folder)
     status = unless_damaged(folder.status)
     if status is None or status["state"] != "finished":
@@ -114,7 +117,8 @@ def is_complete(job: TrainJob) -> bool:
     if training := (unless_damaged(folder.results) or {}).get("training"):
         job.module.data.resume_on(training.get("pipeline"))  # It refuses another pipeline's scores.
     loaded = LoadedCheckpoint(job.module.model, None, {"hash": hashes[-1]}, {}, {}, job.backend)
-    return StoredCells(loaded, store, job.scoring.dtype, job.scoring.tf32, store.has_random_model()).cover(job.trials)
+    evaluation = Evaluation(loaded, store, job.trials)
+    return evaluation.all_recorded() if by_records else evaluation.all_cached(job.scoring.dtype, job.scoring.tf32)
 
 
 def check_options(config: TrainConfig) -> tuple[Task, list[Suite], UserCallbacks]:
@@ -162,7 +166,7 @@ def _was_trained_with(options: Mapping[str, Any], folder: RunFolder) -> bool:
     try:
         stored = yaml.safe_load(folder.config.read_bytes())["data"]
     except (OSError, yaml.YAMLError, TypeError, KeyError):
-        stored = (saved_run(folder.checkpoints()) or {}).get("config", {}).get("data", dict.fromkeys(options))
+        stored = (saved_entry(folder) or {}).get("config", {}).get("data", dict.fromkeys(options))
     return all(stored.get(key, value) == value for key, value in options.items())
 
 
@@ -287,8 +291,8 @@ def _score(job: TrainJob, loggers: Loggers) -> None:
     loaded = loaded.identified(job.folder)
     batch_size, scoring = min(trainer.batch.per_device, EvalContext.batch_size), job.scoring
     context = EvalContext(Ranks.current(scoring.device), batch_size, trainer.workers, scoring.dtype, scoring.tf32)
-    evaluator = Evaluator(loaded, ResultStore(job.folder), context)
-    records = evaluator.run(job.trials)
-    if evaluator.cells_scored:
+    evaluation = Evaluation(loaded, ResultStore(job.folder), job.trials)
+    records = Evaluator(context).run(evaluation)
+    if evaluation.cells_scored:
         loggers.log_scores(records)
     log.info("\n%s\n", score_table(records))

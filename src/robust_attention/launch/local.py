@@ -31,7 +31,7 @@ from robust_attention.distributed.env import (
 from robust_attention.errors import ReportedElsewhere, UserError
 from robust_attention.files import read_json
 from robust_attention.jobs.config import JobResult
-from robust_attention.options import require_integer
+from robust_attention.options import Count, require
 from robust_attention.plugins.loading import with_imported_plugins
 
 # For the others to report and to close their logs, after one rank has failed.
@@ -46,7 +46,7 @@ _SIGNAL_HINTS = {
 
 def count_local_ranks(trainer: Any) -> tuple[int, int]:
     """The number on each node, and of nodes."""
-    nodes, devices = require_integer("trainer.num_nodes", trainer.get("num_nodes") or 1), trainer.get("devices", 1)
+    nodes, devices = require("trainer.num_nodes", trainer.get("num_nodes") or 1, Count), trainer.get("devices", 1)
     if type(devices) is int and devices > 0:
         return devices, nodes
     from robust_attention.console import quieten_libraries

@@ -72,10 +72,10 @@ def run_job(command: str, config: Config) -> JobResult:
     with joined(env, config["trainer"]), reading_data_once(), own_grad_mode():
         if env is not None:
             trainer = config["trainer"]
-            config = config | {"trainer": Ranks.of_job().together(lambda: env.fitted(trainer))}
+            config = config | {"trainer": Ranks.of_job().run_and_sync_errors(lambda: env.fitted(trainer))}
         if command == "train":
-            return train(Ranks.of_job().together(lambda: TrainConfig.from_dict(config)))
-        return evaluate(Ranks.of_job().together(lambda: EvalConfig.from_dict(config)))
+            return train(Ranks.of_job().run_and_sync_errors(lambda: TrainConfig.from_dict(config)))
+        return evaluate(Ranks.of_job().run_and_sync_errors(lambda: EvalConfig.from_dict(config)))
 
 
 def _start_fork_server_early(workers: object) -> None:

@@ -16,7 +16,7 @@ from robust_attention.distributed.signals import Stopped
 from robust_attention.errors import ReportedElsewhere, UserError, explain
 from robust_attention.files import write_json
 from robust_attention.launch.run import run_job
-from robust_attention.launch.slurm.scheduler import write_outcome
+from robust_attention.launch.scheduler import write_outcome
 from robust_attention.runs.folder import RunFolder, unless_damaged
 
 

@@ -10,11 +10,12 @@ import torch
 from timm.data import ImageNetInfo
 
 from robust_attention.errors import UserError, some_of
-from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
-from robust_attention.models.exports import misfits_of
 from robust_attention.models.foreign_weights import load_safely, vit_shape, without_wrappers
+from robust_attention.models.loading import model_entries
+from robust_attention.models.transfer import misfits_of
 from robust_attention.models.vit import VisionTransformer
+from robust_attention.runs.checkpoints import WEIGHTS_KEYS
 from robust_attention.runs.settings import canonical
 
 _HEADS = {"deit_tiny_patch16_224": 3, "deit_small_patch16_224": 6, "deit_base_patch16_224": 12}

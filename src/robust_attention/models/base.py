@@ -14,19 +14,22 @@ from torch import Tensor, nn
 from robust_attention.attention import AttentionPlan, Site, Variant
 from robust_attention.errors import UserError
 from robust_attention.models.blocks import Extras, set_activation_checkpointing
-from robust_attention.plugins.loading import helpers_of, note_definition
+from robust_attention.options import Options
+from robust_attention.plugins.loading import helpers_of
+from robust_attention.plugins.registry import Registry
+from robust_attention.runs.weight_source import WeightSource
 
 B = TypeVar("B", bound=type["Backbone"])
 
-_backbones: dict[str, type["Backbone"]] = {}
-
 
 @dataclass(frozen=True, kw_only=True)
-class BackboneConfig:
+class BackboneConfig(Options):
     """A subclass's fields are the `model.*` options. They are stored in checkpoints, and feed a run's hash.
 
     It has a field `depth` and a method `site`, or else overrides `plan` and `variants`.
     """
+
+    group = "model"
 
     def site(self, layer: int) -> Site:
         """The heads and tokens of that layer's attention."""
@@ -43,12 +46,6 @@ class BackboneConfig:
         """What it adds to a run's settings and hash."""
         return asdict(self)
 
-    def load_pretrained(self, source: str) -> "Model":
-        """Reads `init_from` when it names a published model or a plain file of weights."""
-        from robust_attention.models.pretrained import load_pretrained_vit
-
-        return load_pretrained_vit(source, getattr(self, "heads", 1))
-
 
 @dataclass(frozen=True, kw_only=True)
 class LibraryModelConfig(BackboneConfig):
@@ -57,6 +54,10 @@ class LibraryModelConfig(BackboneConfig):
     @cached_property
     def sites(self) -> list[Site] | UserError:
         """Those of its layers, or why it takes no variant."""
+        raise NotImplementedError
+
+    def load_pretrained(self, source: WeightSource) -> "Model":
+        """Reads `init_from` when it names a published model or a plain file of weights."""
         raise NotImplementedError
 
     @property
@@ -195,10 +196,12 @@ class Backbone(nn.Module):
         return {"architecture": self.architecture, "shape": asdict(self.shape), "attention": self.plan.settings()}
 
 
+BACKBONES = Registry[Backbone]("backbone", "register_backbone", "model")
+
+
 def register_backbone(name: str) -> Callable[[B], B]:
     """A class decorator that makes `model=<name>` work, and lets checkpoints of the backbone be loaded."""
-    if not isinstance(name, str) or not name.isidentifier():
-        raise UserError('@register_backbone needs a name of letters, digits and _; write @register_backbone("mine").')
+    BACKBONES.require_name(name)
 
     def add(backbone: B) -> B:
         if not (isinstance(backbone, type) and issubclass(backbone, Backbone)):
@@ -208,20 +211,8 @@ def register_backbone(name: str) -> Callable[[B], B]:
             raise UserError(
                 f"The backbone '{name}' needs a config_class; give a dataclass derived from BackboneConfig."
             )
-        note_definition(name, backbone, _backbones.get(name), "The backbone ")
+        BACKBONES.add(name, backbone)
         backbone.architecture = name
-        _backbones[name] = backbone
         return backbone
 
     return add
-
-
-def backbone_names() -> list[str]:
-    return sorted(_backbones)
-
-
-def backbone_class(name: object) -> type[Backbone]:
-    if not isinstance(name, str) or name not in _backbones:
-        known = ", ".join(backbone_names())
-        raise UserError(f"There is no backbone {name!r}; choose from {known}, or add plugins=<its file>.")
-    return _backbones[name]

@@ -47,9 +47,9 @@ class Block(nn.Module):
         self.drop_path = DropPath(drop_path)
 
     def forward(
-        self, x: Tensor, key_padding_mask: Tensor | None = None, previous_values: Carry | Tensor | None = None
+        self, x: Tensor, key_padding_mask: Tensor | None = None, carry: Carry | None = None
     ) -> tuple[Attended, Any]:
-        attended, carry = self.attn(x if self.post_norm else self.norm1(x), key_padding_mask, previous_values)
+        attended, carry = self.attn(x if self.post_norm else self.norm1(x), key_padding_mask, carry)
         x = x + self.drop_path(self.drop(attended.output))
         if self.post_norm:
             x = self.norm1(x)

@@ -16,7 +16,13 @@ from robust_attention.errors import UserError
 from robust_attention.models.adaptive_softmax import AdaptiveSoftmax
 from robust_attention.models.base import Backbone, BackboneConfig, Model, register_backbone
 from robust_attention.models.blocks import Block, Extras, host_modules, run_blocks
-from robust_attention.options import as_list, check_model_options, require_integer
+from robust_attention.options import (
+    Count,
+    Positive,
+    ShareBelowOne,
+    require,
+    require_multiple,
+)
 
 _INIT_STD = 0.02
 _WINDOWS_AT_ONCE = 16
@@ -26,27 +32,24 @@ _WINDOWS_AT_ONCE = 16
 class DecoderConfig(BackboneConfig):
     """The `model.*` options; the defaults are the small published model's."""
 
-    context: int = 256
-    width: int = 128
-    depth: int = 16
-    heads: int = 8
-    mlp_ratio: float = 16.0
-    dropout: float = 0.1
-    attention_dropout: float = 0.0
-    cutoffs: Sequence[int] = (20_000, 40_000, 200_000)
+    context: Count = 256
+    width: Count = 128
+    depth: Count = 16
+    heads: Count = 8
+    mlp_ratio: Positive = 16.0
+    dropout: ShareBelowOne = 0.1
+    attention_dropout: ShareBelowOne = 0.0
+    cutoffs: Sequence[Count] = (20_000, 40_000, 200_000)
 
     def __post_init__(self) -> None:
-        check_model_options(vars(self))
+        super().__post_init__()
+        require_multiple("model.width", self.width, "model.heads", self.heads)
         limits.require_at_most("model.context", self.context, limits.TOKENS, "give fewer tokens")
-        cutoffs = [require_integer("Each of model.cutoffs", cutoff) for cutoff in as_list(self.cutoffs)]
-        if isinstance(self.cutoffs, int) or cutoffs != sorted(set(cutoffs)):
+        if list(self.cutoffs) != sorted(set(self.cutoffs)):
             raise UserError(f"model.cutoffs is {self.cutoffs}; give a rising list, such as [2000,10000].")
 
     def site(self, layer: int) -> Site:
         return Site(self.heads, self.width // self.heads, self.context, layer, causal=True)
-
-
-DecoderShape = DecoderConfig
 
 
 class LanguageModel(Model):
@@ -96,7 +99,7 @@ class LanguageModel(Model):
         A text longer than the context is scored in disjoint segments, or in windows `stride` apart.
         """
         context, device = self.network.shape.context, self.network.embedding.weight.device
-        if stride is not None and require_integer("stride", stride) > context:
+        if stride is not None and require("stride", stride, Count) > context:
             raise UserError(f"stride is {stride}, which would skip tokens; give at most the context, {context}.")
         if not isinstance(text, str) or not text.removeprefix("\ufeff"):
             raise UserError("score takes one text; give a word or more.")

@@ -31,7 +31,7 @@ def choose_kernels(
         compiled: whether the reference would run under `torch.compile`.
         alone: false if an earlier model is still in use, so that what it avoids stays avoided.
     """
-    calls = ranks.together(partial(_kernel_calls, model, ranks.device, dtype, training))
+    calls = ranks.run_and_sync_errors(partial(_kernel_calls, model, ranks.device, dtype, training))
     choose_for_calls(calls, ranks, compiled=compiled, alone=alone)
 
 

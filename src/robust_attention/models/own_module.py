@@ -13,8 +13,15 @@ from torch.overrides import TorchFunctionMode
 from robust_attention.errors import UserError
 from robust_attention.models.base import Model
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
-from robust_attention.models.pretrained import timm_classes, timm_preprocessing
-from robust_attention.options import as_list, require_integer, require_number
+from robust_attention.models.timm.pretrained import timm_classes, timm_preprocessing
+from robust_attention.options import (
+    Count,
+    Finite,
+    Positive,
+    PositiveShare,
+    as_list,
+    require,
+)
 from robust_attention.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -77,9 +84,9 @@ def as_model(
     if not names or len(set(names)) < len(names):
         raise UserError("classes must name each logit once; give a list, such as sorted class folders or WordNet ids.")
 
-    view = Preprocessing(require_integer("image_size", image_size), mean=(0.0,) * 3, std=(1.0,) * 3)
+    view = Preprocessing(require("image_size", image_size, Count), mean=(0.0,) * 3, std=(1.0,) * 3)
     if mean is not None:
-        view = replace(view, mean=_channels("mean", mean, "(-inf, inf)"), std=_channels("std", std, "(0, inf)"))
+        view = replace(view, mean=_channels("mean", mean, Finite), std=_channels("std", std, Positive))
     elif (library := _takes_raw_pixels(ImageClassifier(module, names, view))) and published is None:
         raise UserError(
             f"The module is not seen to normalise images for its {library} network, which usually needs that; "
@@ -89,7 +96,7 @@ def as_model(
         view = replace(published, image_size=view.image_size)
         log.info("The module gets timm's preprocessing for it, with the mean %s and std %s.", view.mean, view.std)
     if crop_fraction is not None:
-        view = replace(view, crop_fraction=require_number("crop_fraction", crop_fraction, "(0, 1]"))
+        view = replace(view, crop_fraction=require("crop_fraction", crop_fraction, PositiveShare))
     elif published is None:
         view = replace(view, crop_fraction=task_crop())
     else:
@@ -97,11 +104,11 @@ def as_model(
     return ImageClassifier(module, names, view)
 
 
-def _channels(key: str, levels: Any, interval: str) -> tuple[float, ...]:
+def _channels(key: str, levels: Any, kind: Any) -> tuple[float, ...]:
     values = as_list(levels.flatten().tolist() if hasattr(levels, "tolist") else levels)
     if len(values) not in (1, 3):
         raise UserError(f"{key} has {len(values)} values; give one, or one for each of R, G and B.")
-    return tuple(float(require_number(key, value, interval)) for value in values) * (3 // len(values))
+    return tuple(float(require(key, value, kind)) for value in values) * (3 // len(values))
 
 
 def _library_of(module: nn.Module) -> str | None:

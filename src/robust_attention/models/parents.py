@@ -8,17 +8,13 @@ from typing import Any, Self
 
 from robust_attention.attention import AttentionPlan
 from robust_attention.errors import UserError, some_of
-from robust_attention.models.base import BackboneConfig, Model
-from robust_attention.models.checkpoints import (
-    ForeignFile,
-    checkpoint_file,
-    model_from_checkpoint,
-    read_checkpoint,
-    weights_hash,
-)
-from robust_attention.models.pretrained import names_published_model, pretrained_name
+from robust_attention.models.base import BackboneConfig, LibraryModelConfig, Model
+from robust_attention.models.loading import model_from_checkpoint, weights_hash
+from robust_attention.models.timm.pretrained import load_pretrained_vit
+from robust_attention.runs.checkpoints import ForeignFile, read_checkpoint
 from robust_attention.runs.folder import RunFolder, expand, find_runs, unless_damaged
 from robust_attention.runs.settings import differences, settings_hash
+from robust_attention.runs.weight_source import WeightSource
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +30,16 @@ class Parent:
     @classmethod
     def load(cls, name: str, shape: BackboneConfig | None = None, *, whole_state: bool = False) -> Self:
         """`shape` is the child's config, which reads weights that are not ours."""
-        path, shape = Path(name).expanduser(), shape or BackboneConfig()
-        if names_published_model(name):
-            return cls._pretrained(shape.load_pretrained(name), name, whole_state)
-        if unfinished := _unfinished(path):
+        source = WeightSource.parse(name)
+        if source.is_published:
+            return cls._pretrained(source, shape, whole_state)
+        if unfinished := _unfinished(source.path):
             log.warning("%s", unfinished)
-        file = checkpoint_file(path)
+        file = source.checkpoint_file()
         try:
             content = read_checkpoint(file)
         except ForeignFile:
-            return cls._pretrained(shape.load_pretrained(str(file)), str(file), whole_state)
+            return cls._pretrained(WeightSource(str(file)), shape, whole_state)
         model, run = model_from_checkpoint(content, file), content["run"]
         step = (content.get("progress") or {}).get("step")
         settings = {
@@ -56,12 +52,16 @@ class Parent:
         return cls(model, settings, record, content if whole_state else None)
 
     @classmethod
-    def _pretrained(cls, model: Model, source: str, whole_state: bool) -> Self:
+    def _pretrained(cls, source: WeightSource, shape: BackboneConfig | None, whole_state: bool) -> Self:
+        model: Model
+        if isinstance(shape, LibraryModelConfig):
+            model = shape.load_pretrained(source)
+        else:
+            model = load_pretrained_vit(source, getattr(shape, "heads", 1))
         if whole_state:
             raise UserError(f"{source} has only weights; leave init_state out.")
         weights = weights_hash(model.network)
-        name = pretrained_name(source, weights) if names_published_model(source) else f"weights@{weights[:8]}"
-        return cls(model, {"pretrained": name}, {"source": source, "weights": weights})
+        return cls(model, {"pretrained": source.recorded_name(weights)}, {"source": source.text, "weights": weights})
 
     def keeping_queries(self, plan: AttentionPlan, attention: Mapping[str, Any]) -> Mapping[str, Any]:
         """Unless the user ties q to k, the layers that stay softmax keep the queries that the parent has learnt."""
@@ -78,7 +78,7 @@ def _unfinished(path: Path) -> str | None:
 
 def choose_parent(pattern: str, attention: Mapping[str, Any], seed: int) -> str:
     """Of a folder of runs or a glob, the run with this variant and seed; if several have, with these options too."""
-    paths = [] if names_published_model(pattern) else expand(pattern)
+    paths = [] if WeightSource.parse(pattern).is_published else expand(pattern)
     runs = find_runs(paths)
     if not paths or (len(paths) == 1 and [run.path for run in runs] in ([], paths)):
         return str(paths[0]) if paths else pattern

@@ -21,25 +21,31 @@ from robust_attention.models.blocks import Block, Extras, run_blocks
 from robust_attention.models.classifier import ImageModel
 from robust_attention.models.vit import VisionTransformer, ViTConfig, initialise_linear_layers
 from robust_attention.ops.arguments import at_least_float32
-from robust_attention.options import distinct, require_integer, require_number
+from robust_attention.options import (
+    Count,
+    OneOrMore,
+    Positive,
+    ShareBelowOne,
+    as_list,
+    require,
+)
+
+_Scales = OneOrMore[Positive]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SegmenterConfig(ViTConfig):
     """The `model.*` options. `image_size` is the side of a training crop, and of a window."""
 
-    image_size: int = 512
-    decoder_depth: int = 2
-    decoder_dropout: float = 0.1
+    image_size: Count = 512
+    decoder_depth: Count = 2
+    decoder_dropout: ShareBelowOne = 0.1
 
     def encoder(self) -> ViTConfig:
         return ViTConfig(**{field.name: getattr(self, field.name) for field in fields(ViTConfig)})
 
     def plan(self, attention: Mapping[str, Any]) -> EncoderDecoderPlan:
         return EncoderDecoderPlan(self.depth, self.decoder_depth, **attention)
-
-
-SegmenterShape = SegmenterConfig
 
 
 class MaskTransformer(nn.Module):
@@ -153,9 +159,9 @@ class SegmentationModel(ImageModel):
         window = self.preprocessing.image_size
         if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
             raise UserError(f"The images are {images.dtype} {list(images.shape)}; give floats of shape [B, 3, H, W].")
-        if stride is not None and require_integer("stride", stride) > window:
+        if stride is not None and require("stride", stride, Count) > window:
             raise UserError(f"stride is {stride}, which would skip pixels; give at most the window, {window}.")
-        factors = distinct("scales", scales, lambda key, scale: require_number(key, scale, "(0, inf)"))
+        factors = list(dict.fromkeys(as_list(require("scales", scales, _Scales))))
         views = list(product(factors, [False, True] if flip else [False]))
         if len(views) == 1:
             return self._view(images, stride or window, *views[0])

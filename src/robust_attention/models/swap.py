@@ -11,7 +11,7 @@ from robust_attention.errors import UserError, some_of
 from robust_attention.models.base import Backbone, Model
 from robust_attention.models.hf.attention import is_hf_model, swap_hf_attention
 from robust_attention.models.hf.backbones import HFBackbone
-from robust_attention.models.timm_attention import swap_timm_attention
+from robust_attention.models.timm.attention import swap_timm_attention
 from robust_attention.models.transfer import Transfer, name_patterns, transfer_weights
 from robust_attention.runs.settings import differences
 

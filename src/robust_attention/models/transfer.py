@@ -1,7 +1,7 @@
 """Carries one model's weights into another, and accounts for every tensor of both."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -40,6 +40,13 @@ def name_patterns(names: Iterable[str]) -> list[str]:
 
 def _wildcard(found: re.Match[str]) -> str:
     return f"{found[1]}.*" if found[1] else "*"
+
+
+def misfits_of(network: nn.Module, state: Mapping[str, Tensor]) -> list[str]:
+    """The names that only one of them has, or that they have in different shapes."""
+    wanted = {name: tensor.shape for name, tensor in network.state_dict().items()}
+    found = {name: tensor.shape for name, tensor in state.items()}
+    return sorted(name for name in wanted | found if wanted.get(name) != found.get(name))
 
 
 def transfer_model(source: Model, target: Model) -> Transfer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from timm.layers import PatchEmbed, resample_abs_pos_embed, trunc_normal_
@@ -15,8 +15,10 @@ from robust_attention.models.base import Backbone, BackboneConfig, register_back
 from robust_attention.models.blocks import NORM_EPS, Block, Extras, host_modules, run_blocks
 from robust_attention.models.classifier import ImageClassifier
 from robust_attention.options import (
-    check_model_options,
-    require_choice,
+    Count,
+    Positive,
+    ShareBelowOne,
+    require_multiple,
 )
 
 
@@ -24,20 +26,21 @@ from robust_attention.options import (
 class ViTConfig(BackboneConfig):
     """The `model.*` options; the defaults are DeiT-tiny's."""
 
-    image_size: int = 224
-    patch_size: int = 16
-    width: int = 192
-    depth: int = 12
-    heads: int = 3
-    mlp_ratio: float = 4.0
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    drop_path: float = 0.1
-    init: str = "timm"
+    image_size: Count = 224
+    patch_size: Count = 16
+    width: Count = 192
+    depth: Count = 12
+    heads: Count = 3
+    mlp_ratio: Positive = 4.0
+    dropout: ShareBelowOne = 0.0
+    attention_dropout: ShareBelowOne = 0.0
+    drop_path: ShareBelowOne = 0.1
+    init: Literal["timm", "torch"] = "timm"
 
     def __post_init__(self) -> None:
-        check_model_options(vars(self))
-        require_choice("model.init", self.init, ("timm", "torch"))
+        super().__post_init__()
+        require_multiple("model.width", self.width, "model.heads", self.heads)
+        require_multiple("model.image_size", self.image_size, "model.patch_size", self.patch_size)
         fix = "lower model.image_size, or raise model.patch_size"
         limits.require_at_most("An image's number of tokens", self.grid**2, limits.TOKENS, fix)
 
@@ -47,9 +50,6 @@ class ViTConfig(BackboneConfig):
 
     def site(self, layer: int) -> Site:
         return Site(self.heads, self.width // self.heads, self.grid**2 + 1, layer)
-
-
-ViTShape = ViTConfig
 
 
 def initialise_linear_layers(model: nn.Module) -> None:

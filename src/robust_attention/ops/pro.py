@@ -12,7 +12,15 @@ from robust_attention import limits
 from robust_attention.errors import UserError
 from robust_attention.ops.arguments import at_least_float32, prepare
 from robust_attention.ops.softmax import masked_weights, visible_keys
-from robust_attention.options import require_choice, require_flag, require_integer, require_number
+from robust_attention.options import (
+    Count,
+    InnerShare,
+    Positive,
+    PositiveShare,
+    ShareBelowOne,
+    require,
+    require_choice,
+)
 
 # Each penalty, and the distances that it takes.
 _PENALTIES = {"l1": (), "huber": ("delta",), "mcp": ("gamma",), "huber_mcp": ("gamma", "delta")}
@@ -33,13 +41,13 @@ class ProOptions:
 
     def check(self, prefix: str = "") -> None:
         used = _PENALTIES[require_choice(f"{prefix}penalty", self.penalty, _PENALTIES)]
-        require_integer(f"{prefix}iterations", self.iterations)
+        require(f"{prefix}iterations", self.iterations, Count)
         limits.require_at_most(f"{prefix}iterations", self.iterations, limits.ITERATIONS, "the published models use 3")
-        require_number(f"{prefix}eps", self.eps, "(0, 1)")
-        require_number(f"{prefix}step", self.step, "(0, 1]")
-        require_flag(f"{prefix}detach", self.detach)
+        require(f"{prefix}eps", self.eps, InnerShare)
+        require(f"{prefix}step", self.step, PositiveShare)
+        require(f"{prefix}detach", self.detach, bool)
         for name in ("gamma", "delta"):
-            value = require_number(prefix + name, getattr(self, name), "(0, inf)")
+            value = require(prefix + name, getattr(self, name), Positive)
             if name not in used and value != getattr(ProOptions, name):
                 raise UserError(f"The penalty {self.penalty} has no {name}; leave {prefix}{name} out.")
         if self.penalty == "huber_mcp" and self.gamma <= self.delta:
@@ -91,7 +99,7 @@ def pro_attention(
     options = ProOptions(penalty, iterations, gamma, delta, eps, step, detach)
     if not torch.compiler.is_compiling():
         options.check()
-        require_number("dropout", dropout, "[0, 1)")
+        require("dropout", dropout, ShareBelowOne)
     return attend(q, k, v, options, causal=causal, key_padding_mask=key_padding_mask, dropout=dropout)[0]
 
 

@@ -33,8 +33,6 @@ _texts: dict[str, bytes] = {}  # by hash
 _helpers: dict[str, dict[str, Helper]] = {}  # by the name of the module that imports them
 # The files of what a program has registered without `plugins=`.
 _imported: dict[Path, None] = {}
-# Built in since the first release. A plug-in or a config of the user's may have had such a name first, and keeps it.
-NEWER_VARIANTS = ("neutreno", "pid", "pro", "quest", "rkde", "twicing")
 
 _MODULE_PREFIX = "robust_attention_plugin_"
 NO_FILE = "<notebook>"
@@ -118,16 +116,15 @@ def _was_edited(module: str, file: Path) -> bool:
     return _source_hash(file) != _sources[module] or any(one.file.read_bytes() != one.source for one in helpers)
 
 
-def note_definition(name: str, definition: type, taken_by: type | None, kind: str = "") -> None:
+def note_definition(kind: str, name: str, definition: type, taken_by: type | None) -> None:
     """Records where a class that is being registered comes from.
 
     Args:
         taken_by: the class that has the name now. A notebook, a script or a reloaded file may replace its own.
-        kind: starts the error's sentence, as in "The suite ".
     """
     module = definition.__module__
     if taken_by is not None and not _may_replace(definition, taken_by):
-        raise UserError(f"{kind}'{name}' is already registered by {origin_of(taken_by)}; rename one.")
+        raise UserError(f"The {kind} '{name}' is already registered by {origin_of(taken_by)}; rename one.")
     if _is_built_in(definition):
         return
     file = _file_of(definition)
@@ -310,7 +307,7 @@ def _run(original: Path) -> None:
 
 
 @contextmanager
-def blaming(definition: type) -> Iterator[None]:
+def wrap_plugin_errors(definition: type) -> Iterator[None]:
     """An error that passes through a plug-in's file is its author's to mend, and gets one line."""
     try:
         yield

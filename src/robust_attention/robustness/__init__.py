@@ -1,1 +1,1 @@
-"""Suites, attacks, the records of their scores, and reports over many runs."""
+"""Suites, attacks and corruptions, and the loop that scores them. Read `trials.py` first."""

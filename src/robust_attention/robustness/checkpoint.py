@@ -15,22 +15,22 @@ from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.models import Model, load_model
 from robust_attention.models.behaviour import measure_code, measure_outputs
-from robust_attention.models.checkpoints import (
-    checkpoint_file,
+from robust_attention.models.loading import (
     has_edited_source,
+    load_published,
     model_from_checkpoint,
     model_hash,
-    read_checkpoint,
     weights_hash,
     with_backends,
 )
-from robust_attention.models.exports import WEIGHTS_NAME, state_hash
-from robust_attention.models.pretrained import names_published_model, pretrained_name
 from robust_attention.models.swap import change_attention
 from robust_attention.plugins.code_hash import code_hash
+from robust_attention.runs.checkpoints import read_checkpoint
+from robust_attention.runs.exports import WEIGHTS_NAME, state_hash
 from robust_attention.runs.folder import RunFolder
 from robust_attention.runs.identity import Identity
 from robust_attention.runs.settings import canonical, flatten, folder_name, spell
+from robust_attention.runs.weight_source import WeightSource
 from robust_attention.seeding import seeded
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,8 @@ class LoadedCheckpoint:
         attention: Mapping[str, Any] | None = None,
     ) -> Self:
         """`attention` has the `attention.*` keys to change. In a sweep, `backend` applies where there is one."""
-        loaded = cls._as_trained(checkpoint, weights, "auto" if attention else backend, in_sweep)
+        source = WeightSource.parse(checkpoint)
+        loaded = cls._as_trained(source, weights, "auto" if attention else backend, in_sweep)
         loaded.model.load_unchanged = partial(load_model, checkpoint, weights=weights)
         if not attention:
             return loaded
@@ -108,13 +109,13 @@ class LoadedCheckpoint:
         return replace(self, identity=identity, weights=self.weights | {"edited_code": edit})
 
     @classmethod
-    def _as_trained(cls, checkpoint: str, weights: str, backend: str, in_sweep: bool) -> Self:
-        if names_published_model(checkpoint):
+    def _as_trained(cls, source: WeightSource, weights: str, backend: str, in_sweep: bool) -> Self:
+        if source.is_published:
             if backend != "auto" and not in_sweep:
-                raise UserError(f"{checkpoint} has no backends to choose from; leave attention.backend out.")
-            model = load_model(checkpoint, weights=weights)
+                raise UserError(f"{source} has no backends to choose from; leave attention.backend out.")
+            model = load_published(source, weights)
             state = model_hash(model)
-            name = pretrained_name(checkpoint, state)
+            name = source.recorded_name(state)
             run: dict[str, Any] = {
                 "task": model.default_task,
                 "attention": None,
@@ -124,7 +125,7 @@ class LoadedCheckpoint:
             which = {"hash": state, "kind": weights, "checkpoint": name}
             return cls(model, None, which, run, {})
 
-        file = checkpoint_file(Path(checkpoint))
+        file = source.checkpoint_file()
         content = read_checkpoint(file)
         if in_sweep and not with_backends(content["model"]["attention"]):
             backend = "auto"

@@ -14,9 +14,9 @@ from robust_attention.data.sampling import fixed_order
 from robust_attention.errors import UserError
 from robust_attention.hardware import require_opencv
 from robust_attention.hashing import derive_seed, digest
-from robust_attention.options import require_choice, require_integer, require_number
+from robust_attention.options import CountOrZero, Options, Share, require_choice
 from robust_attention.robustness.corruptions.generators import Corrupt, CorruptBatch, runs_in_torch
-from robust_attention.robustness.suites.grid import EXTRA, STANDARD, require_severity
+from robust_attention.robustness.suites.grid import EXTRA, STANDARD, Severity
 
 _TYPES = ("patches", *STANDARD, *EXTRA)
 _GRID = 8  # patches along each side of an image, whatever its size and the model's patches
@@ -24,14 +24,16 @@ _PATCH_SHARES = (0.05, 0.1, 0.2, 0.3, 0.5)  # by severity; those of suite=patch_
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contamination:
+class Contamination(Options):
     """The `data.*` options for dirty training data. `conf/data/imagenet.yaml` explains them."""
 
-    contamination: float | None = None
+    group = "data"
+
+    contamination: Share | None = None
     contamination_type: str | None = None
-    contamination_severity: int | None = None
-    label_noise: float | None = None
-    seed: int | None = None
+    contamination_severity: Severity | None = None
+    label_noise: Share | None = None
+    seed: CountOrZero | None = None
 
     def __post_init__(self) -> None:
         if self.contamination in _TYPES:
@@ -39,20 +41,14 @@ class Contamination:
                 "data.contamination is a share of the images; "
                 f"write data.contamination=0.2 data.contamination_type={self.contamination}."
             )
-        for name in ("contamination", "label_noise"):
-            if getattr(self, name) is not None:
-                require_number(f"The share data.{name}", getattr(self, name), "[0, 1]")
+        super().__post_init__()
         for name in ("contamination_type", "contamination_severity"):
             if getattr(self, name) is not None and self.contamination is None:
                 raise UserError(f"data.{name} is set, but no image is corrupted; add data.contamination=0.2.")
         if self.contamination_type is not None:
             require_choice("data.contamination_type", self.contamination_type, _TYPES)
-        if self.contamination_severity is not None:
-            require_severity("data.contamination_severity", self.contamination_severity)
-        if self.seed is not None:
-            require_integer("data.seed", self.seed, minimum=0)
-            if self.contamination is None and self.label_noise is None:
-                raise UserError("data.seed is for data.contamination and data.label_noise; set one, or use seed.")
+        if self.seed is not None and self.contamination is None and self.label_noise is None:
+            raise UserError("data.seed is for data.contamination and data.label_noise; set one, or use seed.")
 
     @classmethod
     def option_names(cls) -> tuple[str, ...]:

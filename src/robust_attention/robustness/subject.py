@@ -23,7 +23,7 @@ _POSITION_FIX = "Name its classes: by id2label in its config.json, or by classes
 
 
 @dataclass(frozen=True)
-class Selection:
+class ScoredImages:
     """The images of a set that a model can be asked about."""
 
     images: LabelledImages
@@ -71,7 +71,7 @@ class Subject:
         return model_crop(self.model)
 
     @cached_property
-    def validation(self) -> Selection:
+    def validation(self) -> ScoredImages:
         """Predictions range over all of the model's classes, but on ImageNet over no more than its 1,000."""
         model, imagenet = self.model, set(imagenet_classes())
         known = set(model.class_ids)
@@ -91,7 +91,7 @@ class Subject:
         is_numbered = self.model.classes == tuple(map(str, range(len(self.model.classes))))
         return is_numbered and self.model.backbone is not None and self.trained_on is None
 
-    def select(self, images: LabelledImages, classes: Collection[str], where: str) -> Selection:
+    def select(self, images: LabelledImages, classes: Collection[str], where: str) -> ScoredImages:
         """Keep the logits of the `classes` that the model has, and the images that belong to those."""
         wanted = set(classes)
         shared = [name for name in self.model.class_ids if name in wanted]
@@ -110,7 +110,7 @@ class Subject:
             )
         if len(shared) == 1:
             notes.append("With one class to choose from, every answer is right.")
-        return Selection(kept, notes)
+        return ScoredImages(kept, notes)
 
 
 @dataclass(frozen=True)

@@ -1,46 +1,46 @@
-"""What a suite asks to have scored. A trial becomes one record; a cell is one pass over some data."""
+"""What a suite asks to have scored. A trial becomes one record, and a cell is one pass over some data.
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+A cell says what data it reads (`samples`), what is done with a batch (`step`), and what that adds up to (`outcome`).
+`scoring.py` has the loop that runs it.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 from PIL import Image
-from torch.utils.data import Dataset
+from torch import Tensor
 
-from robust_attention.data.loading import make_loader
+from robust_attention.data.sampling import fixed_order
 from robust_attention.distributed.collectives import Ranks
-from robust_attention.hashing import derive_seed
 from robust_attention.models import Model
-from robust_attention.printing import with_progress
-from robust_attention.seeding import seed_all
+
+_CALIBRATION_BINS = 15
 
 
 @dataclass(frozen=True)
 class EvalContext:
+    """Where cells are scored, and at what precision."""
+
     ranks: Ranks
     batch_size: int = 128
     workers: int = 0
     dtype: torch.dtype = torch.float32
     tf32: bool = False
-    seed: int = 0  # of what a model draws
-    on_progress: Callable[[float], None] | None = None  # is told what share of a pass is done
 
-    def own_batches(self, samples: Dataset[Any], indices: Sequence[Any], title: str) -> Iterable[Any]:
-        """This rank's share of those samples. None is repeated to even out the ranks."""
-        own = indices[self.ranks.index :: self.ranks.count]
-        loader = make_loader(samples, own, self.batch_size, self.workers, self.ranks.device)
-        return self.with_progress(loader, title, len(loader))
 
-    def with_progress(self, batches: Iterable[Any], title: str, total: int) -> Iterator[Any]:
-        """Also seeds the random generators for each batch, so that a model that draws gets one score."""
-        shown = batches if self.ranks.index else with_progress(batches, title, total)
-        for done, batch in enumerate(shown, 1):
-            seed_all(derive_seed("scoring", self.seed, self.ranks.index, done), self.ranks.device)
-            yield batch
-            if self.on_progress is not None and not self.ranks.index:
-                self.on_progress(done / total)
+class Subset(NamedTuple):
+    """The same samples for every model. A smaller subset of one seed lies within a larger one."""
+
+    samples: int
+    seed: int
+
+    def indices(self, count: int) -> np.ndarray:
+        return np.sort(fixed_order(count, "subset", self.seed)[: self.samples])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ class ClassificationOutcome(Outcome):
     correct: str  # "1" or "0" for each sample scored
     indices: list[int] | None  # those samples' places among all; None if all were scored
     population: str  # the fingerprint of all
-    ece: float | None = None  # a cell that an earlier release stored has none
+    ece: float | None = None  # an attack on text has none
 
     @property
     def samples(self) -> int:
@@ -100,41 +100,81 @@ class ClassificationOutcome(Outcome):
     def calibration(self) -> dict[str, float]:
         return {} if self.ece is None else {"ece": self.ece}
 
+    def per_sample(self) -> dict[str, Any]:
+        return {"correct": self.correct, "indices": self.indices, "population": self.population}
+
+
+def calibration_error(confidence: Any, correct: Any) -> float:
+    """The expected calibration error, in percent, from each sample's highest probability and whether it was right."""
+    from torchmetrics.functional.classification import binary_calibration_error
+
+    # A sample that is not finite is wrong, and must not look well calibrated for that.
+    # torchmetrics would put a confidence of exactly 1 into a sixteenth bin.
+    below_one = torch.as_tensor(confidence, dtype=torch.float64).nan_to_num(1).clamp(max=1 - 1e-7)
+    return 100 * binary_calibration_error(below_one, torch.as_tensor(correct).long(), n_bins=_CALIBRATION_BINS).item()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
     outcome_type: ClassVar[type[Outcome]]
     unit: ClassVar[str]
+    batch_size: ClassVar[int | None] = None  # None: the evaluation's
+    uses_workers: ClassVar[bool] = True
+    summed: ClassVar[Collection[str]] = ()  # the results of `step` that are added up, and not kept for each sample
 
     name: str
     reference: bool = False  # scored for comparison, and left out of the trial's mean
+    distort: Callable[[Tensor, int], Tensor] | None = None  # changes an image, given its index, in the loader's workers
 
-    def identity(self, model: Any) -> Any:
-        """All that the outcome depends on, as plain data, but for the weights and what `has_data_of` checks."""
+    def samples(self, model: Any) -> Any:
+        """A map-style dataset."""
         raise NotImplementedError
 
-    def old_identity(self, model: Any, populations: Collection[str]) -> Any:
-        """Its identity in format version 1, or None if no old cell can be this one.
+    def indices(self) -> Sequence[Any]:
+        """Those of the samples that are scored, in the order of `outcome`'s values."""
+        raise NotImplementedError
 
-        `populations` has the fingerprints of the data in the run's old cells, which spares a look at every file.
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        return apply_to_collection(batch, Tensor, Tensor.to, device)
+
+    def inputs(self, batch: Any) -> Any:
+        """What `step` is given of a batch on the device. It is made once for all models that share the pass."""
+        return batch
+
+    def wrap(self, model: Any, context: EvalContext) -> Any:
+        """What `step` is given as its model. It is made once for the pass."""
+        return model
+
+    def step(self, model: Any, inputs: Any, context: EvalContext) -> Mapping[str, Any]:
+        """For each name, a tensor or a list with a value for each sample. It runs under `no_grad` and autocast."""
+        raise NotImplementedError
+
+    def outcome(self, values: Mapping[str, Any], title: str) -> Outcome:
+        """From what `step` gave on all ranks, with NumPy arrays for tensors."""
+        raise NotImplementedError
+
+    def sharing_keys(self, model: Any, trial: "Trial") -> tuple[str, str] | None:
+        """The first is equal for cells with the same `samples`, and the second for those with the same `inputs` too.
+
+        None for a cell that needs a pass of its own.
         """
-        return self.identity(model)
-
-    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
-        """Whether a stored cell with this identity really scored this cell's data."""
-        return True
-
-    def watch_data(self) -> Callable[[Outcome], None] | None:
-        """Called before it is scored. The result is given the outcome, which spares `has_data_of` a second reading."""
         return None
+
+    def identity(self, model: Any) -> Any:
+        """All that the outcome depends on, as plain data, but for the weights and what `data_stamp` covers."""
+        raise NotImplementedError
+
+    def data_stamp(self) -> Any:
+        """Changes whenever one of its files may have. None if `identity` covers the content of its samples."""
+        return None
+
+    def read_data_hash(self) -> str:
+        """With a `data_stamp`: the outcome's `data`, without running a model."""
+        raise NotImplementedError
 
     def population(self) -> str | None:
         """A digest of all samples of its data, also of those that a limit leaves out."""
         return None
-
-    def score(self, model: Any, context: EvalContext, title: str) -> Outcome:
-        """Called on every rank, and the same on all."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,20 +1,23 @@
-"""Where things lie in a run's folder, and how to find such folders."""
+"""A run's folder: where things lie in it, what state it is in, and how to find such folders. It needs no torch."""
 
 import glob
-import inspect
+import json
 import logging
 import os
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from filelock import FileLock, Timeout
 
 from robust_attention.errors import DamagedFile, UserError, some_of
 from robust_attention.files import read_json, write_json
 from robust_attention.runs import schemas
-from robust_attention.runs.settings import differences
+from robust_attention.runs.settings import run_differences
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,7 @@ _SWAPS = "swaps"
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+_SUMMARY_NAME = "robust_attention_summary.json"
 
 
 def require_format_version(file: Path, found: object, readable: int) -> None:
@@ -33,18 +37,25 @@ def require_format_version(file: Path, found: object, readable: int) -> None:
 
 
 def read_versioned(file: Path, schema: Any = dict) -> dict[str, Any]:
-    """Reads one of our JSON files. `schema` is one of those in `schemas`, or a function that returns one."""
+    """Reads one of our JSON files. `schema` is one of those in `schemas`."""
     content = read_json(file)
     if not isinstance(content.get("format_version"), int):
         raise DamagedFile(f"{file} was not written by robust-attention; move it away, or choose another folder.")
     require_format_version(file, content["format_version"], FORMAT_VERSION)
-    if field := schemas.first_misfit(content, schema(content) if inspect.isfunction(schema) else schema):
-        raise DamagedFile(f"{file} is incomplete (it has no valid '{field}'); restore or delete it.")
+    schemas.require_fields(file, content, schema)
     return content
 
 
 def write_versioned(file: Path, content: dict[str, Any]) -> None:
     write_json(file, {"format_version": FORMAT_VERSION, **content})
+
+
+class RunState(Enum):
+    NEW = "new"  # Nothing has been saved, so a run that failed at its start may be mended in place.
+    RESUMABLE = "resumable"
+    FINISHED = "finished"
+    DAMAGED = "damaged"  # It has saved or scored, and its `last.ckpt` is missing or cut short.
+    FOREIGN = "foreign"  # It is no run, and has files that a run would overwrite.
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,11 @@ class RunFolder:
     @property
     def best_checkpoint(self) -> Path:
         return self.path / "checkpoints" / "best.ckpt"
+
+    @property
+    def exported_weights(self) -> Path:
+        """Only in a folder that `export` wrote."""
+        return self.path / "model.safetensors"
 
     @property
     def results_file(self) -> Path:
@@ -102,6 +118,23 @@ class RunFolder:
         files = self.status_file, self.results_file, self.last_checkpoint, *self.slurm_folder.glob("*.job.json")
         return any(file.is_file() for file in files)
 
+    def state(self) -> RunState:
+        """This reads no weights, so a `last.ckpt` may still turn out to be damaged when it is loaded."""
+        try:
+            status = self.status()
+        except DamagedFile:  # The checkpoints have all that it had. Those who need it will name it.
+            status = None
+        with suppress(FileNotFoundError, NotADirectoryError, DamagedFile):
+            read_summary(self.last_checkpoint)
+            return RunState.FINISHED if status and status["state"] == "finished" else RunState.RESUMABLE
+        has_saved = bool(self.checkpoints()) if status is None else _has_saved(status)
+        if has_saved or self.last_checkpoint.exists() or self.results_file.exists():
+            return RunState.DAMAGED
+        return RunState.FOREIGN if not self.status_file.exists() and self.taken_names() else RunState.NEW
+
+    def taken_names(self) -> list[str]:
+        return [name for name in ("config.yaml", "checkpoints", "records") if (self.path / name).exists()]
+
     def is_being_trained(self) -> bool:
         if not self.lock_file.is_file():
             return False
@@ -124,16 +157,38 @@ class RunFolder:
 
     def require_same_run(self, owner: dict[str, Any], run: dict[str, Any], shown: int = 3, advice: str = "") -> None:
         """Two runs never share a folder. Both are given by their `seed` and `settings`."""
-        old, new = ({"seed": entry.get("seed"), **entry.get("settings", {})} for entry in (owner, run))
-        if changes := differences(old, new):
+        if changes := run_differences(owner, run):
             raise UserError(f"{self.path} holds another run: {some_of(changes, shown)}. Give another run_dir{advice}.")
 
     def status(self) -> dict[str, Any] | None:
         """How far training got. A folder that only holds scores has none."""
-        return read_versioned(self.status_file, schemas.STATUS) if self.status_file.is_file() else None
+        return read_versioned(self.status_file, schemas.Status) if self.status_file.is_file() else None
 
     def results(self) -> dict[str, Any] | None:
-        return read_versioned(self.results_file, schemas.results_schema) if self.results_file.is_file() else None
+        return read_versioned(self.results_file, schemas.Results) if self.results_file.is_file() else None
+
+
+def _has_saved(status: dict[str, Any]) -> bool:
+    """Whether the run has ever written a `last.ckpt`. One that takes its parent's whole state starts at its step."""
+    takes_state = status["settings"].get("init_from", {}).get("state") == "all"
+    return status["step"] > (status["parent"]["step"] if takes_state else 0)
+
+
+def add_summary(checkpoint: BinaryIO, summary: dict[str, Any]) -> None:
+    """Adds a few facts to the zip archive that `torch.save` wrote, which can then be read without loading it."""
+    with zipfile.ZipFile(checkpoint, "a") as archive:
+        folder = archive.namelist()[0].partition("/")[0]
+        archive.writestr(zipfile.ZipInfo(f"{folder}/{_SUMMARY_NAME}"), json.dumps(summary))
+
+
+def read_summary(file: Path) -> dict[str, Any] | None:
+    """`hashes` has the hash of the raw weights, and of any EMA. None for a checkpoint that has no summary."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            name = next((name for name in archive.namelist() if name.endswith(f"/{_SUMMARY_NAME}")), None)
+            return None if name is None else json.loads(archive.read(name))
+    except (zipfile.BadZipFile, EOFError, ValueError) as error:
+        raise DamagedFile(f"{file} is cut short or damaged; copy it again, or delete it.") from error
 
 
 def unless_damaged(read: Callable[[], T]) -> T | None:
@@ -172,11 +227,3 @@ def _runs_below(path: Path) -> Iterator[RunFolder]:
 def default_root(name: str) -> str | None:
     parent = os.environ.get("DATA_ROOT")
     return str(Path(parent) / name) if parent else None
-
-
-def absolute(path: Any) -> str | None:
-    """As a checkpoint stores it, to be of use from any folder. Hub and timm names stay as they are."""
-    if path is None:
-        return None
-    place = Path(str(path)).expanduser()
-    return str(path) if str(path).startswith(("hf:", "hf/", "timm/")) and not place.exists() else str(place.absolute())

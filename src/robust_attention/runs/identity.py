@@ -102,7 +102,7 @@ class Identity:
     def read(cls, folder: RunFolder) -> Self | None:
         if not folder.identity_file.is_file():
             return None
-        return cls.from_stored(read_versioned(folder.identity_file, schemas.IDENTITY))
+        return cls.from_stored(read_versioned(folder.identity_file, schemas.StoredIdentity))
 
     @classmethod
     def known_of(cls, folder: RunFolder) -> Self:

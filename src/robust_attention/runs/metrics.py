@@ -3,15 +3,17 @@
 To add a metric, return it from an outcome's or a trial's `metrics`, and declare it with `register_metric`.
 """
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from robust_attention.errors import UserError
-from robust_attention.options import require_flag
+from robust_attention.options import require
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,6 @@ _BUILT_IN = {
 }
 _PERCENT = ("top1", "top5", "ece", "aupr", "auroc", "fpr95", "miou", "mean_accuracy", "pixel_accuracy")
 _BUILT_IN |= {name: replace(_BUILT_IN[name], in_percent=True) for name in (*_PERCENT, "success_rate", "clean_top1")}
-_NEWER = (
-    "word_perplexity",
-    "success_rate",
-    "queries",
-    "clean_top1",
-    "ece",
-)  # A plug-in may have had these names first.
 _registered: dict[str, Metric] = {}
 
 
@@ -65,18 +60,18 @@ def register_metric(name: str, *, title: str | None = None, lower_is_better: boo
         lower_is_better: decides which row wins.
         headline: whether `report` tabulates it without `--metrics`.
     """
-    require_flag(f"lower_is_better of the metric '{name}'", lower_is_better)
-    if name in _BUILT_IN and name not in _NEWER and _BUILT_IN[name].lower_is_better != lower_is_better:
-        raise UserError(f"The built-in metric '{name}' has the opposite direction; rename yours.")
-    _registered[name] = Metric(str(title or name), lower_is_better, require_flag("headline", headline))
+    require(f"lower_is_better of the metric '{name}'", lower_is_better, bool)
+    if name in _BUILT_IN and _BUILT_IN[name].lower_is_better != lower_is_better:
+        log.warning("'%s' is your own metric here, with the opposite direction of the built-in one.", name)
+    _registered[name] = Metric(str(title or name), lower_is_better, require("headline", headline, bool))
 
 
-def declarations(names: Sequence[str]) -> dict[str, dict[str, Any]]:
+def declarations(names: Iterable[str]) -> dict[str, dict[str, Any]]:
     """What a record stores of those metrics that plug-ins have declared."""
     return {
         name: {key: value for key, value in asdict(_registered[name]).items() if key != "in_percent"}
         for name in names
-        if name in _registered and (name in _NEWER or name not in _BUILT_IN)
+        if name in _registered
     }
 
 

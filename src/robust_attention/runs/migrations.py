@@ -1,17 +1,25 @@
-"""What a report needs of a run that does not store it. Only such runs make `report` import torch."""
+"""Reads what earlier releases stored. Only a run that lacks what is worked out here makes `report` import torch."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from robust_attention.errors import UserError
-from robust_attention.runs.checkpoint_summary import read_summary
+from robust_attention.runs.folder import read_summary
+
+
+def main_metric(record: dict[str, Any]) -> str:
+    """The metric that a record's plots and attacks are about. Older records do not name it."""
+    if isinstance(record.get("main_metric"), str):
+        return record["main_metric"]
+    names = list(record["metrics"]) if isinstance(record.get("metrics"), dict) else []
+    return next((name for name in ("top1", "miou", "perplexity") if name in names), names[0] if names else "")
 
 
 def checkpoint_hashes(file: Path) -> dict[str, str]:
     if (summary := read_summary(file)) is not None:
         return summary["hashes"]
-    from robust_attention.models.checkpoints import stored_hashes
+    from robust_attention.runs.checkpoints import stored_hashes
 
     return stored_hashes(file)
 

@@ -18,6 +18,7 @@ from robust_attention.hashing import digest
 from robust_attention.runs import schemas
 from robust_attention.runs.folder import RunFolder, read_versioned, unless_damaged, write_versioned
 from robust_attention.runs.identity import Identity
+from robust_attention.runs.migrations import main_metric
 from robust_attention.runs.settings import canonical
 
 log = logging.getLogger(__name__)
@@ -111,10 +112,7 @@ class ResultStore:
 
     def read_cell(self, key: str) -> dict[str, Any] | None:
         file = self.cell_file(key)
-        return unless_damaged(partial(read_versioned, file, schemas.CELL)) if file.is_file() else None
-
-    def cell_keys(self) -> list[str]:
-        return [file.stem for file in (self.folder.path / "cells").glob("[!.]*.json")]
+        return unless_damaged(partial(read_versioned, file, schemas.StoredCell)) if file.is_file() else None
 
     def write_cell(self, key: str, content: dict[str, Any]) -> None:
         write_versioned(self.cell_file(key), content)
@@ -146,21 +144,15 @@ class ResultStore:
         return any(has_warning(record, RANDOM_MODEL) for record in self.records())
 
     def _read_record(self, file: Path) -> Record:
-        record = read_versioned(file, schemas.record_schema)
+        record = read_versioned(file, schemas.StoredRecord)
+        for place, kind in schemas.fields_for_metric(record, main_metric(record)).items():
+            schemas.require_fields(file, record, kind, place)
         if not record["metrics"] or not record["cells"] or protocol_hash(record) not in file.name:
             raise DamagedFile(f"{file} is incomplete, or was edited or renamed; restore or delete it.")
-        return with_meaningful_metrics(cast(Record, record | {"main_metric": schemas.main_metric(record)}))
+        return with_meaningful_metrics(cast(Record, record | {"main_metric": main_metric(record)}))
 
     def write_record(self, record: Record) -> None:
         write_versioned(self.folder.path / self.record_name(record), dict(record))
-
-    def add_record(self, record: Record) -> None:
-        """The same score asked for again becomes the latest, and loses no metric that it had."""
-        file = self.folder.path / self.record_name(record)
-        earlier = unless_damaged(partial(self._read_record, file)) if file.is_file() else None
-        if earlier is not None and earlier["metrics"].keys() > record["metrics"].keys():
-            record = earlier | {"requested": record["requested"]}
-        self.write_record(record)
 
     @staticmethod
     def record_name(record: Record) -> str:

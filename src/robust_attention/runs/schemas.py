@@ -1,107 +1,195 @@
-"""The fields that each stored JSON file must have, so that an incomplete one is named instead of causing a crash.
+"""The fields of each stored JSON file. Pydantic checks them, so that an incomplete file gets a clear error."""
 
-A schema is a type, a list with the schema of its items, or a dict of fields. A field that ends in "?" is optional, and
-the field "*" stands for every value.
-"""
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any, NotRequired
 
-from types import NoneType
-from typing import Any
+from pydantic import ValidationError
+from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
-_NUMBER = int | float
-_ATTENTION = {"name": str}
-_TRAINED = {"task": str, "attention": _ATTENTION, "model": dict}
-
-STATUS = {"state": str, "error": str | NoneType, "step": int, "total_steps": int, "seed": int, "settings": _TRAINED}
-_TRAINING = {
-    **dict.fromkeys(("step", "total_steps", "samples"), int),
-    **dict.fromkeys(("seconds", "validation_seconds", "peak_memory_mib"), _NUMBER),
-    "hardware": str,
-    "history": [{"step": int, "epoch": _NUMBER}],
-}
-_WEIGHTS = {"hash": str, "kind": str, "checkpoint": str, "chosen_on_scored_split": bool}
-_RESULTS = {
-    "task": str,
-    "seed": int | NoneType,
-    "cost": {"parameters": int, "macs": int},
-    "training?": _TRAINING,
-    "changed_attention?": [str],
-    "suites": {"*": {"weights": _WEIGHTS}},
-}
-# What an attack's record keeps of each sample, by its main metric.
-_ANSWERS: dict[str, Any] = {"top1": {"correct": str}, "miou": {"correct_pixels": list}}
-_CODE = {**dict.fromkeys(("id", "plugins", "source", "machine"), str), "values": {"*": [_NUMBER | str]}}
-IDENTITY = {"data": [str], "code": [_CODE], "edits": [_CODE], "swap": dict | NoneType, "taken_later": [str]}
-CELL = {"outcome": dict, "environment": {"time": str}}
-PREPARED = {
-    "complete": bool,
-    "shorter_side": int | NoneType,
-    "shard_images": int,
-    "splits": {"*": {"classes": [str], "shards": int}},
-}
-SLURM_JOB = dict.fromkeys(("name", "id", "command", "title"), str)
-SLURM_OUTCOME = {"state": str, "detail": str}
+from robust_attention.errors import DamagedFile
+from robust_attention.options import type_adapter
 
 
-def results_schema(results: dict[str, Any]) -> dict[str, Any]:
-    settings = results.get("settings")
-    is_pretrained = isinstance(settings, dict) and "pretrained" in settings
-    return _RESULTS | {"settings": dict if is_pretrained else _TRAINED}
+class _Attention(TypedDict):
+    name: str
 
 
-def main_metric(record: dict[str, Any]) -> str:
-    """The metric that a record's plots and attacks are about. Older records do not name it."""
-    if isinstance(record.get("main_metric"), str):
-        return record["main_metric"]
-    names = list(record["metrics"]) if isinstance(record.get("metrics"), dict) else []
-    return next((name for name in ("top1", "miou", "perplexity") if name in names), names[0] if names else "")
+class _Settings(TypedDict):
+    task: str
+    attention: _Attention
+    model: dict[str, Any]
 
 
-def record_schema(record: dict[str, Any]) -> dict[str, Any]:
-    """What a record needs depends on whether it is of an attack, and on its main metric."""
-    main, protocol = main_metric(record), record.get("protocol")
-    cell: dict[str, Any] = {"samples": int}
-    if main in _ANSWERS and isinstance(record.get("metrics"), dict) and main in record["metrics"]:
-        cell[main] = _NUMBER
-    schema: dict[str, Any] = {
-        "suite": str,
-        "metrics": {"*": _NUMBER | str},
-        "samples": int,
-        "protocol": dict,
-        "partial": bool,
-        **{key: [str] for key in ("missing", "notes", "warnings")},
-        "weights": _WEIGHTS,
-        "cells": {"*": cell},
-        "per_sample": dict,
-        "requested": str,
-        "environment": dict,
-        "declared_metrics?": {"*": {"title": str, "lower_is_better": bool, "headline": bool}},
-    }
-    if isinstance(protocol, dict) and "threat" in protocol:
-        per_sample = {"population": str, "indices": list | NoneType, **_ANSWERS.get(main, _ANSWERS["top1"])}
-        schema["metrics"] = {main if main in _ANSWERS else "top1": _NUMBER}
-        schema["cells"] = {"attacked": cell, "clean": cell}
-        schema["per_sample"] = {"attacked": per_sample, "clean": per_sample}
-    return schema
+class _PretrainedSettings(TypedDict):
+    pretrained: Any
 
 
-def first_misfit(value: Any, schema: Any, path: str = "") -> str | None:
-    """The path of the first field that is missing or has the wrong type, such as `weights.hash`."""
-    kind: Any = type(schema) if isinstance(schema, dict | list) else schema
-    if not isinstance(value, kind):
-        return path
-    children = []
-    if isinstance(schema, list):
-        children = [(index, item, schema[0]) for index, item in enumerate(value)]
-    elif isinstance(schema, dict):
-        for field, inner in schema.items():
-            name = field.removesuffix("?")
-            if name == "*":
-                children += [(key, item, inner) for key, item in value.items()]
-            elif name in value:
-                children.append((name, value[name], inner))
-            elif name == field:
-                return f"{path}.{name}".removeprefix(".")
-    for name, item, inner in children:
-        if misfit := first_misfit(item, inner, f"{path}.{name}".removeprefix(".")):
-            return misfit
-    return None
+class Status(TypedDict):
+    """`status.json`: how far training has got."""
+
+    state: str
+    error: str | None
+    step: int
+    total_steps: int
+    seed: int
+    settings: _Settings
+
+
+class _Validation(TypedDict):
+    step: int
+    epoch: float
+
+
+class _Training(TypedDict):
+    step: int
+    total_steps: int
+    samples: int
+    seconds: float
+    validation_seconds: float
+    peak_memory_mib: float
+    hardware: str
+    history: list[_Validation]
+
+
+class _Cost(TypedDict):
+    parameters: int
+    macs: int
+
+
+class _Weights(TypedDict):
+    hash: str
+    kind: str
+    checkpoint: str
+    chosen_on_scored_split: bool
+
+
+class _Summary(TypedDict):
+    weights: _Weights
+
+
+class Results(TypedDict):
+    """`results.json`: the model, and each suite's latest score."""
+
+    task: str
+    seed: int | None
+    settings: _Settings | _PretrainedSettings
+    cost: _Cost
+    training: NotRequired[_Training]
+    changed_attention: NotRequired[list[str]]
+    suites: dict[str, _Summary]
+
+
+class _DeclaredMetric(TypedDict):
+    title: str
+    lower_is_better: bool
+    headline: bool
+
+
+class _CellSummary(TypedDict):
+    samples: int
+
+
+class StoredRecord(TypedDict):
+    """A file in `records/`."""
+
+    suite: str
+    metrics: dict[str, float | str]  # JSON holds an infinity as text.
+    declared_metrics: NotRequired[dict[str, _DeclaredMetric]]
+    samples: int
+    protocol: dict[str, Any]
+    partial: bool
+    missing: list[str]
+    notes: list[str]
+    warnings: list[str]
+    weights: _Weights
+    cells: dict[str, _CellSummary]
+    per_sample: dict[str, Any]
+    requested: str
+    environment: dict[str, Any]
+
+
+def fields_for_metric(record: Mapping[str, Any], metric: str) -> dict[tuple[str, ...], Any]:
+    """The further fields that a record needs for its main metric, with their types."""
+    needed: dict[tuple[str, ...], Any] = {}
+    if metric in ("top1", "miou") and metric in record["metrics"]:
+        needed = {("cells", name, metric): float for name in record["cells"]}
+    if "threat" in record["protocol"]:
+        metric, answers = ("miou", {"correct_pixels": list}) if metric == "miou" else ("top1", {"correct": str})
+        needed["metrics", metric] = float
+        for cell in ("attacked", "clean"):
+            needed["cells", cell, metric] = float
+            for name, kind in {"population": str, "indices": list | None, **answers}.items():
+                needed["per_sample", cell, name] = kind
+    return needed
+
+
+class _Environment(TypedDict):
+    time: str
+
+
+class StoredCell(TypedDict):
+    """A file in `cells/`."""
+
+    outcome: dict[str, Any]
+    environment: _Environment
+
+
+class _Code(TypedDict):
+    id: str
+    plugins: str
+    source: str
+    machine: str
+    values: dict[str, list[float | str]]
+
+
+class StoredIdentity(TypedDict):
+    """`identity.json`."""
+
+    data: list[str]
+    code: list[_Code]
+    edits: list[_Code]
+    swap: dict[str, Any] | None
+    taken_later: list[str]
+
+
+class _PreparedSplit(TypedDict):
+    classes: list[str]
+    shards: int
+
+
+class PreparedManifest(TypedDict):
+    complete: bool
+    shorter_side: int | None
+    shard_images: int
+    splits: dict[str, _PreparedSplit]
+
+
+class SlurmJob(TypedDict):
+    name: str
+    id: str
+    command: str
+    title: str
+
+
+class SlurmOutcome(TypedDict):
+    state: str
+    detail: str
+
+
+def require_fields(file: Path, content: Any, schema: Any, place: Sequence[str] = ()) -> None:
+    """`place` is the path of keys to the part of `content` that `schema` describes."""
+    try:
+        type_adapter(schema).validate_python(reduce(getitem, place, content), strict=True)
+    except ValidationError as error:
+        # Pydantic also names the member of a union that it has tried.
+        inner = [part for part in error.errors()[0]["loc"] if part not in ("float", "str", "_Settings")]
+        raise _incomplete(file, [*place, *inner]) from error
+    except (KeyError, TypeError) as error:
+        raise _incomplete(file, place) from error
+
+
+def _incomplete(file: Path, place: Sequence[Any]) -> DamagedFile:
+    return DamagedFile(f"{file} is incomplete (it has no valid '{'.'.join(map(str, place))}'); restore or delete it.")

@@ -58,6 +58,11 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def run_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Of two runs, each given by its `seed` and `settings`."""
+    return differences(*({"seed": run.get("seed"), **run.get("settings", {})} for run in (old, new)))
+
+
 def folder_name(words: list[str], settings: Mapping[str, Any]) -> str:
     readable = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(words)).replace("_-", "-").strip("_")
     return f"{readable[:100]}-{settings_hash(settings)}"

@@ -15,14 +15,16 @@ from robust_attention.errors import UserError
 from robust_attention.files import visible_files
 from robust_attention.hashing import derive_seed
 from robust_attention.models import Backbone, Model
-from robust_attention.models.base import backbone_class
+from robust_attention.models.base import BACKBONES
 from robust_attention.models.parents import Parent
 from robust_attention.options import from_options
-from robust_attention.plugins.loading import blaming, helpers_of, note_definition, plugin_of, source_files
+from robust_attention.plugins.loading import helpers_of, plugin_of, source_files, wrap_plugin_errors
+from robust_attention.plugins.registry import Registry
 from robust_attention.robustness.subject import DataSubject
 from robust_attention.robustness.suites.base import inherit_suites
-from robust_attention.runs.folder import absolute, default_root
+from robust_attention.runs.folder import default_root
 from robust_attention.runs.settings import canonical
+from robust_attention.runs.weight_source import absolute
 from robust_attention.seeding import seed_all
 from robust_attention.training.config import TaskConfig
 from robust_attention.training.datamodule import TaskDataModule
@@ -31,8 +33,6 @@ from robust_attention.training.module import TaskModule
 from robust_attention.training.trainer import TrainerConfig
 
 T = TypeVar("T", bound=type["Task"])
-
-_tasks: dict[str, type["Task"]] = {}
 
 
 class Task:
@@ -72,8 +72,8 @@ class Task:
         self.shape.variants(config.attention)
 
     def _choose_backbone(self, name: object) -> type[Backbone]:
-        chosen = backbone_class(name)
-        if chosen.model_class is not backbone_class(self.backbone).model_class:
+        chosen = BACKBONES.get(name)
+        if chosen.model_class is not BACKBONES.get(self.backbone).model_class:
             raise UserError(
                 f"The backbone {name} does not fit the task {self.name}; leave model out, or choose another."
             )
@@ -125,7 +125,7 @@ class Task:
         attention = self.config.attention
         if parent is not None:
             attention = parent.keeping_queries(self.shape.plan(attention), attention)
-        with blaming(type(self)):
+        with wrap_plugin_errors(type(self)):
             data = self.datamodule(trainer, parent)
             settings = self._settings(data) | {"callbacks": callbacks.settings()}
             seed_all(derive_seed("weights", trainer.seed))
@@ -160,10 +160,12 @@ class Task:
         return settings
 
 
+TASKS = Registry[Task]("task", "register_task", "task")
+
+
 def register_task(name: str) -> Callable[[T], T]:
     """A class decorator that makes `task=<name>` work."""
-    if not isinstance(name, str) or not name.isidentifier():
-        raise UserError('@register_task needs a name of letters, digits and _; write @register_task("my_task").')
+    TASKS.require_name(name)
 
     def add(task: T) -> T:
         if not (isinstance(task, type) and issubclass(task, Task)):
@@ -177,12 +179,11 @@ def register_task(name: str) -> Callable[[T], T]:
             raise UserError(f"The data_config of '{name}' is no dataclass; put @dataclass above it.")
         if task.datamodule is Task.datamodule:
             raise UserError(f"The task '{name}' has no data; give it a method datamodule(self, trainer, parent).")
-        note_definition(name, task, _tasks.get(name), "The task ")
+        TASKS.add(name, task)
         base = extended_task(task)
         if plugin_of(task) is not None and base is not None and base.name != name:  # A built-in suite lists its tasks.
             inherit_suites(name, base.name)
         task.name = name
-        _tasks[name] = task
         return task
 
     return add
@@ -194,10 +195,8 @@ def extended_task(task: type[Task]) -> type[Task] | None:
 
 
 def task_names() -> list[str]:
-    return sorted(_tasks)
+    return TASKS.names()
 
 
 def task_class(name: object) -> type[Task]:
-    if not isinstance(name, str) or name not in _tasks:
-        raise UserError(f"There is no task {name!r}; choose from {', '.join(task_names())}, or add plugins=<its file>.")
-    return _tasks[name]
+    return TASKS.get(name)

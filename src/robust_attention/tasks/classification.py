@@ -25,7 +25,7 @@ from robust_attention.errors import UserError
 from robust_attention.models import Backbone, ImageClassifier, Preprocessing
 from robust_attention.models.blocks import Extras
 from robust_attention.models.parents import Parent
-from robust_attention.options import require_choice, require_flag, require_number
+from robust_attention.options import PositiveShare, require, require_choice
 from robust_attention.robustness.contamination import Contamination
 from robust_attention.robustness.subject import Subject
 from robust_attention.runs.identity import data_digest, was_chosen_on
@@ -237,8 +237,8 @@ class ImageClassification(Task):
         self.pipeline = config.data.get("pipeline")
         if self.pipeline is not None:
             require_choice("data.pipeline", self.pipeline, PIPELINES)
-        self.replace_broken = require_flag("data.replace_broken", config.data.get("replace_broken", False))
-        self.crop_fraction = require_number("data.crop_fraction", config.data.get("crop_fraction"), "(0, 1]")
+        self.replace_broken = require("data.replace_broken", config.data.get("replace_broken", False), bool)
+        self.crop_fraction = require("data.crop_fraction", config.data.get("crop_fraction"), PositiveShare)
         self.contamination = Contamination(**{key: config.data.get(key) for key in Contamination.option_names()})
         if not hasattr(self.shape, "image_size"):
             raise UserError(f"The config of the backbone {self.backbone_class.architecture} needs a field image_size.")

@@ -17,7 +17,7 @@ from robust_attention.models import Backbone
 from robust_attention.models.blocks import Extras
 from robust_attention.models.parents import Parent
 from robust_attention.models.segmenter import SegmentationModel, Segmenter, WindowPreprocessing
-from robust_attention.robustness.confusion import ClassCounts, confusion_matrix, predict
+from robust_attention.robustness.cells.confusion import ClassCounts, confusion_matrix, predict
 from robust_attention.robustness.subject import SceneSubject
 from robust_attention.runs.identity import was_chosen_on
 from robust_attention.tasks.base import Task, register_task

@@ -3,20 +3,23 @@
 import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from robust_attention.errors import UserError
 from robust_attention.options import (
-    require_choice,
-    require_flag,
-    require_integer,
+    Count,
+    InnerShare,
+    Name,
+    NonNegative,
+    Options,
+    Positive,
+    PositiveShare,
+    require,
     require_known,
-    require_number,
 )
 from robust_attention.robustness.attacks.runner import parse_budget
-from robust_attention.training.optimizer import OptimiserConfig
+from robust_attention.training.optimizer import OptimizerConfig
 
-_OWN_LOGGERS = ("csv", "tensorboard", "wandb")
 NOT_OFFERED = {
     "logger": "use logger=csv, tensorboard or wandb, or +logger.<name>._target_=<class>",
     "callbacks": "use +callbacks.<name>._target_=<class>",
@@ -43,60 +46,56 @@ def checked_trainer_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
     # Lightning's own fast_dev_run would switch the checkpoints off, and with them the scoring.
     if steps := options.pop("fast_dev_run", False):
-        steps = 1 if steps is True else require_integer("trainer.fast_dev_run", steps)
+        steps = 1 if steps is True else require("trainer.fast_dev_run", steps, Count)
         options |= {"max_steps": steps, "limit_val_batches": steps}
     for name in ("max_epochs", "max_steps"):
         if options.get(name) == -1:
             del options[name]
     for name in ("max_epochs", "max_steps", "log_every_n_steps", "check_val_every_n_epoch"):
         if options.get(name) is not None:
-            require_integer(f"trainer.{name}", options[name])
+            require(f"trainer.{name}", options[name], Count)
     if isinstance(options.get("val_check_interval"), int | float):
-        require_number("trainer.val_check_interval", options["val_check_interval"], "(0, inf)")
+        require("trainer.val_check_interval", options["val_check_interval"], Positive)
     if not options.keys() & {"max_epochs", "max_steps"}:
         raise UserError("The schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
     if isinstance(limit := options.get("limit_train_batches", 1), float):
-        if require_number("trainer.limit_train_batches", limit, "(0, 1]") == 1:
+        if require("trainer.limit_train_batches", limit, PositiveShare) == 1:
             del options["limit_train_batches"]
     else:
-        require_integer("trainer.limit_train_batches", limit)
+        require("trainer.limit_train_batches", limit, Count)
     if "gradient_clip_val" in options:
-        require_number("trainer.gradient_clip_val", options["gradient_clip_val"], "[0, inf)")
+        require("trainer.gradient_clip_val", options["gradient_clip_val"], NonNegative)
     if any(word in str(options.get("strategy")) for word in ("spawn", "fork", "notebook", "fsdp", "deepspeed")):
         raise UserError(f"trainer.strategy={options['strategy']} is not supported; use auto or ddp.")
     return options
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmaConfig:
+class EmaConfig(Options):
     """The `ema.*` options, for a moving average of the weights."""
 
+    group = "ema"
+
     enabled: bool = False
-    decay: float = 0.99996
+    decay: InnerShare = 0.99996
 
     def __post_init__(self) -> None:
-        require_flag("ema.enabled", self.enabled)
-        require_number("ema.decay", self.decay, "(0, 1)")
+        super().__post_init__()
         if not self.enabled and self.decay != EmaConfig.decay:
             raise UserError("ema.decay is set, but no moving average is kept; add ema.enabled=true.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdversarialConfig:
+class AdversarialConfig(Options):
     """The `adversarial.*` options, for training on attacked images."""
 
-    eps: float
-    steps: int = 2
-    warmup_epochs: float | None = None  # None: half of the run
-    val_steps: int = 10
-    monitor: str = "val/robust_top1"
+    group = "adversarial"
 
-    def __post_init__(self) -> None:
-        require_integer("adversarial.steps", self.steps)
-        if self.warmup_epochs is not None:
-            require_number("adversarial.warmup_epochs", self.warmup_epochs, "[0, inf)")
-        require_integer("adversarial.val_steps", self.val_steps)
-        require_choice("adversarial.monitor", self.monitor, ("val/top1", "val/robust_top1"))
+    eps: float
+    steps: Count = 2
+    warmup_epochs: NonNegative | None = None  # None: half of the run
+    val_steps: Count = 10
+    monitor: Literal["val/top1", "val/robust_top1"] = "val/robust_top1"
 
     @classmethod
     def from_dict(cls, options: Mapping[str, Any]) -> Self | None:
@@ -114,19 +113,22 @@ class AdversarialConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoggerConfig:
+class LoggerConfig(Options):
     """The `logger.*` options. `project`, `entity`, `group` and `offline` are W&B's."""
 
-    name: str = "csv"
-    project: str | None = None
-    entity: str | None = None
-    group: str | None = None
+    name: Literal["csv", "tensorboard", "wandb"] = "csv"
+    project: Name | None = None
+    entity: Name | None = None
+    group: Name | None = None  # type: ignore[assignment, misc]
     offline: bool = False
     others: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Lightning loggers, by their config keys
 
+    @classmethod
+    def key(cls, option: str) -> str:
+        return f"logger.{option}"  # Its field `group` is W&B's.
+
     def __post_init__(self) -> None:
-        require_choice("logger", self.name, _OWN_LOGGERS)
-        require_flag("logger.offline", self.offline)
+        super().__post_init__()
         if self.name != "csv" and importlib.util.find_spec(self.name) is None:
             raise UserError(f"logger={self.name} is not installed; pip install 'robust-attention[{self.name}]'.")
 
@@ -134,7 +136,7 @@ class LoggerConfig:
     def from_dict(cls, options: Mapping[str, Any]) -> Self:
         """Lightning loggers come as `logger.<name>._target_`, or a single one as `logger._target_`."""
         if "_target_" in options:
-            if options.get("name") in _OWN_LOGGERS[1:]:
+            if options.get("name") in ("tensorboard", "wandb"):
                 raise UserError(
                     f"logger._target_ would replace logger={options['name']}; write logger.<name>._target_."
                 )
@@ -154,6 +156,6 @@ class TaskConfig:
     model: Mapping[str, Any]
     data: Mapping[str, Any]
     augment: Mapping[str, Any] | None = None
-    optim: OptimiserConfig = field(default_factory=OptimiserConfig)
+    optim: OptimizerConfig = field(default_factory=OptimizerConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)
     adversarial: AdversarialConfig | None = None

@@ -25,7 +25,8 @@ from robust_attention.plugins.copies import write_plugin_copies
 from robust_attention.runs.folder import RunFolder, write_versioned
 from robust_attention.runs.identity import split_record
 from robust_attention.runs.records import ResultStore
-from robust_attention.runs.settings import canonical, differences
+from robust_attention.runs.run import FinalWeightsLost, SavedState
+from robust_attention.runs.settings import run_differences
 from robust_attention.training.callbacks.checkpointing import AtomicCheckpointIO, Checkpoints
 from robust_attention.training.callbacks.interruptions import Interruptions, OutOfTime, StoppedTogether
 from robust_attention.training.callbacks.monitor import Diverged, Monitor, Progress
@@ -35,15 +36,13 @@ from robust_attention.training.failures import among_ranks, for_the_user
 from robust_attention.training.instantiate import UserCallbacks
 from robust_attention.training.loggers import Loggers, open_loggers
 from robust_attention.training.module import TaskModule
-from robust_attention.training.recovery import (
-    FinalWeightsLost,
-    Saved,
-    find_checkpoint,
+from robust_attention.training.resuming import (
+    branch_state,
+    catch_up_on_validation,
+    require_same_helpers,
     restore_last,
+    warn_if_not_bitwise,
 )
-from robust_attention.training.resuming import branch_state, catch_up_on_validation, warn_if_not_bitwise
-from robust_attention.training.run_identity import identify_run, require_same_helpers
-from robust_attention.training.run_lock import run_lock
 from robust_attention.version import code_version
 
 log = logging.getLogger(__name__)
@@ -70,26 +69,28 @@ def fit(
         allow_changed: "code" or "data", if the run may go on although that has changed.
         validation_hashes: gives a hash of each validation sample, which the checkpoints store.
     """
-    run = _Run(module, folder, config, callbacks or UserCallbacks({}), allow_changed, validation_hashes)
-    devices = module.config.devices
+    training = _Training(module, folder, config, callbacks or UserCallbacks({}), allow_changed, validation_hashes)
+    devices, ranks = module.config.devices, training.ranks
     devices.make_current()
     try:
         with ExitStack() as stack:
-            run.require_same_on_all_ranks()
-            run.ranks.together(lambda: run.leads and stack.enter_context(run_lock(folder, **run.which_run)))
-            loggers = run.ranks.together(lambda: stack.enter_context(open_loggers(logger, folder.path, devices.rank)))
+            training.require_same_on_all_ranks()
+            ranks.broadcast(lambda: stack.enter_context(training.run.lock()))
+            loggers = ranks.run_and_sync_errors(
+                lambda: stack.enter_context(open_loggers(logger, folder.path, devices.rank))
+            )
             with allowing_tf32(devices.tf32):
-                run.train(loggers, resume_from)
-            if when_finished is not None and run.saved.finished:
+                training.train(loggers, resume_from)
+            if when_finished is not None and training.saved.finished:
                 when_finished(loggers)
     except StoppedTogether:
         # A launcher ends all ranks when one has left, so none leaves before the first has closed its files.
-        run.ranks.all_gather(lambda: None)
+        ranks.all_gather(lambda: None)
         raise
-    return run.saved
+    return training.saved
 
 
-class _Run:
+class _Training:
     """Trains or resumes a run, and keeps `status.json` in step with what has been saved."""
 
     def __init__(
@@ -103,34 +104,29 @@ class _Run:
     ) -> None:
         self.module, self.folder, self.config, self.callbacks = module, folder, config, callbacks
         self.allow_changed, self.validation_hashes = allow_changed, validation_hashes
-        self.ranks, self.leads = Ranks.current(module.config.devices.device), module.config.devices.rank == 0
-        self.which_run: dict[str, Any] = {
-            "seed": module.config.seed,
-            "settings": canonical(module.settings),
-            "parent": module.parent_record,
-        }
+        self.ranks, self.is_global_zero = Ranks.current(module.config.devices.device), module.config.devices.rank == 0
+        self.run = module.run_in(folder)
         self.monitor, self.saved = Monitor(module), Progress(total_steps=module.total_steps)
 
     def require_same_on_all_ranks(self) -> None:
         """Nodes that are started by hand may each have been given another command, or see other data."""
-        first = self.ranks.broadcast(lambda: self.which_run)
+        first = self.ranks.broadcast(lambda: self.run.entry)
 
         def compare() -> None:
-            runs = ({"seed": run["seed"], **run["settings"]} for run in (first, self.which_run))
-            if changes := differences(*runs):
+            if changes := run_differences(first, self.run.entry):
                 raise UserError(
                     f"The run is not rank 0's: {some_of(changes)}. Give all nodes one command and data set."
                 )
 
-        self.ranks.together(compare)
+        self.ranks.run_and_sync_errors(compare)
 
     def train(self, loggers: Loggers, resume_from: str | None) -> None:
-        self.identity = self.ranks.broadcast(lambda: identify_run(self.folder, self.module, self.allow_changed))
+        self.identity = self.ranks.broadcast(lambda: self.module.identify(self.run, self.allow_changed))
         checkpoint = self._read_checkpoint(resume_from)
         if checkpoint is not None:
             self.saved = Progress(**checkpoint["progress"])
             if self.folder.last_checkpoint.is_file():  # Otherwise this is the state of the run that it branches from.
-                self.ranks.together(lambda: self.module.data.resume_on(self.saved.pipeline))
+                self.ranks.run_and_sync_errors(lambda: self.module.data.resume_on(self.saved.pipeline))
         self._record_pipeline()
         if self.saved.finished:
             log.info("%s has finished training, and is not trained again.", self.folder.path)
@@ -144,7 +140,7 @@ class _Run:
         _announce(self.module, self.folder, self.saved.step)
         if self.folder.last_checkpoint.is_file():
             warn_if_not_bitwise(self.saved, self.monitor.progress)
-        self.ranks.together(lambda: self._open(loggers))
+        self.ranks.run_and_sync_errors(lambda: self._open(loggers))
         try:
             if checkpoint is not None and self.saved.validation_due:
                 catch_up_on_validation(checkpoint, self.module, self.folder, loggers)
@@ -168,25 +164,25 @@ class _Run:
     def _read_checkpoint(self, resume_from: str | None) -> dict[str, Any] | None:
         module, folder = self.module, self.folder
 
-        def find() -> Saved | FinalWeightsLost | None:
+        def find() -> SavedState | FinalWeightsLost | None:
             try:
-                return find_checkpoint(folder, module, resume_from)
+                return self.run.find_checkpoint(resume_from)
             except FinalWeightsLost as error:  # Passed between the ranks, it would lose its class.
                 return error
 
-        saved = self.ranks.together(find)
+        saved = self.ranks.run_and_sync_errors(find)
         if isinstance(saved, FinalWeightsLost):
             raise saved
         if saved is None:
-            return self.ranks.together(lambda: branch_state(module))
-        self.ranks.together(lambda: require_same_helpers(saved.content["run"], module, folder, self.allow_changed))
+            return self.ranks.run_and_sync_errors(lambda: branch_state(module))
+        self.ranks.run_and_sync_errors(lambda: require_same_helpers(saved, module, folder, self.allow_changed))
         if saved.file != folder.last_checkpoint:
             self.ranks.broadcast(lambda: restore_last(saved, folder, module))
         return saved.content | {"chosen_by": None}
 
     def _open(self, loggers: Loggers) -> None:
         self._set_state("running")
-        if self.leads:
+        if self.is_global_zero:
             self.folder.first_error.unlink(missing_ok=True)
             write_text(self.folder.config, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
             self.identity.write(self.folder)
@@ -195,7 +191,7 @@ class _Run:
                 write_text(self.folder.path / "code" / f"{code.source}.diff", code.diff)
         loggers.own.resume_from(self.saved.step)
         for logger in loggers.all:
-            logger.log_hyperparams({"seed": self.which_run["seed"], **self.which_run["settings"]})
+            logger.log_hyperparams({"seed": self.run.seed, **self.run.settings})
 
     def _run_lightning(self, checkpoint: dict[str, Any] | None, loggers: Loggers) -> None:
         module, users = self.module, list(self.callbacks.by_name.values())
@@ -226,7 +222,7 @@ class _Run:
     def _run_entry(self) -> dict[str, Any]:
         module = self.module
         trained_in = environment(module.config.devices.device) | {"attention": _backends(module)}
-        entry = {**self.which_run, "config": self.config, "environment": trained_in}
+        entry = {**self.run.entry, "config": self.config, "environment": trained_in}
         entry["identity"] = asdict(replace(self.identity, edits=[], outputs={}, broken=None))
         if (hashes := self.ranks.broadcast(self.validation_hashes)) is not None:
             entry["validated_on"] = split_record(hashes)
@@ -257,13 +253,13 @@ class _Run:
         self._set_state("running")
 
     def _set_state(self, state: str) -> None:
-        if self.leads:
+        if self.is_global_zero:
             self._write_status(state, None)
 
     def _write_status(self, state: str, error: str | None) -> None:
         steps = {"step": self.saved.step, "total_steps": self.saved.total_steps}
         changed = {"changed_attention": list(self.module.network.plan.changed_settings())}
-        write_versioned(self.folder.status_file, {"state": state, "error": error, **steps, **self.which_run, **changed})
+        write_versioned(self.folder.status_file, {"state": state, "error": error, **steps, **self.run.entry, **changed})
 
 
 def _warn_of_wrong_modes(callbacks: UserCallbacks, module: TaskModule) -> None:

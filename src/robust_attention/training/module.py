@@ -1,6 +1,6 @@
 """What the Lightning module of every task does alike: seeding, the schedule, EMA and checkpoint content."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -17,15 +17,21 @@ from robust_attention.distributed.process_group import mean_in_rank_order
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.models import Backbone, Model
+from robust_attention.models.behaviour import measure_code
 from robust_attention.models.blocks import Extras
-from robust_attention.models.checkpoints import WEIGHTS_KEYS, model_entries
+from robust_attention.models.loading import model_entries
 from robust_attention.models.parents import Parent
 from robust_attention.models.transfer import transfer_model
+from robust_attention.runs.checkpoints import WEIGHTS_KEYS
+from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.identity import Identity
+from robust_attention.runs.run import Run
+from robust_attention.runs.settings import canonical
 from robust_attention.seeding import seed_all
-from robust_attention.training.callbacks.diagnostics import Diagnostics
 from robust_attention.training.config import EmaConfig
 from robust_attention.training.datamodule import TaskDataModule
-from robust_attention.training.optimizer import OptimiserConfig
+from robust_attention.training.diagnostics import Diagnostics
+from robust_attention.training.optimizer import OptimizerConfig
 from robust_attention.training.trainer import compiled, start_compiling
 
 
@@ -47,7 +53,7 @@ class TaskModule(LightningModule):
         self,
         model: Model,
         data: TaskDataModule,
-        optimiser: OptimiserConfig,
+        optimiser: OptimizerConfig,
         ema: EmaConfig,
         settings: Mapping[str, Any],
         parent: Parent | None = None,
@@ -86,6 +92,13 @@ class TaskModule(LightningModule):
     @property
     def network(self) -> Backbone:
         return self.model.network
+
+    def run_in(self, folder: RunFolder) -> Run:
+        return Run(folder, self.config.seed, canonical(self.settings), self.parent_record)
+
+    def identify(self, run: Run, allowed: Collection[str]) -> Identity:
+        """Measures its data and its code, and compares them with those that the run began with."""
+        return run.identify(measure_code(self.model), self.data.train_hashes(), self.data.turns_images, allowed)
 
     def loss(self, batch: Any) -> tuple[Tensor, Extras]:
         return self.objective(self.network, *batch)

@@ -3,10 +3,20 @@
 import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from robust_attention.errors import UserError, first_line
-from robust_attention.options import as_list, require_choice, require_integer, require_number
+from robust_attention.options import (
+    Count,
+    CountOrZero,
+    NonNegative,
+    OneOrMore,
+    Options,
+    Positive,
+    PositiveShare,
+    ShareBelowOne,
+    as_list,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -30,49 +40,33 @@ _WITHOUT_MIN_LR = ("step", "multistep", "constant")
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimiserConfig:
+class OptimizerConfig(Options):
     """The `optim.*` options, which `conf/optim/deit.yaml` explains. The defaults are DeiT's."""
 
+    group = "optim"
+
     name: str | None = None
-    schedule: str | None = None
-    lr: float = 5e-4
-    reference_batch: int | None = 512
-    weight_decay: float = 0.05
-    warmup_epochs: float = 5
-    warmup_steps: int | None = None
-    warmup_lr: float = 1e-6
-    min_lr: float = 1e-5
-    betas: Sequence[float] | None = None
-    eps: float | None = None
-    momentum: float | None = None
+    schedule: Literal["cosine", "tanh", "poly", "step", "multistep", "constant", "wsd", "rsqrt"] | None = None
+    lr: Positive = 5e-4
+    reference_batch: Count | None = 512
+    weight_decay: NonNegative = 0.05
+    warmup_epochs: NonNegative = 5
+    warmup_steps: CountOrZero | None = None
+    warmup_lr: NonNegative = 1e-6
+    min_lr: NonNegative = 1e-5
+    betas: OneOrMore[ShareBelowOne] | None = None
+    eps: Positive | None = None
+    momentum: ShareBelowOne | None = None
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    power: float | None = None
-    decay_epochs: float | None = None
-    decay_milestones: Sequence[float] | None = None
-    decay_rate: float | None = None
+    power: Positive | None = None
+    decay_epochs: Positive | None = None
+    decay_milestones: Positive | Sequence[Positive] | None = None
+    decay_rate: PositiveShare | None = None
 
     def __post_init__(self) -> None:
-        require_number("optim.lr", self.lr, "(0, inf)")
-        for name in ("weight_decay", "warmup_epochs", "warmup_lr", "min_lr"):
-            require_number(f"optim.{name}", getattr(self, name), "[0, inf)")
-        intervals = {"eps": "(0, inf)", "momentum": "[0, 1)", "power": "(0, inf)"}
-        for name, interval in (intervals | {"decay_epochs": "(0, inf)", "decay_rate": "(0, 1]"}).items():
-            if getattr(self, name) is not None:
-                require_number(f"optim.{name}", getattr(self, name), interval)
-        for name, interval in (("betas", "[0, 1)"), ("decay_milestones", "(0, inf)")):
-            if getattr(self, name) is not None:
-                for value in as_list(getattr(self, name)):
-                    require_number(f"Each of optim.{name}", value, interval)
-        if self.reference_batch is not None:
-            require_integer("optim.reference_batch", self.reference_batch)
-        if self.warmup_steps is not None:
-            require_integer("optim.warmup_steps", self.warmup_steps, 0)
+        super().__post_init__()
         if self.warmup_steps and self.warmup_epochs:
             raise UserError("optim.warmup_steps and optim.warmup_epochs are both set; make one of them 0.")
-        if self.schedule is not None:
-            require_choice("optim.schedule", self.schedule, _SCHEDULES)
-        if not isinstance(self.kwargs, Mapping):
-            raise UserError("optim.kwargs is a group of options; set them as optim.kwargs.<argument>=...")
         if taken := [key for key in self.kwargs if key in vars(self) or key == "fused"]:
             fix = "compile decides that" if taken[0] == "fused" else f"use optim.{taken[0]}"
             raise UserError(f"optim.kwargs.{taken[0]} cannot be set; {fix}.")
@@ -84,7 +78,7 @@ class OptimiserConfig:
             UserError: for an option that was set and would have no effect, or that timm refuses.
         """
         name = self.name or "adamw"
-        schedule = self.schedule or _usual_schedule(name)
+        schedule: Any = self.schedule or _usual_schedule(name)
         config = replace(self, name=name, schedule=schedule, **self._optimiser_options(name))
         config = replace(config, **self._schedule_options(schedule))
         if name not in _FUSABLE or self.kwargs:
@@ -122,7 +116,7 @@ class OptimiserConfig:
                 raise UserError(f"The {schedule} schedule has no {key}; leave it out, or set optim.schedule={others}.")
         options = {key: default if getattr(self, key) is None else getattr(self, key) for key, default in own.items()}
         if schedule in _WITHOUT_MIN_LR:
-            if self.min_lr not in (0, OptimiserConfig.min_lr):
+            if self.min_lr not in (0, OptimizerConfig.min_lr):
                 raise UserError(f"The {schedule} schedule has no min_lr; leave optim.min_lr out.")
             options["min_lr"] = 0
         return options

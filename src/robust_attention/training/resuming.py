@@ -1,6 +1,7 @@
 """The state that a run resumes from: the run's own, or the whole state of its parent."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -8,9 +9,11 @@ from lightning import Callback, LightningModule, Trainer
 
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.distributed.process_group import cluster_plugins
-from robust_attention.errors import UserError
-from robust_attention.models.checkpoints import WEIGHTS_KEYS
+from robust_attention.errors import UserError, some_of
+from robust_attention.runs.checkpoints import WEIGHTS_KEYS
 from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.identity import require_allowed
+from robust_attention.runs.run import SavedState
 from robust_attention.training.callbacks.checkpointing import is_best, snapshot_due, write_checkpoint
 from robust_attention.training.callbacks.interruptions import raise_on_all_ranks
 from robust_attention.training.callbacks.monitor import Progress
@@ -54,6 +57,26 @@ def branch_state(module: TaskModule) -> dict[str, Any] | None:
         "progress": asdict(progress),
         "callbacks": {},
     }
+
+
+def restore_last(saved: SavedState, folder: RunFolder, module: TaskModule) -> None:
+    """Makes that checkpoint the run's `last.ckpt`. A damaged one is kept beside it."""
+    last, content = folder.last_checkpoint, saved.content | {"chosen_by": None}
+    if last.exists():
+        last.replace(last.with_suffix(".damaged"))
+    if (snapshot := snapshot_due(saved.step, module, folder)) and not snapshot.exists():
+        write_checkpoint(snapshot, content)
+    write_checkpoint(last, content)
+    log.info("last.ckpt is restored from %s, at step %s.", saved.file, f"{saved.step:,}")
+
+
+def require_same_helpers(saved: SavedState, module: TaskModule, folder: RunFolder, allowed: Collection[str]) -> None:
+    """A helper may also serve the data, the loss or a callback, where `measure_code` would not see an edit."""
+    before, now = saved.content["run"].get("plugin_helpers"), module.plugin_helpers
+    if before is not None and before != now:
+        changed = sorted(name for name in before | now if before.get(name) != now.get(name))
+        cause = f"The plug-in's helper {some_of(changed)} has changed since {folder.path} was trained"
+        require_allowed("code", allowed, cause)
 
 
 def warn_if_not_bitwise(saved: Progress, now: Progress) -> None:

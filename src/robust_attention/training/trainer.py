@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import Timer
 from robust_attention.caching import once
 from robust_attention.data.loading import count_workers
 from robust_attention.errors import UserError
-from robust_attention.options import require_integer, require_known
+from robust_attention.options import Count, require, require_known
 from robust_attention.training.config import NOT_OFFERED, checked_trainer_options
 from robust_attention.training.devices import Devices, find_devices
 from robust_attention.training.lightning_compat import SameStreamDDP
@@ -29,11 +29,9 @@ class BatchPlan:
     @classmethod
     def fit(cls, size: int, ranks: int, most_per_device: int, accumulation: int | None = None) -> Self:
         """Unless it is given, the least accumulation that keeps a device's batch within its limit."""
-        require_integer("batch_size", size)
-        require_integer("max_device_batch", most_per_device)
         parts, cause = ranks, f"{ranks} devices"
         if accumulation is not None:
-            parts *= require_integer("trainer.accumulate_grad_batches", accumulation)
+            parts *= require("trainer.accumulate_grad_batches", accumulation, Count)
             cause = f"{ranks} device(s) × {accumulation} accumulation steps"
         if size % parts:
             below = size // parts * parts
@@ -72,8 +70,6 @@ def choose_compilation(wanted: object, device: torch.device) -> Compilation:
         return Compilation("graphs")
     if isinstance(wanted, bool):
         return Compilation("on" if wanted else "off")
-    if wanted != "auto":
-        raise UserError(f"compile is {wanted!r}; choose from auto, true, false, graphs.")
     if device.type != "cuda":
         return Compilation("off", f"the device is {device.type}")
     if importlib.util.find_spec("triton") is None or torch.cuda.get_device_properties(device).major < 8:

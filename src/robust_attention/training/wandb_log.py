@@ -11,7 +11,7 @@ from robust_attention.errors import first_line
 from robust_attention.files import read_json, write_json
 from robust_attention.runs.records import Record
 from robust_attention.runs.titles import score_title
-from robust_attention.training.loggers import CsvLog
+from robust_attention.training.run_logs import CsvLog
 
 log = logging.getLogger(__name__)
 

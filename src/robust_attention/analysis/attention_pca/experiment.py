@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robust_attention.analysis.attention_pca.problem import Problem
 from robust_attention.errors import UserError
-from robust_attention.options import require_integer, require_number
+from robust_attention.options import Count, CountOrZero, Positive, require
 
 _START_LENGTH = 0.1  # of the minimiser's
 _TOKENS_IN_A_STEP, _FEWEST_PROMPTS = 4096, 8
@@ -28,10 +28,10 @@ def train_attention_pca(
     """What `robust-attention pca` writes. `alignment`, `norm` and `risk` are the first start's, not the best one's."""
     exact, generator = (
         problem.prompt_length == math.inf,
-        torch.Generator().manual_seed(require_integer("seed", seed, 0)),
+        torch.Generator().manual_seed(require("seed", seed, CountOrZero)),
     )
     step, steps = _schedule(problem, step, steps)
-    start = torch.randn(require_integer("starts", starts), len(problem.sigma), generator=generator, dtype=torch.float64)
+    start = torch.randn(require("starts", starts, Count), len(problem.sigma), generator=generator, dtype=torch.float64)
     start *= _START_LENGTH * problem.minimiser.norm() / start.norm(dim=1, keepdim=True)
 
     def sampled_risk(mu: Tensor) -> Tensor:
@@ -94,11 +94,11 @@ def _schedule(problem: Problem, step: float | None, steps: int | None) -> tuple[
     limit = 2 / steepest
     if step is None:
         step = limit / (2 if exact else 4)
-    elif require_number("step", step, "(0, inf)") >= limit:
+    elif require("step", step, Positive) >= limit:
         raise UserError(f"step={step:g} is too large to converge; give less than {limit:.4g}, or leave it out.")
     if steps is None:
         steps = math.ceil(30 / max(step * slowest, 30 / _MOST_STEPS)) if exact else _SAMPLED_STEPS
-    return step, require_integer("steps", steps)
+    return step, require("steps", steps, Count)
 
 
 def _descend(risk_of: Callable[[Tensor], Tensor], mu: Tensor, rates: list[float]) -> tuple[list[int], Tensor, Tensor]:

@@ -4,15 +4,27 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import torch
+from annotated_types import Interval
 from torch import Tensor
 
 from robust_attention.errors import UserError
-from robust_attention.options import as_list, require_choice, require_integer, require_number
+from robust_attention.options import (
+    Count,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    as_list,
+    require,
+    require_choice,
+)
 
-_SANE = "[1e-12, 1e12]"  # beyond it, the risk's fourth powers leave float64
+_TwoOrMore = Annotated[int, Interval(ge=2)]
+_Sane = Annotated[float, Interval(ge=1e-12, le=1e12)]  # beyond it, the risk's fourth powers leave float64
 _QUERIES = 16  # of each prompt; more would cost more than they steady the gradient
+_Spectrum = OneOrMore[_Sane]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,19 +41,19 @@ class Problem:
     wishart: int | None = None
 
     def __post_init__(self) -> None:
-        values = sorted(require_number("Each of spectrum", one, _SANE) for one in as_list(self.spectrum))
+        values = sorted(as_list(require("spectrum", self.spectrum, _Spectrum)))
         if len(values) < 2:
             raise UserError(f"spectrum is {self.spectrum}; give two eigenvalues or more, as in [3,1.5,1].")
         if math.isclose(values[-1], values[-2]):
             raise UserError(
                 f"The top eigenvalues are tied at {values[-1]:g}, so there is no first principal axis; raise one."
             )
-        require_number("lam", self.lam, _SANE)
+        require("lam", self.lam, _Sane)
         require_choice("attention", self.attention, ("softmax", "linear"))
         if self.prompt_length != math.inf:
-            require_integer("prompt_length (a number, or inf)", self.prompt_length, minimum=2)
+            require("prompt_length (a number, or inf)", self.prompt_length, _TwoOrMore)
         if self.wishart is not None:
-            require_integer("wishart", self.wishart)
+            require("wishart", self.wishart, Count)
 
     @cached_property
     def sigma(self) -> Tensor:
@@ -109,6 +121,6 @@ def _normal(*shape: int, generator: torch.Generator) -> Tensor:
 
 def spiked_spectrum(dimension: int, noise: float, spike: float) -> list[float]:
     """Of ξ²I + θvvᵀ, where `noise` is ξ² and `spike` is θ."""
-    require_integer("dimension", dimension, minimum=2)
-    noise, spike = require_number("noise", noise, "(0, inf)"), require_number("spike", spike, "[0, inf)")
+    require("dimension", dimension, _TwoOrMore)
+    noise, spike = require("noise", noise, Positive), require("spike", spike, NonNegative)
     return [noise + spike, *[noise] * (dimension - 1)]

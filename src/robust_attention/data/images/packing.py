@@ -23,7 +23,7 @@ from robust_attention.files import atomic_write, remove_partial_files, visible_f
 from robust_attention.options import require_integer
 from robust_attention.printing import with_progress
 from robust_attention.runs.folder import read_versioned, write_versioned
-from robust_attention.runs.schemas import PREPARED
+from robust_attention.runs.schemas import PreparedManifest
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _remove_outdated_shards(folder: Path, manifest: dict[str, Any], splits: Mapping[str, LabelledImages]) -> None:
     """Refuses a folder that was made with other options, or from another data set."""
-    before = read_versioned(folder / MANIFEST, PREPARED)
+    before = read_versioned(folder / MANIFEST, PreparedManifest)
     for key in ("shorter_side", "shard_images"):
         if before[key] != manifest[key]:
             spelled = "null" if before[key] is None else before[key]

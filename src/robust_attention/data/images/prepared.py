@@ -12,7 +12,7 @@ from robust_attention.data.images.tars import archive_stamp, read_range
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
 from robust_attention.runs.folder import read_versioned
-from robust_attention.runs.schemas import PREPARED
+from robust_attention.runs.schemas import PreparedManifest
 
 MANIFEST = "prepared.json"
 INDEX = np.dtype([("offset", "<i8"), ("length", "<i8"), ("label", "<i4")])
@@ -52,7 +52,7 @@ class _Shards(ImageSource):
 
 class PreparedReader:
     def __init__(self, root: Path) -> None:
-        self._root, self._manifest = root, read_versioned(root / MANIFEST, PREPARED)
+        self._root, self._manifest = root, read_versioned(root / MANIFEST, PreparedManifest)
         if not self._manifest["complete"]:
             raise UserError(f"{root} is only partly prepared; run the same `robust-attention prepare` again.")
 

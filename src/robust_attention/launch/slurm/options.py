@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from robust_attention.errors import UserError
-from robust_attention.options import from_options, require_flag, require_integer
+from robust_attention.options import (
+    Count,
+    CountOrZero,
+    Name,
+    Options,
+    from_options,
+    require,
+)
 
 _FROM_SITE = {
     "partition": "SITE_PARTITION",
@@ -36,20 +43,22 @@ _MEMORY_REQUESTS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlurmOptions:
+class SlurmOptions(Options):
+    group = "hydra.launcher"
+
     wait: bool = True
     dry_run: bool = False
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
+    partition: Name | None = None
+    account: Name | None = None
+    qos: Name | None = None
+    constraint: Name | None = None
     gpu_type: str | int | None = None  # Hydra reads a name such as 3090 as a number.
-    timeout_min: int = 1440
-    cpus_per_task: int | None = None
-    mem_gb: int | None = None
-    image: str | None = None
-    signal_delay_s: int = 120
-    max_requeues: int = 100
+    timeout_min: Count = 1440
+    cpus_per_task: Count | None = None
+    mem_gb: Count | None = None
+    image: Name | None = None
+    signal_delay_s: Count = 120
+    max_requeues: CountOrZero = 100
     additional_parameters: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -69,16 +78,12 @@ class SlurmOptions:
         for key, variable in _FROM_SITE.items():
             if key not in options and (text := os.environ.get(variable)):
                 options[key] = (
-                    require_integer(variable, int(text) if text.isdecimal() else text) if key in _COUNTS else text
+                    require(variable, int(text) if text.isdecimal() else text, Count) if key in _COUNTS else text
                 )
         return from_options(cls, "hydra.launcher", options)
 
     def __post_init__(self) -> None:
-        for name in ("wait", "dry_run"):
-            require_flag(f"hydra.launcher.{name}", getattr(self, name))
-        for name in (*_COUNTS, "signal_delay_s", "max_requeues"):
-            if getattr(self, name) is not None:
-                require_integer(f"hydra.launcher.{name}", getattr(self, name), minimum=int(name != "max_requeues"))
+        super().__post_init__()
         if self.gpu_type is not None and not re.fullmatch(r"[A-Za-z0-9_.+-]+", str(self.gpu_type)):
             raise UserError(
                 f"hydra.launcher.gpu_type or SITE_GPU_TYPE is {self.gpu_type!r}; "

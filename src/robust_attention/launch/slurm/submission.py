@@ -18,10 +18,10 @@ from robust_attention.distributed.signals import MAX_REQUEUES, REQUEUE_MARK
 from robust_attention.errors import UserError, explain, first_line
 from robust_attention.hashing import digest
 from robust_attention.jobs.planning import Planned, plan
+from robust_attention.launch import scheduler
 from robust_attention.launch.run import Composed, with_titles
-from robust_attention.launch.slurm import scheduler
+from robust_attention.launch.scheduler import SlurmJobRecord
 from robust_attention.launch.slurm.options import SlurmOptions, default_resources
-from robust_attention.launch.slurm.scheduler import SlurmJobRecord
 from robust_attention.launch.snapshot import take_snapshot
 from robust_attention.launch.worker import run_queued
 from robust_attention.plugins.loading import named_plugins, with_imported_plugins

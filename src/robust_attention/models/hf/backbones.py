@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -25,7 +24,9 @@ from robust_attention.models.hf.attention import NAME, Call, sites_of, swap_hf_a
 from robust_attention.models.hf.images import image_classes, read_preprocessing
 from robust_attention.models.hf.text_models import SubwordLanguageModel, TextClassifier
 from robust_attention.models.hf.tokenizer import TokenBatch, Tokenizer
-from robust_attention.options import as_list, require_integer
+from robust_attention.options import Count, as_list
+from robust_attention.runs.checkpoints import read_checkpoint
+from robust_attention.runs.weight_source import WeightSource
 
 _LONGEST_CONTEXT = 2048  # of a language model, unless a suite asks for more
 _LOGITS_AT_ONCE = 2**26
@@ -41,29 +42,29 @@ class HFConfig(LibraryModelConfig):
     config: str | None = field(default=None, repr=False)  # the text of its config.json
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.config is None:
             for name, value in self._read_source().items():
                 object.__setattr__(self, name, value)
         object.__setattr__(self, "source", None)
 
     def _read_source(self) -> dict[str, Any]:
-        if self.source is not None and loading.names_hf_model(self.source):
-            content = loading.read_config(self.source)
-            return {"config": json.dumps(content, sort_keys=True), **self._read_inputs(self.source, content)}
-        from robust_attention.models.checkpoints import checkpoint_file, read_checkpoint
-
         advice = "give init_from=hf/<name>; or beside a folder of runs, model.source=hf/<name>"
         if self.source is None:
             raise UserError(f"A Hugging Face model takes its architecture from a published one; {advice}.")
+        source = WeightSource.parse(self.source)
+        if source.library == "hf":
+            content = loading.read_config(source)
+            return {"config": json.dumps(content, sort_keys=True), **self._read_inputs(source, content)}
         try:
-            shape = read_checkpoint(checkpoint_file(Path(self.source)))["model"]["shape"]
+            shape = read_checkpoint(source.checkpoint_file())["model"]["shape"]
         except UserError as error:
             raise UserError(f"{str(error).partition(';')[0]}; {advice}.") from error
         if shape.keys() != asdict(self).keys():
             raise UserError(f"{self.source} is no Hugging Face model of this task's input; {advice}.")
         return shape
 
-    def _read_inputs(self, source: str, content: dict[str, Any]) -> dict[str, Any]:
+    def _read_inputs(self, source: WeightSource, content: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
 
     @cached_property
@@ -85,9 +86,9 @@ class HFConfig(LibraryModelConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class HFImageConfig(HFConfig):
-    image_size: int | None = None
+    image_size: Count | None = None
 
-    def _read_inputs(self, source: str, content: dict[str, Any]) -> dict[str, Any]:
+    def _read_inputs(self, source: WeightSource, content: dict[str, Any]) -> dict[str, Any]:
         HFImageClassifier.require_kind(content, source)
         return {"image_size": read_preprocessing(source).image_size}
 
@@ -95,12 +96,12 @@ class HFImageConfig(HFConfig):
         asked = self.image_size
         super().__post_init__()
         if asked is not None:
-            object.__setattr__(self, "image_size", require_integer("model.image_size", asked))
+            object.__setattr__(self, "image_size", asked)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"image_size": self.image_size}
 
-    def load_pretrained(self, source: str) -> ImageClassifier:
+    def load_pretrained(self, source: WeightSource) -> ImageClassifier:
         network = HFImageClassifier.load(source)
         return ImageClassifier(network, image_classes(network.labels), read_preprocessing(source)).eval()
 
@@ -109,7 +110,7 @@ class HFImageConfig(HFConfig):
 class HFTextConfig(HFConfig):
     tokenizer: Mapping[str, Any] | None = field(default=None, repr=False)
 
-    def _read_inputs(self, source: str, content: dict[str, Any]) -> dict[str, Any]:
+    def _read_inputs(self, source: WeightSource, content: dict[str, Any]) -> dict[str, Any]:
         config = loading.build_config(content)
         if hasattr(config, "num_channels"):
             raise UserError(f"{source} reads images; give it a task of images, such as task=imagenet.")
@@ -127,7 +128,7 @@ class HFTextConfig(HFConfig):
     def context(self) -> int:
         return min(self.longest_context, _LONGEST_CONTEXT)
 
-    def load_pretrained(self, source: str) -> TextClassifier:
+    def load_pretrained(self, source: WeightSource) -> TextClassifier:
         network = HFTextClassifier.load(source)
         return TextClassifier(network, network.labels, network.shape.longest_context).eval()
 
@@ -164,16 +165,16 @@ class HFBackbone(Backbone):
         return {key: value for key, value in shape.content.items() if key != NAME}
 
     @classmethod
-    def require_kind(cls, content: Mapping[str, Any], source: str) -> None:
+    def require_kind(cls, content: Mapping[str, Any], source: WeightSource) -> None:
         if type(loading.build_config(content)) not in getattr(loading.library(), cls.auto_class)._model_mapping:
             raise UserError(f"{source} is a {content['model_type']} model, which is no {cls.title}; choose another.")
 
     @classmethod
-    def load(cls, source: str) -> "HFBackbone":
+    def load(cls, source: WeightSource) -> "HFBackbone":
         """A head that the files lack is all zeros, and has no `labels`."""
-        if not loading.names_hf_model(source):
+        if source.library != "hf":
             raise UserError(f"{source} is no Hugging Face model; leave model=hf out, or give init_from=hf/<name>.")
-        shape: Any = cls.config_class(source=source)  # type: ignore[call-arg]
+        shape: Any = cls.config_class(source=source.text)  # type: ignore[call-arg]
         cls.require_kind(shape.content, source)
         kind, content = getattr(loading.library(), cls.auto_class), shape.content | cls._content(shape)
         host, missing, unused = loading.load_network(source, kind, content, dtype=torch.float32)
@@ -303,7 +304,7 @@ class HFLanguageModel(HFBackbone):
         return torch.cat(parts), Extras({}, None)
 
 
-def _kind_of(path: str, content: Mapping[str, Any]) -> type[HFBackbone]:
+def _kind_of(source: WeightSource, content: Mapping[str, Any]) -> type[HFBackbone]:
     """By the class that it was saved from. Where transformers has no class of that name, by its config."""
     transformers, config = loading.library(), type(loading.build_config(content))
     saved_as = next(iter(content.get("architectures") or ()), "")
@@ -317,8 +318,8 @@ def _kind_of(path: str, content: Mapping[str, Any]) -> type[HFBackbone]:
             return kind
     if hasattr(transformers, saved_as) or not fitting:
         raise UserError(
-            f"{path} is a {saved_as or content['model_type']}, which is neither a classifier nor a causal language "
-            f"model; fine-tune it first, with init_from={path}."
+            f"{source} is a {saved_as or content['model_type']}, which is neither a classifier nor a causal language "
+            f"model; fine-tune it first, with init_from={source}."
         )
     is_decoder = config not in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if HFLanguageModel in fitting and is_decoder and "id2label" not in content and "Classif" not in saved_as:
@@ -326,27 +327,28 @@ def _kind_of(path: str, content: Mapping[str, Any]) -> type[HFBackbone]:
     return next(iter(fitting))
 
 
-def load_hf_model(path: str) -> Model:
+def load_hf_model(source: WeightSource) -> Model:
     """An image classifier, a text classifier or a causal language model."""
-    content = loading.read_config(path)
-    kind = _kind_of(path, content)
+    content = loading.read_config(source)
+    kind = _kind_of(source, content)
     if kind is not HFLanguageModel and content.get("problem_type") in ("regression", "multi_label_classification"):
-        raise UserError(f"{path} is made for {content['problem_type']}; choose a model that picks one class.")
+        raise UserError(f"{source} is made for {content['problem_type']}; choose a model that picks one class.")
     model: Any
     if kind is HFLanguageModel:
-        model = SubwordLanguageModel(HFLanguageModel.load(path)).eval()
+        model = SubwordLanguageModel(HFLanguageModel.load(source)).eval()
     else:
-        model = kind.config_class(config="{}").load_pretrained(path)  # type: ignore[call-arg]
+        config_class: Any = kind.config_class
+        model = config_class(config="{}").load_pretrained(source)
     if model.network.lacking:
-        raise UserError(f"{path} has no weights for {some_of(model.network.lacking)}; fine-tune it, with init_from.")
+        raise UserError(f"{source} has no weights for {some_of(model.network.lacking)}; fine-tune it with init_from.")
     is_own_class = type(model.network.hf).__name__ not in (content.get("architectures") or ())
     if is_own_class and (unused := [name for name in model.network.unused if ".pooler." not in name]):
         raise UserError(
-            f"{path} has weights that transformers' {kind.title} lacks ({some_of(unused)}), and a model's own code is "
-            "never run; load it yourself, and give the module to robust_attention.evaluate."
+            f"{source} has weights that transformers' {kind.title} lacks ({some_of(unused)}), and a model's own code "
+            "is never run; load it yourself, and give the module to robust_attention.evaluate."
         )
     if kind is HFLanguageModel:
         return model
     if len(set(model.classes)) < max(len(model.classes), 2):
-        raise UserError(f"{path} has fewer than two labels, or one label twice; mend id2label in its config.json.")
+        raise UserError(f"{source} has fewer than two labels, or one label twice; mend id2label in its config.json.")
     return model

@@ -10,17 +10,18 @@ from timm.data import ImageNetInfo
 from robust_attention.data.images.cropping import evaluation_crop
 from robust_attention.errors import UserError
 from robust_attention.models.classifier import Preprocessing
-from robust_attention.models.hf.loading import location, reading
+from robust_attention.models.hf.loading import reading
+from robust_attention.runs.weight_source import WeightSource
 
 _MOST_GREY_LEVELS = 1.0  # of the mean difference from the model's own processor
 _IMAGENET_CLASSES = 1000
 _IMAGENETS = ("imagenet-1k", "imagenet-21k-goog", "imagenet-22k", "imagenet-22k-ms", "imagenet-12k")  # timm's names
 
 
-def read_preprocessing(path: str) -> Preprocessing:
+def read_preprocessing(source: WeightSource) -> Preprocessing:
     """It is checked against the model's own processor, on a wide and a tall image."""
-    with reading(path, "image processor") as transformers:
-        processor = transformers.AutoImageProcessor.from_pretrained(location(path), trust_remote_code=False)
+    with reading(source, "image processor") as transformers:
+        processor = transformers.AutoImageProcessor.from_pretrained(source.location, trust_remote_code=False)
         noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8))
         images = [noise.resize(size, Image.Resampling.BICUBIC) for size in ((512, 384), (384, 512))]
         expected = [processor(image, return_tensors="pt")["pixel_values"][0] for image in images]
@@ -31,7 +32,7 @@ def read_preprocessing(path: str) -> Preprocessing:
         ours = crop(image)
         if ours.shape != theirs.shape or (ours - 255 * (theirs * std + mean)).abs().mean() > _MOST_GREY_LEVELS:
             raise UserError(
-                f"The image processor of {path} does more than resize, crop a square and normalise; "
+                f"The image processor of {source} does more than resize, crop a square and normalise; "
                 "wrap the model in a module of your own, and give that to robust_attention.evaluate."
             )
     return view

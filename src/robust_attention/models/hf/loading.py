@@ -12,41 +12,11 @@ from safetensors import safe_open
 
 from robust_attention.attention import Variant
 from robust_attention.errors import UserError, first_line, some_of
-from robust_attention.files import read_json
 from robust_attention.models.hf.attention import NAME, swap_hf_attention
-
-HF_PREFIX = "hf/"
-_ADAPTER = "adapter_config.json"
+from robust_attention.runs.weight_source import WeightSource, adapter_error
 
 # Through these, a config could name a kernel on the Hub, which transformers would fetch and run.
 _NOT_FROM_A_CONFIG = re.compile(r"_?(attn|experts)_implementation.*|auto_map|_name_or_path|_commit_hash")
-
-
-def hf_folder(path: object) -> Path | None:
-    """The folder that `hf/<folder>` names. The prefix may be left out."""
-    for name in (str(path), str(path).removeprefix(HF_PREFIX)):
-        config = Path(name).expanduser() / "config.json"
-        if config.with_name(_ADAPTER).is_file():
-            raise _adapter_error(config.parent)
-        if config.is_file() and "model_type" in read_json(config):
-            return config.parent
-    return None
-
-
-def _adapter_error(source: object) -> UserError:
-    return UserError(
-        f"{source} holds a PEFT adapter ({_ADAPTER}), which would not be applied. Merge it into its base model with "
-        "peft's merge_and_unload(), and save that and its tokenizer or processor into a new folder."
-    )
-
-
-def names_hf_model(path: object) -> bool:
-    return (str(path).startswith(HF_PREFIX) and not Path(str(path)).exists()) or hf_folder(path) is not None
-
-
-def location(path: str) -> str:
-    """What transformers takes as the model's name."""
-    return str(hf_folder(path) or path.removeprefix(HF_PREFIX))
 
 
 def library() -> Any:
@@ -60,7 +30,7 @@ def library() -> Any:
 
 
 @contextmanager
-def reading(path: str, what: str) -> Iterator[Any]:
+def reading(source: WeightSource, what: str) -> Iterator[Any]:
     """Gives the library, and puts its errors into one line. It would also report on each tensor, which we check."""
     logs = library().logging
     level, has_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
@@ -75,21 +45,21 @@ def reading(path: str, what: str) -> Iterator[Any]:
             "check its name and the network. To work offline, run `hf download <name> --local-dir <folder>` "
             "on a machine with a network, and give hf/<folder>"
         )
-        if hf_folder(path) is not None:
+        if source.folder is not None:
             advice = f"save or download the {what} into that folder"
-        raise UserError(f"The {what} of {path} cannot be loaded ({first_line(error)}); {advice}.") from error
+        raise UserError(f"The {what} of {source} cannot be loaded ({first_line(error)}); {advice}.") from error
     finally:
         logs.set_verbosity(level)
         if has_bars:
             logs.enable_progress_bar()
 
 
-def read_config(path: str) -> dict[str, Any]:
+def read_config(source: WeightSource) -> dict[str, Any]:
     """The content of its `config.json`, which unlike a config object is the same in every version of transformers."""
-    with reading(path, "config") as transformers:
-        if transformers.utils.find_adapter_config_file(location(path)):
-            raise _adapter_error(path)
-        file = transformers.utils.cached_file(location(path), "config.json")
+    with reading(source, "config") as transformers:
+        if transformers.utils.find_adapter_config_file(source.location):
+            raise adapter_error(source)
+        file = transformers.utils.cached_file(source.location, "config.json")
         return _without_code(json.loads(Path(file).read_bytes()))
 
 
@@ -116,7 +86,9 @@ def saved_attention(content: Mapping[str, Any]) -> dict[str, Any]:
     return {key: float(value) if value == "inf" else value for key, value in content.get(NAME, {}).items()}
 
 
-def load_network(path: str, kind: Any, content: Mapping[str, Any], **options: Any) -> tuple[Any, list[str], list[str]]:
+def load_network(
+    source: WeightSource, kind: Any, content: Mapping[str, Any], **options: Any
+) -> tuple[Any, list[str], list[str]]:
     """The model in eval mode, with the variant that it was saved with; the tensors that it lacks; those left unused.
 
     Args:
@@ -124,17 +96,17 @@ def load_network(path: str, kind: Any, content: Mapping[str, Any], **options: An
         content: its config.
     """
     config = build_config({key: value for key, value in content.items() if key != NAME})
-    with reading(path, "weights"), torch.random.fork_rng(devices=[]):
+    with reading(source, "weights"), torch.random.fork_rng(devices=[]):
         network, found = kind.from_pretrained(
-            location(path), config=config, output_loading_info=True, trust_remote_code=False, **options
+            source.location, config=config, output_loading_info=True, trust_remote_code=False, **options
         )
         if attention := saved_attention(content):
             swap_hf_attention(network, attention)
-            _load_variants(network, path)
+            _load_variants(network, source)
     return network.eval(), sorted(found["missing_keys"]), sorted(found["unexpected_keys"])
 
 
-def _load_variants(network: Any, path: str) -> None:
+def _load_variants(network: Any, source: WeightSource) -> None:
     """By the layer's number, since transformers may save a layer under an older name."""
     variants = {one.site.layer: one for one in network.modules() if isinstance(one, Variant) and one.state_dict()}
     if not variants:
@@ -142,7 +114,7 @@ def _load_variants(network: Any, path: str) -> None:
     from huggingface_hub import snapshot_download
 
     states: dict[int, dict[str, torch.Tensor]] = {layer: {} for layer in variants}
-    folder = hf_folder(path) or Path(snapshot_download(location(path), allow_patterns="*.safetensors"))
+    folder = source.folder or Path(snapshot_download(source.location, allow_patterns="*.safetensors"))
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118  (it is no dict)
@@ -159,10 +131,12 @@ def from_pretrained(name: str, **options: Any) -> Any:
         name: a folder, or a name on the Hub.
         options: for transformers' own `from_pretrained`, such as `dtype`.
     """
-    path = str(name) if names_hf_model(name) else f"{HF_PREFIX}{name}"
-    content = read_config(path)
+    source = WeightSource.parse(name)
+    if source.library != "hf":
+        source = WeightSource(f"hf/{name}", "hf")
+    content = read_config(source)
     kind = getattr(library(), next(iter(content.get("architectures") or ()), ""), None) or library().AutoModel
-    network, missing, _ = load_network(path, kind, content, **options)
+    network, missing, _ = load_network(source, kind, content, **options)
     if missing:
         raise UserError(f"{name} has no weights for {some_of(missing)}; save the whole model.")
     return network

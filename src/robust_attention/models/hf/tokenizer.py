@@ -10,7 +10,8 @@ from torch import Tensor
 
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
-from robust_attention.models.hf.loading import location, reading
+from robust_attention.models.hf.loading import reading
+from robust_attention.runs.weight_source import WeightSource
 
 Sentences = Sequence[str]  # one, or a pair
 
@@ -41,9 +42,9 @@ class Tokenizer:
     longest: int
 
     @classmethod
-    def read(cls, path: str, config: Any) -> Self:
-        with reading(path, "tokenizer") as transformers:
-            own = transformers.AutoTokenizer.from_pretrained(location(path), config=config, trust_remote_code=False)
+    def read(cls, source: WeightSource, config: Any) -> Self:
+        with reading(source, "tokenizer") as transformers:
+            own = transformers.AutoTokenizer.from_pretrained(source.location, config=config, trust_remote_code=False)
             backend = own.backend_tokenizer
             if backend.get_vocab_size() <= len(own.all_special_ids):  # Without files, it makes an empty one.
                 raise FileNotFoundError("it has no vocabulary")

@@ -7,7 +7,7 @@ from robust_attention.errors import UserError
 from robust_attention.ops.arguments import at_least_float32, prepare
 from robust_attention.ops.fourier import fused, reference
 from robust_attention.ops.kernels.backends import BACKENDS, takes_kernel
-from robust_attention.options import require_choice, require_number
+from robust_attention.options import NonNegative, ShareBelowOne, require, require_choice
 
 
 def fourier_attention(
@@ -31,8 +31,8 @@ def fourier_attention(
     """
     require_choice("backend", backend, BACKENDS)
     if not torch.compiler.is_compiling():
-        require_number("eps", eps, "[0, inf)")
-        require_number("dropout", dropout, "[0, 1)")
+        require("eps", eps, NonNegative)
+        require("dropout", dropout, ShareBelowOne)
     q, k, v = prepare(key_padding_mask, q=q, k=k, v=v)
     if isinstance(r, Tensor) and r.shape not in ((), (1,), (q.shape[3],)):
         raise UserError(f"r is {list(r.shape)}; give one number, or one for each of the {q.shape[3]} features.")

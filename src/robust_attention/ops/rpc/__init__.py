@@ -1,6 +1,10 @@
 """RPC-Attention's public functions: they check the arguments and pick a backend."""
 
+import math
+from typing import Annotated
+
 import torch
+from annotated_types import Interval
 from torch import Tensor
 
 from robust_attention import limits
@@ -9,7 +13,7 @@ from robust_attention.ops.kernels.backends import BACKENDS, Backend, backend_for
 from robust_attention.ops.kernels.calls import case_of
 from robust_attention.ops.rpc import cpu, fused, reference
 from robust_attention.ops.rpc import threshold as rpc_threshold
-from robust_attention.options import require_choice, require_integer, require_number
+from robust_attention.options import Count, ShareBelowOne, require, require_choice
 
 ASYMMETRIC = "the kernel has only the symmetric form"
 
@@ -81,7 +85,7 @@ def _attend(
     """The output, and how many entries of each row were shrunk over all iterations."""
     check_rpc_options(iterations, lam, threshold, backend)
     if not torch.compiler.is_compiling():
-        require_number("dropout", dropout, "[0, 1)")
+        require("dropout", dropout, ShareBelowOne)
     if q is not None:
         choose_backend(backend, k.device, k.dtype, ASYMMETRIC)
         q, k, v = prepare(key_padding_mask, q=q, k=k, v=v)
@@ -103,9 +107,9 @@ def _attend(
 def check_rpc_options(iterations: int, lam: float, threshold: str, backend: str, prefix: str = "") -> None:
     # The compiler may hand numbers over as symbols, which cannot be inspected.
     if not torch.compiler.is_compiling():
-        require_integer(f"{prefix}iterations", iterations)
+        require(f"{prefix}iterations", iterations, Count)
         limits.require_at_most(f"{prefix}iterations", iterations, limits.ITERATIONS, "the published models use 1 to 6")
-        require_number(f"{prefix}lam", lam, "(0, inf]")
+        require(f"{prefix}lam", lam, Annotated[float, Interval(gt=0, le=math.inf)])
     require_choice(f"{prefix}threshold", threshold, reference.THRESHOLDS)
     require_choice(f"{prefix}backend", backend, BACKENDS)
 

@@ -1,4 +1,8 @@
-"""Compares a model's attack records: signs of hidden gradients, and the worst case over the attacks."""
+"""Compares a model's attack records: signs of hidden gradients, and the worst case over the attacks.
+
+The signs are those of Athalye, Carlini and Wagner, arXiv:1802.00420. Attacks are compared on the images that both
+saw, and an image counts as surviving only if it was also classified correctly when clean.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import count
@@ -9,12 +13,6 @@ from scipy.stats import binomtest
 from robust_attention.hardware import now
 from robust_attention.runs.records import HIDDEN_GRADIENTS, MISLED_QUERIES, Record, has_warning, protocol_hash
 from robust_attention.runs.titles import spell_threat
-
-# Sets a model's attack records against each other, to find signs of hidden gradients.
-#
-# The signs are those of Athalye, Carlini and Wagner, arXiv:1802.00420. Attacks are compared on the images that
-# both saw, and an image counts as surviving only if it was also classified correctly when clean.
-
 
 _SIGNIFICANCE = 0.01
 _TOLERATED_FLAT_SHARE = 0.01

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -77,6 +77,9 @@ def pgd(target: Target, eps: float, *, steps: int, step_size: float, random_star
 def patch_sums(values: Tensor, patch_size: int) -> Tensor:
     """From [B, C, H, W] to [B, patches], row by row."""
     return values.sum(1).unfold(1, patch_size, patch_size).unfold(2, patch_size, patch_size).sum((3, 4)).flatten(1)
+
+
+Budget = Annotated[float | str, "a budget such as 4/255"]
 
 
 def parse_budget(name: str, value: object) -> float:

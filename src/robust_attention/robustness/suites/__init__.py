@@ -1,11 +1,10 @@
 """The benchmarks. A suite is one small class here, and its options in `conf/suites/<name>.yaml`."""
 
-from robust_attention.robustness.suites import (  # noqa: F401  (they register themselves)
+from robust_attention.robustness.suites import (  # noqa: F401  (importing one registers its suites)
     adversarial,
     cifar_c,
     corruptions,
     imagenet_c,
-    imagenet_o,
     patch_corruption,
     patch_fool,
     perplexity,

@@ -1,13 +1,13 @@
 """The attack suites. Their options are explained in `conf/suites/`."""
 
 import importlib.util
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Literal
 
 from torch import Tensor
 
 from robust_attention.errors import UserError
+from robust_attention.options import Count, NonNegative, OneOrMore, Positive, PositiveShare, ShareBelowOne
 from robust_attention.robustness.attacks import libraries, runner
 from robust_attention.robustness.attacks.black_box import spsa, square
 from robust_attention.robustness.attacks.runner import Target
@@ -36,8 +36,8 @@ class FGSM(LinfSuite):
 @register_suite("pgd")
 @dataclass(frozen=True, kw_only=True)
 class PGD(LinfSuite):
-    steps: int
-    step_size: float
+    steps: Count
+    step_size: Positive
     random_start: bool
 
     def perturb(self, target: Target, budget: float) -> Tensor:
@@ -49,10 +49,10 @@ class PGD(LinfSuite):
 class SPSA(LinfSuite):
     access = "queries"
 
-    steps: int
-    probes: int
-    probe_size: float
-    lr: float
+    steps: Count
+    probes: Count
+    probe_size: Positive
+    lr: Positive
 
     def perturb(self, target: Target, budget: float) -> Tensor:
         return spsa(target, budget, **self.arguments())
@@ -62,10 +62,9 @@ class SPSA(LinfSuite):
 @dataclass(frozen=True, kw_only=True)
 class Square(LinfSuite):
     access = "queries"
-    intervals: ClassVar = {"first_share": "(0, 1]"}
 
-    queries: int
-    first_share: float
+    queries: Count
+    first_share: PositiveShare
 
     def perturb(self, target: Target, budget: float) -> Tensor:
         return square(target, budget, **self.arguments())
@@ -75,12 +74,11 @@ class Square(LinfSuite):
 @dataclass(frozen=True, kw_only=True)
 class SparseL1Descent(AttackSuite):
     norm = "L1"
-    intervals: ClassVar = {"quantile": "[0, 1)"}
 
-    radius: float | Sequence[float]
-    steps: int
-    step_size: float
-    quantile: float
+    radius: OneOrMore[Positive]
+    steps: Count
+    step_size: Positive
+    quantile: ShareBelowOne
 
     def perturb(self, target: Target, budget: float) -> Tensor:
         return libraries.sparse_l1_descent(target, budget, **self.arguments())
@@ -89,23 +87,26 @@ class SparseL1Descent(AttackSuite):
 @register_suite("cw")
 @dataclass(frozen=True, kw_only=True)
 class CarliniWagner(AttackSuite):
-    norm, spaces = "L2", ("pixel",)
-    intervals: ClassVar = {"confidence": "[0, inf)"}
+    norm = "L2"
 
-    radius: float | Sequence[float]
-    steps: int
-    searches: int
-    lr: float
-    first_constant: float
-    confidence: float
+    protocol: Literal["pixel"]
+    radius: OneOrMore[Positive]
+    steps: Count
+    searches: Count
+    lr: Positive
+    first_constant: Positive
+    confidence: NonNegative
 
     def perturb(self, target: Target, budget: float) -> Tensor:
         return libraries.carlini_wagner(target, budget, **self.arguments())
 
 
 @register_suite("autoattack")
+@dataclass(frozen=True, kw_only=True)
 class AutoAttack(LinfSuite):
-    access, spaces = "both", ("pixel",)
+    access = "both"
+
+    protocol: Literal["pixel"]
 
     def trials(self, subject: Subject) -> list[Trial]:
         if importlib.util.find_spec("pyautoattack") is None:

@@ -1,22 +1,37 @@
 """What the attack suites share: budgets, the space that they are in, and transfer from another model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Literal, cast
 
 from torch import Tensor
 
 from robust_attention.errors import UserError, some_of
 from robust_attention.models import ImageClassifier, SegmentationModel, load_model
-from robust_attention.models.checkpoints import model_hash
-from robust_attention.options import require_choice, require_flag, require_integer, require_number
-from robust_attention.robustness.attacks.runner import AttackRunner, Target, parse_budget
+from robust_attention.models.loading import model_hash
+from robust_attention.options import (
+    Name,
+    OneOrMore,
+    as_list,
+)
+from robust_attention.robustness.attacks.runner import AttackRunner, Budget, Target, parse_budget
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
 
 _UNCHANGED = "unchanged"  # as a `source`: the scored checkpoint, with the attention that it was trained with
-_NOT_ARGUMENTS = ("samples", "seed", "eps", "radius", "protocol", "source", "stride", "scales", "flip")
+_NOT_ARGUMENTS = (
+    "samples",
+    "seed",
+    "eps",
+    "radius",
+    "patches",
+    "patch_size",
+    "protocol",
+    "source",
+    "stride",
+    "scales",
+    "flip",
+)
 _NORMALISED_NOTE = (
     "The budget is in normalised space, as the RPC authors have it: about 4.4 times weaker than in pixels, "
     "not clipped to [0, 1], and aimed at the model's own prediction."
@@ -29,17 +44,13 @@ class AttackSuite(ImageSuite):
 
     norm: ClassVar[str] = "Linf"
     access: ClassVar[str] = "gradients"  # or "queries", "none" or "both"
-    spaces: ClassVar[Sequence[str]] = ("pixel", "normalised")
-    intervals: ClassVar[dict[str, str]] = {}  # of the options that may be other than positive
 
-    protocol: str
-    source: str | None
+    protocol: Literal["pixel", "normalised"]
+    source: Name | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice(self.key("protocol"), self.protocol, self.spaces)
         self.budgets()
-        self.arguments()
         if self.source is not None and self.own_access() == "none":
             raise UserError(f"{self.name} does not look at any model; leave {self.key('source')} out.")
 
@@ -47,22 +58,10 @@ class AttackSuite(ImageSuite):
         raise NotImplementedError
 
     def budgets(self) -> list[float]:
-        if self.norm == "Linf":
-            return self.each("eps", parse_budget)
-        return self.each("radius", lambda key, radius: require_number(key, radius, "(0, inf)"))
+        return self.each("radius")
 
     def arguments(self) -> dict[str, Any]:
-        """Each is checked by its annotation."""
-        found: dict[str, Any] = {}
-        for field in fields(self):
-            key, value = self.key(field.name), getattr(self, field.name)
-            if field.name in _NOT_ARGUMENTS:
-                continue
-            if field.type is float:
-                found[field.name] = require_number(key, value, self.intervals.get(field.name, "(0, inf)"))
-            else:
-                found[field.name] = require_flag(key, value) if field.type is bool else require_integer(key, value)
-        return found
+        return {field.name: self.checked(field.name) for field in fields(self) if field.name not in _NOT_ARGUMENTS}
 
     def trials(self, subject: Subject) -> list[Trial]:
         source = None if self.source is None else self._load_source(subject)
@@ -136,4 +135,7 @@ class AttackSuite(ImageSuite):
 
 @dataclass(frozen=True, kw_only=True)
 class LinfSuite(AttackSuite):
-    eps: float | str | Sequence[float | str]
+    eps: OneOrMore[Budget]
+
+    def budgets(self) -> list[float]:
+        return list(dict.fromkeys(parse_budget(self.key("eps"), one) for one in as_list(self.eps)))

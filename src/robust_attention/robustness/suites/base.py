@@ -1,59 +1,62 @@
 """What every suite has, and suites by name."""
 
 import inspect
-import logging
-import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar
 
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
-from robust_attention.options import distinct, require_integer
-from robust_attention.plugins.loading import blaming, helpers_of, note_definition, plugin_of
-from robust_attention.robustness.trials import Trial
+from robust_attention.options import Count, CountOrZero, Options
+from robust_attention.plugins.loading import helpers_of, plugin_of, wrap_plugin_errors
+from robust_attention.plugins.registry import Registry
+from robust_attention.robustness.trials import Subset, Trial
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 S = TypeVar("S", bound=type["Suite"])
 
-_NEWER = ("advglue", "cifar_c", "deepwordbug", "patch_fool")  # A plug-in may have had these names first.
-
-_suites: dict[str, dict[str, type["Suite"]]] = {}  # by name, and then by task
 _extended: dict[str, str] = {}  # the task that each task extends
 
 
 @dataclass(frozen=True, kw_only=True)
-class Suite:
+class Suite(Options):
     """A suite's fields are its options. Making one checks them; `trials` checks its data."""
 
     name: ClassVar[str]
     tasks: ClassVar[Collection[str]]
+    unit: ClassVar[str] = "samples"
 
-    samples: int | None
-    seed: int
-
-    def __post_init__(self) -> None:
-        if self.samples is not None:
-            require_integer(self.key("samples"), self.samples)
-        require_integer(self.key("seed"), self.seed, minimum=0)
+    samples: Count | None
+    seed: CountOrZero
 
     def trials(self, subject: Any) -> list[Trial]:
         raise NotImplementedError
 
-    def key(self, option: str) -> str:
-        return f"suites.{self.name}.{option}"
+    @classmethod
+    def key(cls, option: str) -> str:
+        return f"suites.{cls.name}.{option}"
 
-    def each(self, option: str, check: Callable[[str, Any], T]) -> list[T]:
-        """The distinct values of an option that takes one or several."""
-        return distinct(self.key(option), getattr(self, option), check)
+    def subset(self, available: int) -> Subset | None:
+        return Subset(self.samples, self.seed) if self.samples is not None and self.samples < available else None
+
+    def chosen(self, available: int) -> list[int]:
+        """The indices of the samples that are scored."""
+        subset = self.subset(available)
+        return list(range(available)) if subset is None else subset.indices(available).tolist()
+
+    def limits(self, available: int) -> tuple[dict[str, Any], list[str]]:
+        """What a sample limit adds to the protocol, and to the list of what is missing."""
+        subset = self.subset(available)
+        if subset is None:
+            return {}, []
+        return {"subset": subset._asdict()}, [f"a limit of {subset.samples:,} of {available:,} {self.unit}"]
+
+
+SUITES = Registry[Suite]("suite", "register_suite")
 
 
 def register_suite(name: str) -> Callable[[S], S]:
-    """One name may have a class for each kind of task."""
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name):
-        raise UserError('@register_suite needs a name of letters, digits and _; write @register_suite("my_suite").')
+    """A class decorator that makes `suite=<name>` work. One name may have a class for each kind of task."""
+    SUITES.require_name(name, r"[A-Za-z]\w*")
 
     def add(suite: S) -> S:
         if not (isinstance(suite, type) and issubclass(suite, Suite) and hasattr(suite, "tasks")):
@@ -67,13 +70,8 @@ def register_suite(name: str) -> Callable[[S], S]:
             )
         if suite.trials is Suite.trials:
             raise UserError(f"The suite '{name}' has nothing to score; give it a method trials(self, subject).")
-        taken = [other for task, other in _suites.get(name, {}).items() if task in suite.tasks]
-        if name in _NEWER and taken and plugin_of(taken[0]) is None:
-            log.warning("suite=%s is your own suite here, and not the built-in one of that name.", name)
-            taken = []
-        note_definition(name, suite, taken[0] if taken else None, "The suite ")
+        SUITES.add(name, suite, suite.tasks)
         suite.name = name
-        _suites.setdefault(name, {}).update(dict.fromkeys(suite.tasks, suite))
         return suite
 
     return add
@@ -84,7 +82,7 @@ def trials_of(suites: Iterable[Suite], subject: Any) -> list[Trial]:
     trials = []
     for suite in suites:
         plugin = plugin_of(type(suite))
-        with blaming(type(suite)):
+        with wrap_plugin_errors(type(suite)):
             own = suite.trials(subject)
         if plugin is not None:
             _require_distinct(suite, own)
@@ -116,24 +114,16 @@ def lineage(task: str) -> list[str]:
 
 
 def suite_names(task: str | None = None) -> list[str]:
-    return sorted(name for name, by_task in _suites.items() if task is None or by_task.keys() & lineage(task))
+    return [name for name in SUITES.names() if task is None or SUITES.by_task(name).keys() & lineage(task)]
 
 
 def require_suite(name: object) -> str:
-    if not isinstance(name, str) or name not in _suites:
-        raise UserError(
-            f"There is no suite {name!r}; choose from {', '.join(suite_names())}, or add plugins=<its file>."
-        )
-    return name
-
-
-def suite_classes(name: object) -> dict[str, type[Suite]]:
-    """A suite's class for each task that has one."""
-    return _suites[require_suite(name)]
+    SUITES.by_task(name)
+    return str(name)
 
 
 def suite_class(name: object, task: str) -> type[Suite]:
-    by_task = suite_classes(name)
+    by_task = SUITES.by_task(name)
     for candidate in lineage(task):
         if candidate in by_task:
             return by_task[candidate]

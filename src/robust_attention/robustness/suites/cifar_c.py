@@ -13,6 +13,7 @@ from robust_attention.data.images.dataset import ImageSource, LabelledImages, Na
 from robust_attention.data.images.tars import archive_stamp
 from robust_attention.errors import GETTING_THE_DATA, UserError, first_line, some_of
 from robust_attention.hashing import digest
+from robust_attention.options import Name
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD, GridSuite, absent_cells, grid_protocol
@@ -62,7 +63,7 @@ class _ArrayFile(ImageSource):
 class CifarC(GridSuite):
     tasks: ClassVar[Collection[str]] = tuple(CIFAR_SETS)
 
-    root: str | None
+    root: Name | None
 
     def trials(self, subject: Subject) -> list[Trial]:
         if subject.data.source not in CIFAR_SETS:

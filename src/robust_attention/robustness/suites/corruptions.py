@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
+from typing import Literal
 
 from robust_attention.errors import UserError
 from robust_attention.hardware import require_opencv
-from robust_attention.options import require_choice
+from robust_attention.robustness.cells.images import ImageCell
 from robust_attention.robustness.corruptions.definitions import LIBRARY
 from robust_attention.robustness.corruptions.generators import SMALLEST_SIZE, Corrupt, CorruptBatch, runs_in_torch
-from robust_attention.robustness.image_cells import ImageCell
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.grid import GridSuite, grid_protocol
@@ -22,11 +22,7 @@ _TORCH_GENERATOR = "torch generator 1"
 @register_suite("corruptions")
 @dataclass(frozen=True, kw_only=True)
 class Corruptions(GridSuite):
-    generator: str = "library"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_choice(self.key("generator"), self.generator, ("library", "torch"))
+    generator: Literal["library", "torch"] = "library"
 
     def require_size(self, subject: Subject) -> None:
         if subject.image_size < SMALLEST_SIZE:

@@ -1,19 +1,18 @@
 """A base for the suites of a plug-in's task: each metric is a mean over the samples of a dataset."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from robust_attention.data.sampling import SeededSamples, hash_samples
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
-from robust_attention.plugins.loading import blaming
-from robust_attention.robustness.passes import Subset
+from robust_attention.options import Count, CountOrZero
+from robust_attention.plugins.loading import wrap_plugin_errors
 from robust_attention.robustness.suites.base import Suite
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome, Trial
 
@@ -48,39 +47,29 @@ class DatasetCell(Cell):
     def identity(self, model: Any) -> Any:
         return self._data_hash
 
-    def score(self, model: Any, context: EvalContext, title: str) -> MeanOutcome:
-        sums: dict[str, float] = {}
-        for share in context.ranks.all_gather(lambda: self._run(model, context, title)):
-            sums |= {name: sums.get(name, 0) + total for name, total in share.items()}
-        return MeanOutcome(data=self._data_hash, non_finite=0, count=len(self.draws), sums=sums)
+    def samples(self, model: Any) -> SeededSamples:
+        return self.dataset
 
-    def _run(self, model: Any, context: EvalContext, title: str) -> dict[str, float]:
-        device = context.ranks.device
-        sums: dict[str, Tensor] = {}
-        count: dict[str, int] = {}
-        for batch in context.own_batches(self.dataset, self.draws, title):
-            with torch.no_grad(), torch.autocast(device.type, context.dtype, enabled=context.dtype != torch.float32):
-                found = self.score_batch(model, apply_to_collection(batch, Tensor, Tensor.to, device))
-            for name, values in found.items():
-                sums[name] = sums.get(name, 0) + values.double().sum()
-                count[name] = count.get(name, 0) + values.numel()
-        own = len(self.draws[context.ranks.index :: context.ranks.count])
+    def indices(self) -> Sequence[tuple[int, int]]:
+        return self.draws
+
+    def step(self, model: Any, inputs: Any, context: EvalContext) -> dict[str, Tensor]:
+        return {name: values.double().flatten() for name, values in self.score_batch(model, inputs).items()}
+
+    def outcome(self, values: Mapping[str, Any], title: str) -> MeanOutcome:
+        sums = {name: float(one.sum()) for name, one in values.items()}
         for name, total in sums.items():
-            if count[name] != own:
-                raise UserError(
-                    f"{title} gives {count[name]:,} values of {name} for {own:,} samples; give one for each."
-                )
-            if not total.isfinite():
+            if not math.isfinite(total):
                 raise UserError(f"{title} gives a value of {name} that is not finite; handle that in score_batch.")
-        return {name: total.item() for name, total in sums.items()}
+        return MeanOutcome(data=self._data_hash, non_finite=0, count=len(self.draws), sums=sums)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetSuite(Suite):
     """A subclass sets `tasks`, and defines `dataset` and `score_batch`. Its further fields are its options."""
 
-    samples: int | None = None
-    seed: int = 0
+    samples: Count | None = None
+    seed: CountOrZero = 0
 
     def dataset(self, subject: Any) -> Any:
         """A map-style dataset. The global random generators are seeded for each sample, so it may corrupt at random."""
@@ -94,15 +83,11 @@ class DatasetSuite(Suite):
         dataset = self.dataset(subject)
         if not len(dataset):
             raise UserError(f"The dataset of the suite {self.name} is empty; check its data.* options.")
-        indices, protocol, missing = list(range(len(dataset))), {}, []
-        if self.samples is not None and self.samples < len(dataset):
-            subset = Subset(self.samples, self.seed)
-            indices, protocol = subset.indices(len(dataset)).tolist(), {"subset": subset._asdict()}
-            missing = [f"a limit of {self.samples:,} of {len(dataset):,} samples"]
-        draws = [(index, derive_seed("suite", self.seed, index)) for index in indices]
+        protocol, missing = self.limits(len(dataset))
+        draws = [(index, derive_seed("suite", self.seed, index)) for index in self.chosen(len(dataset))]
         cell = DatasetCell(name=self.name, dataset=SeededSamples(dataset), draws=draws, score_batch=self._score_batch)
         return [Trial(suite=self.name, protocol=protocol, cells=[cell], missing=missing, on_chosen_split=True)]
 
     def _score_batch(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
-        with blaming(type(self)):
+        with wrap_plugin_errors(type(self)):
             return self.score_batch(model, batch)

@@ -1,26 +1,28 @@
 """The corruptions and severities that ImageNet-C and the generated corruptions choose from."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from robust_attention.errors import UserError
-from robust_attention.options import distinct, require_choice
+from annotated_types import Interval
+
+from robust_attention.options import OneOrMore, as_list, require_choice
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.runs.metrics import ALEXNET_ERRORS
 
 STANDARD = tuple(ALEXNET_ERRORS)
 EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
 SEVERITIES = (1, 2, 3, 4, 5)
+Severity = Annotated[int, Interval(ge=1, le=5)]
 
 _GROUPS = {"standard": STANDARD, "extra": EXTRA, "all": STANDARD + EXTRA}
 
 
 @dataclass(frozen=True, kw_only=True)
 class GridSuite(ImageSuite):
-    corruptions: str | Sequence[str]
-    severities: int | Sequence[int]
+    corruptions: OneOrMore[str]
+    severities: OneOrMore[Severity]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,10 +34,9 @@ class GridSuite(ImageSuite):
 
     def choose(self, corruptions: Any, severities: Any) -> tuple[list[str], list[int]]:
         known = [*_GROUPS, *_GROUPS["all"]]
-        named = distinct(self.key("corruptions"), corruptions, lambda key, name: require_choice(key, name, known))
-        levels = distinct(self.key("severities"), severities, require_severity)
+        named = [require_choice(self.key("corruptions"), name, known) for name in as_list(corruptions)]
         wanted = {name for entry in named for name in _GROUPS.get(entry, [entry])}
-        return [name for name in _GROUPS["all"] if name in wanted], sorted(levels)
+        return [name for name in _GROUPS["all"] if name in wanted], sorted(set(as_list(severities)))
 
 
 def grid_protocol(corruptions: list[str], severities: list[int]) -> dict[str, Any]:
@@ -50,9 +51,3 @@ def absent_cells(present: Collection[tuple[str, int]], chosen: list[str]) -> lis
         if levels := ", ".join(str(level) for level in SEVERITIES if (name, level) not in present):
             by_levels[levels].append(name)
     return [f"no severity {levels} of {', '.join(names)}" for levels, names in by_levels.items()]
-
-
-def require_severity(key: str, value: object) -> int:
-    if type(value) is not int or value not in SEVERITIES:
-        raise UserError(f"{key} has {value!r}; give whole numbers from 1 to 5.")
-    return value

@@ -4,8 +4,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from robust_attention.data.images.dataset import LabelledImages
-from robust_attention.robustness.image_cells import ImageCell
-from robust_attention.robustness.passes import Subset
+from robust_attention.robustness.cells.images import ImageCell
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import Suite, register_suite
 from robust_attention.robustness.trials import Trial
@@ -15,16 +14,7 @@ from robust_attention.runs.records import SEEN_IMAGES
 class ImageSuite(Suite):
     tasks: ClassVar[Collection[str]] = ("digits", "imagenet", "cifar10", "cifar100")
     model_title: ClassVar[str] = "image classifier"
-
-    def subset(self, available: int) -> Subset | None:
-        return Subset(self.samples, self.seed) if self.samples is not None and self.samples < available else None
-
-    def limits(self, available: int) -> tuple[dict[str, Any], list[str]]:
-        """What a sample limit adds to the protocol, and to the list of what is missing."""
-        subset = self.subset(available)
-        if subset is None:
-            return {}, []
-        return {"subset": subset._asdict()}, [f"a limit of {subset.samples:,} of {available:,} images"]
+    unit = "images"
 
     def validation_cell(self, subject: Subject, name: str, **settings: Any) -> ImageCell:
         return self.cell_of(subject.validation.images, name, **settings)

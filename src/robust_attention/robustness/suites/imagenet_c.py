@@ -15,7 +15,7 @@ from robust_attention.data.images.classes import imagenet_classes
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.listing import subfolders
 from robust_attention.errors import UserError, explain, some_of
-from robust_attention.robustness.image_cells import ImageCell
+from robust_attention.robustness.cells.images import ImageCell
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD, GridSuite, absent_cells, grid_protocol

@@ -1,7 +1,7 @@
 """Sparse, gross outliers, which is what robust PCA is meant to remove: some patches are replaced whole."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -11,14 +11,14 @@ from robust_attention.data.images.cropping import Crop
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
-from robust_attention.options import as_list, require_choice, require_integer, require_number
+from robust_attention.options import Count, OneOrMore, Share, as_list
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
 from robust_attention.runs.identity import data_digest
 
-_FILLS = ("noise", "zeros", "other_image")
+Fill = Literal["noise", "zeros", "other_image"]
 _USUAL_PATCH_SIZE = 16
 
 
@@ -50,23 +50,12 @@ class ReplacePatches:
 @register_suite("patch_corruption")
 @dataclass(frozen=True, kw_only=True)
 class PatchCorruption(ImageSuite):
-    shares: float | Sequence[float]
-    fills: str | Sequence[str]
-    patch_size: int | None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._grid()
-        if self.patch_size is not None:
-            require_integer(self.key("patch_size"), self.patch_size)
-
-    def _grid(self) -> tuple[list[str], list[float]]:
-        fills = self.each("fills", lambda key, fill: require_choice(key, fill, _FILLS))
-        shares = self.each("shares", lambda key, share: require_number(key, share, "[0, 1]"))
-        return sorted(fills, key=_FILLS.index), sorted(shares)
+    shares: OneOrMore[Share]
+    fills: OneOrMore[Fill]
+    patch_size: Count | None
 
     def trials(self, subject: Subject) -> list[Trial]:
-        fills, shares = self._grid()
+        fills, shares = sorted(self.each("fills"), key=get_args(Fill).index), sorted(self.each("shares"))
         images, size = subject.validation.images, tiling_patch_size(subject, self.patch_size, self.key("patch_size"))
         if "other_image" in fills and len(images) < 2:
             raise UserError(f"The fill other_image needs two images or more; leave it out of {self.key('fills')}.")

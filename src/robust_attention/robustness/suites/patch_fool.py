@@ -1,12 +1,16 @@
 """The adversarial form of RPC's premise: a few patches, changed without limit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from robust_attention.errors import UserError
-from robust_attention.options import require_choice, require_integer, require_number
+from robust_attention.options import (
+    Count,
+    CountOrZero,
+    OneOrMore,
+    Positive,
+)
 from robust_attention.robustness.attacks.patch_fool import patch_fool
 from robust_attention.robustness.attacks.runner import AttackRunner
 from robust_attention.robustness.subject import Subject
@@ -21,28 +25,17 @@ _DIFFERENCE = "Patch-Fool's paper ranks patches by attention and adds a loss on 
 @register_suite("patch_fool")
 @dataclass(frozen=True, kw_only=True)
 class PatchFool(AttackSuite):
-    norm, spaces = "patches", ("pixel",)
+    norm = "patches"
 
-    patches: int | Sequence[int]
-    patch_size: int | None
-    ranking: str
-    steps: int
-    lr: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.patch_size is not None:
-            require_integer(self.key("patch_size"), self.patch_size)
+    protocol: Literal["pixel"]
+    patches: OneOrMore[Count]
+    patch_size: Count | None
+    ranking: Literal["gradient", "random"]
+    steps: CountOrZero
+    lr: Positive
 
     def budgets(self) -> list[float]:
-        return list(self.each("patches", require_integer))
-
-    def arguments(self) -> dict[str, Any]:
-        return {
-            "ranking": require_choice(self.key("ranking"), self.ranking, ("gradient", "random")),
-            "steps": require_integer(self.key("steps"), self.steps, minimum=0),
-            "lr": require_number(self.key("lr"), self.lr, "(0, inf)"),
-        }
+        return self.each("patches")
 
     def own_access(self) -> str:
         return "none" if (self.ranking, self.steps) == ("random", 0) else "gradients"

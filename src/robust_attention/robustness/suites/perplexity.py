@@ -1,6 +1,7 @@
 """A language model's perplexity on the test split, as it is and under Word Swap."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -9,15 +10,14 @@ import numpy as np
 from robust_attention.data.hub import split_name
 from robust_attention.data.text.tokens import encode, fingerprint
 from robust_attention.data.text.wikitext import why_not_comparable
-from robust_attention.data.text.words import UNKNOWN
+from robust_attention.data.text.words import UNKNOWN, whole_lines
 from robust_attention.errors import UserError
 from robust_attention.models import SubwordLanguageModel
-from robust_attention.options import require_integer, require_number
+from robust_attention.options import Count, InnerShare, OneOrMore
 from robust_attention.robustness.attacks.word_swap import REPLACEMENT, swap_words, swap_words_in_text
+from robust_attention.robustness.cells.text import TextCell
 from robust_attention.robustness.subject import TextSubject
 from robust_attention.robustness.suites.base import Suite, register_suite
-from robust_attention.robustness.suites.subwords import subword_trial
-from robust_attention.robustness.text_cells import TextCell
 from robust_attention.robustness.trials import Outcome, Trial
 
 
@@ -34,14 +34,8 @@ class _Perplexities(Trial):
 class TextSuite(Suite):
     tasks: ClassVar[Collection[str]] = ("wikitext103",)
 
-    context: int | None
-    stride: int | None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for option in ("context", "stride"):
-            if getattr(self, option) is not None:
-                require_integer(self.key(option), getattr(self, option))
+    context: Count | None
+    stride: Count | None
 
     def cell(self, subject: TextSubject, name: str, ids: np.ndarray, reference: bool = False) -> TextCell:
         shape = subject.model.network.shape
@@ -83,11 +77,63 @@ class TextSuite(Suite):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class _SubwordTrial(Trial):
+    words: int  # in the text of its first cell
+
+    def metrics(self, outcomes: Mapping[str, Any]) -> dict[str, float]:
+        scored, *references = (cell.name for cell in self.cells)
+        try:
+            metrics = outcomes[scored].metrics | {"word_perplexity": math.exp(outcomes[scored].loss / self.words)}
+        except OverflowError:
+            raise UserError("The perplexity per word is not finite; give a text with spaces between words.") from None
+        return metrics | {f"{name}_perplexity": outcomes[name].metrics["perplexity"] for name in references}
+
+
+def _subword_trial_of(suite: Any, subject: Any, texts: Mapping[str, Iterable[str]], protocol: dict[str, Any]) -> Trial:
+    """`texts` has the lines of each cell. The first is scored, and the others are references."""
+    if subject.data.val_split is not None:
+        raise UserError("A Hugging Face language model is scored on one split; name it with data.test_split.")
+    tokenizer, split, words, tokens = subject.model.tokenizer, split_name(subject.data.test_split), 0, 0
+    cells: list[TextCell] = []
+    for name, lines in texts.items():
+        text = "".join(line.removesuffix("\n") + "\n" for line in whole_lines(lines))
+        ids, ends = tokenizer.encode_text(text)
+        if len(ids) < 2:
+            raise UserError(f"The {split} split has fewer than two tokens; give a longer text.")
+        cell = suite.cell(subject, name, np.array(ids, np.int32), reference=bool(cells))
+        cells.append(replace(cell, bos=tokenizer.bos) if len(cell.ids) > cell.context + 1 else cell)
+        if len(cells) == 1:
+            scored = text if len(cells[0].ids) == len(ids) else text[: ends[len(cells[0].ids) - 1]]
+            words, tokens = max(len(scored.split()) + scored.count("\n"), 1), len(ids)
+    return _SubwordTrial(
+        suite=suite.name,
+        protocol={
+            "split": split,
+            "tokens": len(cells[0].ids),
+            "words": words,
+            "context": cells[0].context,
+            "stride": cells[0].stride,
+            "vocabulary_size": len(tokenizer),
+            "tokenizer": tokenizer.fingerprint,
+            **({} if cells[0].bos is None else {"bos": True}),
+            **protocol,
+        },
+        cells=cells,
+        words=words,
+        missing=[f"a limit of the first {suite.samples:,} tokens"] if len(cells[0].ids) < tokens else [],
+        notes=[
+            f"The {len(cells[0].ids):,} tokens make {words:,} words, with each line's end as one. "
+            "Only the perplexity per word compares across tokenizers."
+        ],
+    )
+
+
 @register_suite("clean")
 class CleanText(TextSuite):
     def trials(self, subject: TextSubject) -> list[Trial]:
         if isinstance(subject.model, SubwordLanguageModel):
-            return [subword_trial(self, subject, {"test": subject.data.test().lines()}, {})]
+            return [_subword_trial_of(self, subject, {"test": subject.data.test().lines()}, {})]
         test, validation = (
             encode(text, subject.model.vocabulary) for text in (subject.data.test(), subject.data.validation())
         )
@@ -106,21 +152,14 @@ class CleanText(TextSuite):
 @register_suite("word_swap")
 @dataclass(frozen=True, kw_only=True)
 class WordSwap(TextSuite):
-    rate: float | Sequence[float]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._rates()
-
-    def _rates(self) -> list[float]:
-        return self.each("rate", lambda key, rate: require_number(key, rate, "(0, 1)"))
+    rate: OneOrMore[InnerShare]
 
     def trials(self, subject: TextSubject) -> list[Trial]:
         if isinstance(subject.model, SubwordLanguageModel):
-            return [self._subword_trial(subject, rate) for rate in self._rates()]
+            return [self._subword_trial(subject, rate) for rate in self.each("rate")]
         text, vocabulary, trials = subject.data.test(), subject.model.vocabulary, []
         clean = self.cell(subject, "clean", encode(text, vocabulary).ids, reference=True)
-        for rate in self._rates():
+        for rate in self.each("rate"):
             attacked = swap_words(text.lines(), vocabulary, rate, self.seed)
             cell = self.cell(subject, "swapped", attacked.ids)
             swapped, words = (int(flags[: len(cell.ids)].sum()) for flags in (attacked.swapped, attacked.words))
@@ -135,4 +174,4 @@ class WordSwap(TextSuite):
     def _subword_trial(self, subject: TextSubject, rate: float) -> Trial:
         text = subject.data.test()
         texts = {"swapped": swap_words_in_text(text.lines(), rate, self.seed), "clean": text.lines()}
-        return subword_trial(self, subject, texts, {"rate": rate, "seed": self.seed})
+        return _subword_trial_of(self, subject, texts, {"rate": rate, "seed": self.seed})

@@ -1,20 +1,24 @@
-"""Suites on published image sets with ImageNet's classes: ImageNet-A, -R, -V2 and -Sketch, and what they share."""
+"""Suites on published image sets with ImageNet's classes: ImageNet-A, -O, -R, -V2 and -Sketch."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from robust_attention.data.images.classes import identified, imagenet_classes
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.listing import subfolders
 from robust_attention.errors import GETTING_THE_DATA, UserError
-from robust_attention.robustness.image_cells import ImageCell
-from robust_attention.robustness.subject import Selection, Subject, require_known_classes
+from robust_attention.options import Name
+from robust_attention.robustness.cells.images import ImageCell
+from robust_attention.robustness.subject import ScoredImages, Subject, require_known_classes
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.image_suite import ImageSuite
-from robust_attention.robustness.trials import Trial
+from robust_attention.robustness.trials import Subset, Trial
+from robust_attention.runs.metrics import detection_metrics
+
+_INLIERS_PER_CLASS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +29,7 @@ class PublishedSuite(ImageSuite):
     image_count: ClassVar[int]
     unpacked_names: ClassVar[Collection[str]]  # the folder that its archive makes
 
-    root: str | None
+    root: Name | None
 
     def folder(self) -> Path:
         """`root` may be the unpacked folder, or the one that holds it."""
@@ -43,7 +47,7 @@ class PublishedSuite(ImageSuite):
     def read(self, folder: Path) -> LabelledImages:
         return identified(read_class_folders(folder)).named_for({name: name for name in imagenet_classes()})
 
-    def select(self, subject: Subject, folder: Path) -> tuple[Selection, list[str]]:
+    def select(self, subject: Subject, folder: Path) -> tuple[ScoredImages, list[str]]:
         """The logits are those of the published classes, whichever folders are there. Also what is missing."""
         images, classes = self.read(folder), imagenet_classes(self.class_subset)
         require_known_classes(images, classes, str(folder), self.title)
@@ -104,3 +108,51 @@ class ImageNetV2(NaturalShift):
         by_index = dict(enumerate(imagenet_classes()))
         names = (by_index.get(int(name), name) if name.isdecimal() else name for name in images.classes)
         return replace(images, classes=tuple(names))
+
+
+class _Detection(Trial):
+    def metrics(self, outcomes: Mapping[str, Any]) -> dict[str, float]:
+        outliers, inliers = ([-value for value in outcomes[cell.name].confidence or ()] for cell in self.cells)
+        return detection_metrics(outliers, inliers)
+
+
+@register_suite("imagenet_o")
+class ImageNetO(PublishedSuite):
+    """Hendrycks et al., arXiv:1907.07174: does low confidence give away images of no known class?"""
+
+    title, class_subset, image_count = "ImageNet-O", "o", 2_000
+    unpacked_names = ("imagenet-o",)
+
+    def trials(self, subject: Subject) -> list[Trial]:
+        selection, missing = self.select(subject, self.folder())
+        outliers = selection.images
+        # Only validation images of the same classes: all of them would lower the chance level fourfold.
+        inliers = subject.validation.images.with_classes(outliers.classes)
+        if not len(inliers):
+            raise UserError("The validation split has none of ImageNet-O's classes; set data.root to ImageNet.")
+        if len(inliers) != (expected := _INLIERS_PER_CLASS * len(outliers.classes)):
+            missing.append(f"{len(inliers):,} validation images of its classes, where ImageNet has {expected:,}")
+
+        # A limit keeps the share of outliers, on which AUPR depends.
+        total = len(outliers) + len(inliers)
+        share = min(1, (self.samples or total) / total)
+        counts = [max(1, round(share * len(images))) for images in (outliers, inliers)]
+        subsets = [Subset(count, self.seed) if share < 1 else None for count in counts]
+        cells = [
+            ImageCell(name=name, images=images, subset=subset, keep_confidence=True)
+            for name, images, subset in zip(
+                ("outliers", "inliers"), (lambda: outliers, lambda: inliers), subsets, strict=True
+            )
+        ]
+        limit, limited = self.limits(total)
+        return [
+            _Detection(
+                suite=self.name,
+                protocol={"score": "minus the largest softmax value", **selection.protocol, **limit},
+                cells=cells,
+                missing=missing + limited,
+                notes=[*selection.notes, f"Guessing gives an AUPR of {100 * counts[0] / sum(counts):.2f}."],
+                on_chosen_split=subject.same_split,
+                class_guess=subject.validation.class_guess,
+            )
+        ]

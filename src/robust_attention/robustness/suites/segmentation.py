@@ -2,20 +2,26 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from annotated_types import Interval
 
 from robust_attention.data.hub import split_name
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
-from robust_attention.options import require_choice, require_flag, require_integer, require_number
-from robust_attention.robustness.confusion import ABSENT_CLASSES
-from robust_attention.robustness.segmentation_cells import SegmentationCell
+from robust_attention.options import (
+    Count,
+    Name,
+    OneOrMore,
+)
+from robust_attention.robustness.cells.confusion import ABSENT_CLASSES
+from robust_attention.robustness.cells.scenes import SegmentationCell
 from robust_attention.robustness.subject import SceneSubject
 from robust_attention.robustness.suites import adversarial
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.corruptions import Corruptions
+from robust_attention.robustness.suites.grid import Severity
 from robust_attention.robustness.suites.image_suite import Clean, ImageSuite
 from robust_attention.robustness.trials import Trial
 from robust_attention.runs.records import SEEN_IMAGES
@@ -47,19 +53,9 @@ class _ClassTrial(Trial):
 class SceneSuite(ImageSuite):
     tasks: ClassVar[Collection[str]] = ("ade20k",)
 
-    stride: int | None
-    scales: float | Sequence[float]
+    stride: Count | None
+    scales: OneOrMore[Annotated[float, Interval(gt=0, le=4)]]
     flip: bool
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.stride is not None:
-            require_integer(self.key("stride"), self.stride)
-        self._scales()
-        require_flag(self.key("flip"), self.flip)
-
-    def _scales(self) -> list[float]:
-        return sorted(self.each("scales", lambda key, scale: require_number(key, scale, "(0, 4]")))
 
     def _inference(self, subject: SceneSubject) -> dict[str, Any]:
         if (self.stride or 0) > subject.image_size:
@@ -67,7 +63,7 @@ class SceneSuite(ImageSuite):
                 f"{self.key('stride')} is {self.stride}, which would skip pixels; "
                 f"give at most the window, {subject.image_size}."
             )
-        return {"stride": self.stride or subject.image_size, "scales": self._scales(), "flip": self.flip}
+        return {"stride": self.stride or subject.image_size, "scales": sorted(self.each("scales")), "flip": self.flip}
 
     def validation_cell(self, subject: Any, name: str, **settings: Any) -> Any:
         scenes, inference = subject.scenes, self._inference(subject)
@@ -108,7 +104,7 @@ class SegmentationClean(SceneSuite, Clean):
 
 
 class _Attack(SceneSuite):
-    source: str | None
+    source: Name | None
     model_title = "segmenter"
 
     def check_source(self, source: Any, subject: Any) -> None:
@@ -140,10 +136,12 @@ class SegmentationPGD(_Attack, adversarial.PGD):
 class SegmentationCorruptions(SceneSuite, Corruptions):
     """`corruptions` and `severities` are the preset's unless they are given."""
 
-    preset: str
+    preset: Literal["full", "standard", "elliptical"]
+    corruptions: OneOrMore[str] | None  # type: ignore[assignment]
+    severities: OneOrMore[Severity] | None  # type: ignore[assignment]
 
     def grid(self) -> tuple[list[str], list[int]]:
-        corruptions, severities = _PRESETS[require_choice(self.key("preset"), self.preset, _PRESETS)]
+        corruptions, severities = _PRESETS[self.preset]
         return self.choose(
             corruptions if self.corruptions is None else self.corruptions,
             severities if self.severities is None else self.severities,

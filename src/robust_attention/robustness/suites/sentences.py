@@ -1,18 +1,17 @@
 """A text classifier's accuracy: on the validation split, under DeepWordBug, and on AdvGLUE."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from robust_attention.data.text.labelled import LabelledTexts, from_rows, require_labels
 from robust_attention.data.text.tables import numbered
 from robust_attention.errors import GETTING_THE_DATA, UserError, first_line, some_of
 from robust_attention.files import read_text
-from robust_attention.options import require_choice, require_integer
-from robust_attention.robustness.passes import Subset
-from robust_attention.robustness.sentence_cells import SentenceCell
+from robust_attention.options import Count, Name, OneOrMore
+from robust_attention.robustness.cells.sentences import SentenceCell
 from robust_attention.robustness.subject import SentenceSubject
 from robust_attention.robustness.suites.base import Suite, register_suite
 from robust_attention.robustness.trials import Trial
@@ -56,12 +55,8 @@ class SentenceSuite(Suite):
                 f"{data.origin} has {'pairs' if is_pair else 'single sentences'}, which the model was not trained on; "
                 "give data of the model's task."
             )
-        indices, missing = list(range(len(data))), []
-        protocol: dict[str, Any] = {"classes": len(subject.model.classes), **(attack or {})}
-        if self.samples is not None and self.samples < len(data):
-            subset = Subset(self.samples, self.seed)
-            indices, protocol["subset"] = subset.indices(len(data)).tolist(), subset._asdict()
-            missing = [f"a limit of {self.samples:,} of {len(data):,} samples"]
+        indices, (limit, missing) = self.chosen(len(data)), self.limits(len(data))
+        protocol: dict[str, Any] = {"classes": len(subject.model.classes), **(attack or {}), **limit}
         notes = [text for text in (order, data.remark) if text]
         if given is not None and list(map(str, given)) != classes:
             protocol["labels"] = list(map(str, given))
@@ -75,10 +70,9 @@ class SentenceSuite(Suite):
             name=self.name,
             data=data,
             rows=rows,
-            indices=indices,
+            chosen=indices,
             max_tokens=subject.max_tokens,
             attack=attack,
-            has_cut_samples=cut > 0,
         )
         warnings = ["The scored split is the training data."] if data.fingerprint == subject.trained_on else []
         return Trial(
@@ -108,14 +102,10 @@ class CleanSentences(SentenceSuite):
 @register_suite("deepwordbug")
 @dataclass(frozen=True, kw_only=True)
 class DeepWordBug(SentenceSuite):
-    max_edits: int | Sequence[int]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.each("max_edits", require_integer)
+    max_edits: OneOrMore[Count]
 
     def trials(self, subject: SentenceSubject) -> list[Trial]:
-        limits = self.each("max_edits", require_integer)
+        limits = self.each("max_edits")
         return [self.validation_trial(subject, {"max_edits": edits, "seed": self.seed}) for edits in limits]
 
 
@@ -124,13 +114,12 @@ class DeepWordBug(SentenceSuite):
 class AdvGLUE(SentenceSuite):
     """Wang et al., arXiv:2111.02840. Its sentences were made against other models, so it measures transfer."""
 
-    root: str | None
-    part: str
-    labels: Sequence[Any] | None
+    root: Name | None
+    part: Literal["sst2", "qqp", "mnli", "mnli-mm", "qnli", "rte"]
+    labels: Any
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice(self.key("part"), self.part, _ADVGLUE)
         if self.labels is not None:
             require_labels(self.key("labels"), self.labels)
 

@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from robust_attention.errors import UserError
-from robust_attention.models.checkpoints import read_checkpoint, write_checkpoint_file
+from robust_attention.runs.checkpoints import read_checkpoint, write_checkpoint_file
 from robust_attention.runs.folder import RunFolder
 from robust_attention.training.callbacks.monitor import Diverged, Monitor, Progress
 from robust_attention.training.lightning_compat import set_loop_state

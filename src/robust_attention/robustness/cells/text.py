@@ -1,6 +1,7 @@
 """Cells of running text, which a language model is scored on in windows."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ class TextOutcome(Outcome):
 class TextCell(Cell):
     outcome_type = TextOutcome
     unit = "tokens"
+    summed = ("tokens", "loss")
 
     ids: np.ndarray
     context: int
@@ -44,25 +46,22 @@ class TextCell(Cell):
     bos: int | None = None  # starts each window
 
     def identity(self, model: LanguageModel) -> Any:
-        return [fingerprint(self.ids), self.context, self.stride, *([] if self.bos is None else [self.bos])]
+        return [fingerprint(self.ids), self.context, self.stride, self.bos]
 
-    def score(self, model: LanguageModel, eval_context: EvalContext, title: str) -> TextOutcome:
-        shares = eval_context.ranks.all_gather(lambda: self._run(model, eval_context, title))
-        tokens, loss = sum(count for count, _ in shares), sum(total for _, total in shares)
-        if not loss / tokens < math.log(np.finfo(float).max):
+    def samples(self, model: Any = None) -> Windows:
+        return Windows(self.ids, self.context, self.stride, self.bos)
+
+    def indices(self) -> range:
+        return range(len(self.samples()))
+
+    def step(self, model: LanguageModel, inputs: Any, context: EvalContext) -> dict[str, float]:
+        tokens, targets = (part.split(max(1, _MOST_TARGETS_AT_ONCE // self.stride)) for part in inputs)
+        losses = torch.cat([model.network.losses(*part)[0] for part in zip(tokens, targets, strict=True)])
+        return {"tokens": len(losses), "loss": losses.cpu().double().sum().item()}
+
+    def outcome(self, values: Mapping[str, Any], title: str) -> TextOutcome:
+        if not values["loss"] / values["tokens"] < math.log(np.finfo(float).max):
             raise UserError(
                 f"The loss on {title} is not finite; score other weights, or use trainer.precision=32-true."
             )
-        return TextOutcome(data=fingerprint(self.ids), non_finite=0, tokens=tokens, loss=loss)
-
-    @torch.no_grad()
-    def _run(self, model: LanguageModel, eval_context: EvalContext, title: str) -> tuple[int, float]:
-        windows, device = Windows(self.ids, self.context, self.stride, self.bos), eval_context.ranks.device
-        at_once = max(1, _MOST_TARGETS_AT_ONCE // self.stride)
-        tokens, loss = 0, 0.0
-        for inputs, targets in eval_context.own_batches(windows, range(len(windows)), title):
-            for part in zip(inputs.to(device).split(at_once), targets.to(device).split(at_once), strict=True):
-                with torch.autocast(device.type, eval_context.dtype, enabled=eval_context.dtype != torch.float32):
-                    losses, _ = model.network.losses(*part)
-                tokens, loss = tokens + len(losses), loss + losses.cpu().double().sum().item()
-        return tokens, loss
+        return TextOutcome(data=fingerprint(self.ids), non_finite=0, tokens=values["tokens"], loss=values["loss"])

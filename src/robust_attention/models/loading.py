@@ -1,44 +1,36 @@
-"""The checkpoint format: what makes a file enough to rebuild its model."""
+"""`load_model`, and what a checkpoint holds of a model, which is enough to rebuild it."""
 
 import copy
-import io
 import logging
 import os
-import pickle
-import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from robust_attention.attention import variant_class, variant_names
-from robust_attention.errors import DamagedFile, UserError, some_of
-from robust_attention.files import atomic_write
+from robust_attention.attention.registry import VARIANTS
+from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
-from robust_attention.models.base import Model, backbone_class, backbone_names
+from robust_attention.models.base import BACKBONES, Model
 from robust_attention.models.behaviour import measure_code
-from robust_attention.models.exports import CONFIG_NAME, WEIGHTS_NAME, misfits_of, read_export, state_hash
 from robust_attention.models.hf.backbones import HFBackbone, load_hf_model
-from robust_attention.models.pretrained import load_timm_model, names_published_model, names_timm_model
 from robust_attention.models.swap import change_attention
+from robust_attention.models.timm.pretrained import load_timm_model
+from robust_attention.models.transfer import misfits_of
 from robust_attention.options import from_options, require_choice
 from robust_attention.plugins.copies import find_plugin_copy
-from robust_attention.plugins.loading import NEWER_VARIANTS, advice_to_load, has_changed, load_plugins, plugin_of
-from robust_attention.runs.checkpoint_summary import add_summary, read_summary
-from robust_attention.runs.folder import RunFolder, require_format_version
+from robust_attention.plugins.loading import advice_to_load, has_changed, load_plugins, plugin_of
+from robust_attention.plugins.registry import Registry
+from robust_attention.runs.checkpoints import WEIGHTS_KEYS, read_checkpoint
+from robust_attention.runs.exports import state_hash
+from robust_attention.runs.folder import FORMAT_VERSION
 from robust_attention.runs.identity import Identity, same_code
 from robust_attention.runs.settings import canonical
+from robust_attention.runs.weight_source import WeightSource
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-WEIGHTS_KEYS = {"raw": "state_dict", "ema": "ema_state_dict"}
-
-
-class ForeignFile(DamagedFile):
-    """It is no checkpoint of ours, though it may be whole."""
 
 
 def load_model(
@@ -62,37 +54,24 @@ def load_model(
     """
     load_plugins(plugins)
     changes = {"name": attention} if isinstance(attention, str) else dict(attention or {})
-    if is_published := names_published_model(path):
-        require_choice("weights of a published model", weights, ["raw"])
-        model = load_timm_model(str(path)) if names_timm_model(path) else load_hf_model(str(path))
+    source = WeightSource.parse(path)
+    if source.is_published:
+        model = load_published(source, weights)
     else:
-        file = checkpoint_file(Path(path))
+        file = source.checkpoint_file()
         model = model_from_checkpoint(
             read_checkpoint(file), file, weights=weights, backend="auto" if changes else backend
         )
     if changes:
         changes |= {} if backend == "auto" else {"backend": backend}
-        for sentence in change_attention(model, changes, trained_here=not is_published)[1]:
+        for sentence in change_attention(model, changes, trained_here=not source.is_published)[1]:
             log.warning("%s", sentence)
     return model
 
 
-def checkpoint_file(path: Path) -> Path:
-    path = path.expanduser()
-    if path.is_file():
-        return path
-    if not path.is_dir():
-        raise UserError(f"{path} does not exist; give a run folder, a checkpoint, timm/<name> or hf/<name>.")
-    last = RunFolder(path).last_checkpoint
-    if not last.is_file() and (path / WEIGHTS_NAME).is_file():
-        return path / WEIGHTS_NAME
-    if RunFolder(path).is_swap:
-        raise UserError(f"{path} holds only scores; give the run's own folder, and in eval add attention=<variant>.")
-    if not last.is_file():
-        others = [str(file) for file in RunFolder(path).checkpoints()]
-        advice = f"give one of its others ({some_of(others)})" if others else "give a run that has saved one"
-        raise UserError(f"{path} has no checkpoints/last.ckpt; {advice}.")
-    return last
+def load_published(source: WeightSource, weights: str = "raw") -> Model:
+    require_choice("weights of a published model", weights, ["raw"])
+    return load_timm_model(source) if source.library == "timm" else load_hf_model(source)
 
 
 def model_entries(model: Model) -> dict[str, Any]:
@@ -107,58 +86,11 @@ def model_entries(model: Model) -> dict[str, Any]:
 
 
 def _build(stored: dict[str, Any], attention: dict[str, Any], file: Path) -> Model:
-    if stored["architecture"] not in backbone_names():
+    if stored["architecture"] not in BACKBONES.names():
         raise UserError(f"{file} holds a model of the kind '{stored['architecture']}'; upgrade robust-attention.")
-    backbone = backbone_class(stored["architecture"])
+    backbone = BACKBONES.get(stored["architecture"])
     shape = from_options(backbone.config_class, "model", stored["shape"])
     return backbone.model_class.from_stored(stored, lambda outputs: backbone(shape, outputs, attention))
-
-
-def read_checkpoint(file: Path) -> dict[str, Any]:
-    """Tensors and plain data only: nothing in the file is run."""
-    if file.suffix == ".safetensors":
-        if not file.with_name(CONFIG_NAME).is_file():
-            raise ForeignFile(f"{file} has no {CONFIG_NAME} beside it; give a folder that `export` wrote.")
-        return read_export(file)
-    foreign = ForeignFile(f"{file} is not a robust-attention checkpoint; give one that train.py or `import` wrote.")
-    damaged = DamagedFile(f"{file} is cut short or damaged; copy it again, or use the run's other checkpoint.")
-    with file.open("rb") as stream:
-        if not b"PK\x03\x04".startswith(stream.read(4)):
-            raise foreign
-    try:
-        with zipfile.ZipFile(file) as archive:
-            # torch.load ignores the checksums, and would return damaged weights without a word.
-            broken_member = archive.testzip()
-    except (zipfile.BadZipFile, EOFError, OSError, ValueError, NotImplementedError, RuntimeError) as error:
-        raise damaged from error
-    if broken_member is not None:
-        raise damaged
-    try:
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
-        raise foreign from error
-    if not isinstance(checkpoint, dict) or not {"format_version", "model", "state_dict"} <= checkpoint.keys():
-        raise foreign
-    require_format_version(file, checkpoint["format_version"], FORMAT_VERSION)
-    return checkpoint
-
-
-def write_checkpoint_file(file: Path, checkpoint: dict[str, Any]) -> None:
-    # In memory first, for torch.save turns a full disk into an error that does not say so.
-    torch.save(checkpoint, buffer := io.BytesIO())
-    add_summary(buffer, {"hashes": _hashes_of(checkpoint)})
-    with atomic_write(file) as stream:
-        stream.write(buffer.getbuffer())
-
-
-def stored_hashes(file: Path) -> dict[str, str]:
-    """The hash of a checkpoint's raw weights, and of any EMA. Only a file without a summary is read whole."""
-    summary = read_summary(file)
-    return _hashes_of(read_checkpoint(file)) if summary is None else summary["hashes"]
-
-
-def _hashes_of(checkpoint: dict[str, Any]) -> dict[str, str]:
-    return {kind: state_hash(checkpoint[key]) for kind, key in WEIGHTS_KEYS.items() if key in checkpoint}
 
 
 def model_from_checkpoint(
@@ -219,27 +151,25 @@ def _others(attention: dict[str, Any]) -> dict[str, Any]:
 
 
 def _require_plugins(stored: dict[str, Any], file: Path) -> None:
-    needs: list[tuple[str, str, Any, list[str], Callable[[str], type]]] = [
-        ("variant", stored["attention"]["name"], stored.get("plugin"), variant_names(), variant_class),
-        ("backbone", stored["architecture"], stored.get("backbone_plugin"), backbone_names(), backbone_class),
+    needs: list[tuple[Registry[Any], str, Any]] = [
+        (VARIANTS, stored["attention"]["name"], stored.get("plugin")),
+        (BACKBONES, stored["architecture"], stored.get("backbone_plugin")),
     ]
     if others := _others(stored["attention"]):
-        needs.append(("variant", others["name"], stored.get("others_plugin"), variant_names(), variant_class))
-    for kind, name, plugin, known, find in needs:
-        is_plugin = name in known and plugin_of(find(name)) is not None
-        if plugin is None:
-            if is_plugin and name in NEWER_VARIANTS:
-                raise UserError(
-                    f"{file} was trained with the built-in {kind} '{name}', which a plug-in replaces here; "
-                    "leave that plug-in out, or rename its variant."
-                )
-            continue
-        if not is_plugin:
+        needs.append((VARIANTS, others["name"], stored.get("others_plugin")))
+    for registry, name, plugin in needs:
+        is_plugin = name in registry.names() and plugin_of(registry.get(name)) is not None
+        if is_plugin and plugin is None:
+            raise UserError(
+                f"{file} was trained with the built-in {registry.kind} '{name}', which a plug-in replaces here; "
+                "leave that plug-in out, or rename its class."
+            )
+        if plugin is not None and not is_plugin:
             kept = find_plugin_copy(file, plugin["file"])
             advice = advice_to_load(plugin) + (f", or read its copy and add plugins={kept}" if kept else "")
             raise UserError(
-                f"{file} needs the {kind} '{name}' of the plug-in {plugin['file']}, and never runs code by itself; "
-                f"{advice}."
+                f"{file} needs the {registry.kind} '{name}' of the plug-in {plugin['file']}, and never runs code by "
+                f"itself; {advice}."
             )
 
 

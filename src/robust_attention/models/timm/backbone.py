@@ -18,15 +18,15 @@ from robust_attention.models.base import Backbone, LibraryModelConfig, register_
 from robust_attention.models.blocks import Extras
 from robust_attention.models.classifier import ImageClassifier
 from robust_attention.models.foreign_weights import read_state_dict
-from robust_attention.models.pretrained import (
+from robust_attention.models.timm.attention import require_swappable, site_in, swap_timm_attention
+from robust_attention.models.timm.pretrained import (
     download_timm_network,
     imagenet_head,
-    names_timm_model,
     timm_classes,
     timm_preprocessing,
 )
-from robust_attention.models.timm_attention import require_swappable, site_in, swap_timm_attention
-from robust_attention.options import require_integer, require_number
+from robust_attention.options import Count, ShareBelowOne
+from robust_attention.runs.weight_source import WeightSource
 
 # Arguments of `timm.create_model` that we set, or that would make loading a checkpoint read other files.
 _RESERVED = re.compile(r"pretrained.*|checkpoint_path|cache_dir|num_classes|in_chans|features_only|device|dtype")
@@ -38,26 +38,22 @@ class TimmConfig(LibraryModelConfig):
     """The `model.*` options. Unset ones are timm's own for that model."""
 
     name: str
-    image_size: int | None = None
-    drop_path: float | None = None
+    image_size: Count | None = None
+    drop_path: ShareBelowOne | None = None
     kwargs: Mapping[str, Any] = field(default_factory=dict)  # for `timm.create_model`
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.-]+", self.name) or not timm.is_model(self.name):
+        super().__post_init__()
+        if not re.fullmatch(r"[\w.-]+", self.name) or not timm.is_model(self.name):
             close = difflib.get_close_matches(str(self.name).rpartition("/")[2], timm.list_models())
             advice = f"try {', '.join(close)}" if close else "see timm.list_models()"
             raise UserError(f"model.name is {self.name!r}, which timm does not have; {advice}.")
-        if not isinstance(self.kwargs, Mapping):
-            raise UserError("model.kwargs is a group of options; set them as model.kwargs.<argument>=...")
         for key in self.kwargs:
             if key in _OWN_KEYS or _RESERVED.fullmatch(key):
                 fix = f"use model.{_OWN_KEYS[key]}" if key in _OWN_KEYS else "leave it out"
                 raise UserError(f"model.kwargs.{key} cannot be set; {fix}.")
         if self.image_size is None:
             object.__setattr__(self, "image_size", self._published.input_size[-1])
-        require_integer("model.image_size", self.image_size)
-        if self.drop_path is not None:
-            require_number("model.drop_path", self.drop_path, "[0, 1)")
 
     @property
     def _published(self) -> Any:
@@ -107,13 +103,13 @@ class TimmConfig(LibraryModelConfig):
         if getattr(logits, "shape", None) != (1, 2):
             raise UserError(f"With these model.kwargs, {self.name} gives no logit for each class; leave some out.")
 
-    def load_pretrained(self, source: str) -> ImageClassifier:
+    def load_pretrained(self, source: WeightSource) -> ImageClassifier:
         """Keeps timm's own network, so that parts which our ViT lacks carry over too."""
-        if names_timm_model(source):
+        if source.library == "timm":
             host = download_timm_network(source)
             classes = timm_classes(host)
         else:
-            host, classes = self._read_file(Path(source))
+            host, classes = self._read_file(source.path)
         network = TimmClassifier(self, len(classes), {"name": "softmax"}, host)
         return ImageClassifier(network, classes, timm_preprocessing(host, source)).eval()
 

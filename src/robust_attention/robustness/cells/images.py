@@ -1,6 +1,6 @@
-"""Cells of labelled images: each is scored once, at any batch size, on any number of ranks."""
+"""Cells of labelled images."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -13,11 +13,11 @@ from torch.utils.data import Dataset
 from robust_attention.data.images.cropping import Crop
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.decoding import exif_orientation
+from robust_attention.hardware import autocast
 from robust_attention.models import ImageClassifier
-from robust_attention.robustness.calibration import calibration_error
-from robust_attention.robustness.passes import Attack, PixelCell
+from robust_attention.robustness.cells.pixels import PixelCell, data_hash
 from robust_attention.robustness.subject import model_crop
-from robust_attention.robustness.trials import ClassificationOutcome, EvalContext
+from robust_attention.robustness.trials import ClassificationOutcome, EvalContext, calibration_error
 
 
 class MaskedClassifier(nn.Module):
@@ -33,7 +33,7 @@ class MaskedClassifier(nn.Module):
         return type(self)(other, self.classes, self.dtype)
 
     def forward(self, images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with autocast(images.device, self.dtype):
             return self.model(images)[:, self.columns].float()
 
 
@@ -49,8 +49,8 @@ class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
         content = images.read(index)
         image = images.decode(index, content)
         pixels = self.crop(image)
-        mark = images.checksum(index, content, image)
-        return pixels, int(images.labels[index]), index, mark, exif_orientation(image) is not None
+        checksum = images.checksum(index, content, image)
+        return pixels, int(images.labels[index]), index, checksum, exif_orientation(image) is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,10 +94,8 @@ class ImageCell(PixelCell):
     """`options` must tell its crop, distortion and attack from any other."""
 
     outcome_type = ImageOutcome
-    unit = "images"
 
     images: Callable[[], LabelledImages]  # its classes are the logits that count
-    crop: Crop | None = None  # in place of the model's own
     keep_confidence: bool = False
 
     @cached_property
@@ -105,13 +103,8 @@ class ImageCell(PixelCell):
         return self.images().place()
 
     def identity(self, model: ImageClassifier) -> Any:
-        return self._identity(model, self._place)
-
-    def old_identity(self, model: ImageClassifier, populations: Collection[str]) -> Any:
-        return (stamp := self.old_stamp(populations)) and self._identity(model, stamp)
-
-    def _identity(self, model: ImageClassifier, stamp: str) -> Any:
-        return [model.class_ids, asdict(model.preprocessing), stamp, self.subset, self.options, self.keep_confidence]
+        view = asdict(model.preprocessing)
+        return [model.class_ids, view, self._place, self.subset, self.options, self.keep_confidence]
 
     def data(self) -> LabelledImages:
         return self.images()
@@ -125,10 +118,6 @@ class ImageCell(PixelCell):
 
         return checksum
 
-    def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
-        # A cell that does not say how many images it turned cannot give its protocol.
-        return ("turned" in outcome or not self.images().exif_rotation) and super().has_data_of(outcome)
-
     def samples(self, model: ImageClassifier) -> _Samples:
         return _Samples(self.images(), self.crop or model_crop(model))
 
@@ -137,69 +126,39 @@ class ImageCell(PixelCell):
         crop = [view.image_size, view.crop_fraction, view.interpolation, view.crop_mode]
         return [self._place, self.subset, crop, None if self.crop is None else self.options]
 
-    def tally(self, model: ImageClassifier, context: EvalContext) -> "_Tally":
-        masked = MaskedClassifier(model, self.images().classes, context.dtype)
-        return _Tally(masked, self.attack, len(self.indices()))
+    def wrap(self, model: ImageClassifier, context: EvalContext) -> MaskedClassifier:
+        return MaskedClassifier(model, self.images().classes, context.dtype)
 
-    def outcome(self, shares: list[dict[str, np.ndarray]], title: str) -> ImageOutcome:
-        images, parts = self.images(), [part for part in shares if part]
-        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        order = np.argsort(columns["index"])
-        certainty = np.where(columns["finite"], columns["confidence"], np.nan)
-        oriented = int(columns["oriented"].sum())
+    def step(self, model: MaskedClassifier, inputs: Any, context: EvalContext) -> dict[str, Tensor]:
+        """An image whose logits are not finite counts as wrong."""
+        images, labels, indices, checksums, oriented = inputs
+        images, no_gradient = self.attacked(model, images, labels, indices)
+        logits = model(images)
+        finite = logits.isfinite().all(1)
+        correct = finite & (logits.argmax(1) == labels)
+        best_five = logits.topk(min(5, logits.shape[1])).indices
+        return {
+            "finite": finite,
+            "correct": correct,
+            "top5": correct | (finite & (best_five == labels[:, None]).any(1)),
+            "confidence": logits.softmax(1).amax(1).nan_to_num(0),
+            "checksum": checksums,
+            "oriented": oriented,
+            **({} if no_gradient is None else {"no_gradient": no_gradient}),
+        }
+
+    def outcome(self, values: Mapping[str, Any], title: str) -> ImageOutcome:
+        images, correct, oriented = self.images(), values["correct"], int(values["oriented"].sum())
         return ImageOutcome(
-            correct="".join(np.where(columns["correct"][order], "1", "0")),
-            indices=None if len(order) == len(images) else columns["index"][order].tolist(),
+            correct="".join(np.where(correct, "1", "0")),
+            indices=None if len(correct) == len(images) else self.indices(),
             population=images.fingerprint(),
-            data=f"{columns['mark'].astype(np.uint64).sum():016x}",
-            top5_correct=int(columns["top5"].sum()),
-            ece=calibration_error(certainty[order], columns["correct"][order]),
-            non_finite=int((~columns["finite"]).sum()),
-            zero_gradients=int(columns["flat"].sum()) if "flat" in columns else None,
-            confidence=columns["confidence"][order].tolist() if self.keep_confidence else None,
+            data=data_hash(values["checksum"]),
+            top5_correct=int(values["top5"].sum()),
+            ece=calibration_error(np.where(values["finite"], values["confidence"], np.nan), correct),
+            non_finite=int((~values["finite"]).sum()),
+            zero_gradients=int(values["no_gradient"].sum()) if "no_gradient" in values else None,
+            confidence=values["confidence"].tolist() if self.keep_confidence else None,
             turned=oriented if images.exif_rotation else 0,
             left_sideways=oriented if images.exif_rotation is False else 0,
         )
-
-
-class _Tally:
-    """A few numbers for each image.
-
-    They are filled in on the device, so that no batch waits for it. Their tensors are made at once, because small
-    ones kept between large batches fragment the heap until it holds them all.
-    """
-
-    def __init__(self, model: MaskedClassifier, attack: Attack | None, most: int) -> None:
-        self._model, self._attack, self._most = model, attack, most
-        self._columns: dict[str, Tensor] = {}
-        self._done = 0
-
-    def add(self, inputs: Tensor, targets: Tensor, *details: Tensor) -> None:
-        found = dict(zip(("index", "mark", "oriented"), details, strict=True))
-        if self._attack is not None:
-            inputs, flat = self._attack(self._model, inputs, targets, found["index"].tolist())
-            if flat is not None:
-                found["flat"] = flat
-        with torch.no_grad():
-            found |= _judge(self._model(inputs), targets)
-        for name, values in found.items():
-            if name not in self._columns:
-                self._columns[name] = values.new_empty(self._most)
-            self._columns[name][self._done : self._done + len(targets)] = values
-        self._done += len(targets)
-
-    def result(self) -> dict[str, np.ndarray]:
-        return {name: values[: self._done].cpu().numpy() for name, values in self._columns.items()}
-
-
-def _judge(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """An image whose logits are not finite counts as wrong."""
-    finite = logits.isfinite().all(1)
-    best_five = logits.topk(min(5, logits.shape[1])).indices
-    correct = finite & (logits.argmax(1) == labels)
-    return {
-        "finite": finite,
-        "correct": correct,
-        "top5": correct | (finite & (best_five == labels[:, None]).any(1)),
-        "confidence": logits.softmax(1).amax(1).nan_to_num(0),
-    }

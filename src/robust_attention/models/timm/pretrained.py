@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,34 +12,31 @@ from timm.models.vision_transformer import VisionTransformer as TimmViT
 from torch import nn
 
 from robust_attention.errors import UserError, first_line, some_of
-from robust_attention.files import read_json
 from robust_attention.models.classifier import ImageClassifier, Preprocessing
-from robust_attention.models.exports import misfits_of
 from robust_attention.models.foreign_weights import read_state_dict, vit_shape
-from robust_attention.models.hf.loading import HF_PREFIX, hf_folder, names_hf_model
+from robust_attention.models.transfer import misfits_of
 from robust_attention.models.vit import VisionTransformer, ViTConfig
+from robust_attention.runs.weight_source import TIMM_WEIGHTS_FILES, WeightSource
 
 log = logging.getLogger(__name__)
 
-TIMM_PREFIX = "timm/"
 _USUAL_HEAD_WIDTH = 64
-_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def load_timm_model(path: str) -> ImageClassifier:
-    network = download_timm_network(path)
+def load_timm_model(source: WeightSource) -> ImageClassifier:
+    network = download_timm_network(source)
     if not (classes := timm_classes(network)):
-        raise UserError(f"{path} has no ImageNet head; choose weights whose name ends in in1k.")
-    return ImageClassifier(network, classes, timm_preprocessing(network, path)).eval()
+        raise UserError(f"{source} has no ImageNet head; choose weights whose name ends in in1k.")
+    return ImageClassifier(network, classes, timm_preprocessing(network, source)).eval()
 
 
-def load_pretrained_vit(source: str, heads: int) -> ImageClassifier:
+def load_pretrained_vit(source: WeightSource, heads: int) -> ImageClassifier:
     """A timm model or a file of weights as one of our ViTs. A file is taken to have `heads` heads."""
-    if names_timm_model(source):
+    if source.library == "timm":
         return load_timm_vit(source)
-    if names_hf_model(source):
+    if source.library == "hf":
         raise UserError(f"{source} has an architecture of its own; fine-tune it as a classifier, with model=hf.")
-    model = load_vit_file(Path(source), heads)
+    model = load_vit_file(source.path, heads)
     log.info("%s has no config, so it is taken to have DeiT's normalisation and %d heads.", source, heads)
     width = model.network.shape.width
     if width % _USUAL_HEAD_WIDTH == 0 and width != heads * _USUAL_HEAD_WIDTH:
@@ -49,13 +45,13 @@ def load_pretrained_vit(source: str, heads: int) -> ImageClassifier:
     return model
 
 
-def load_timm_vit(path: str) -> ImageClassifier:
+def load_timm_vit(source: WeightSource) -> ImageClassifier:
     """A plain timm ViT as one of ours. Without an ImageNet head, it has no classes."""
-    network = download_timm_network(path).eval()
-    view, classes = timm_preprocessing(network, path), timm_classes(network)
+    network = download_timm_network(source).eval()
+    view, classes = timm_preprocessing(network, source), timm_classes(network)
     advice = "start from a plain one, such as timm/deit_tiny_patch16_224, or add model=timm model.name=<its name>"
     if not isinstance(network, TimmViT):
-        raise UserError(f"{path} is no vision transformer; {advice}.")
+        raise UserError(f"{source} is no vision transformer; {advice}.")
     first: Any = network.blocks[0]
     shape = ViTConfig(
         image_size=view.image_size,
@@ -69,13 +65,13 @@ def load_timm_vit(path: str) -> ImageClassifier:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         own = VisionTransformer(shape, len(classes), {"name": "softmax"}).eval()
         if misfits := misfits_of(own, state):
-            raise UserError(f"{path} has parts that our ViT lacks or has otherwise ({some_of(misfits)}); {advice}.")
+            raise UserError(f"{source} has parts that our ViT lacks or has otherwise ({some_of(misfits)}); {advice}.")
         own.load_state_dict(state)
         # Equal names and shapes do not rule out another activation or norm.
         images = torch.randn(1, 3, view.image_size, view.image_size)
         expected = network.forward_features(images)
         if (own.norm(own.encode(images)[0]) - expected).norm() > 1e-3 * expected.norm():
-            raise UserError(f"{path} computes other features than our ViT does with its weights; {advice}.")
+            raise UserError(f"{source} computes other features than our ViT does with its weights; {advice}.")
     return ImageClassifier(own, classes, view).eval()
 
 
@@ -101,37 +97,10 @@ def imagenet_head(rows: int) -> list[str]:
     return classes if rows == len(classes) else []
 
 
-def names_timm_model(path: str | os.PathLike[str]) -> bool:
-    return (str(path).startswith(TIMM_PREFIX) and not Path(path).exists()) or timm_folder(path) is not None
-
-
-def names_published_model(path: str | os.PathLike[str]) -> bool:
-    return names_hf_model(path) or names_timm_model(path)
-
-
-def timm_folder(path: str | os.PathLike[str]) -> Path | None:
-    """The downloaded model that a path names: its folder, a file of weights in it, or `timm/<its folder>`."""
-    for place in (Path(name).expanduser() for name in (path, str(path).removeprefix(TIMM_PREFIX))):
-        folder = place.parent if place.name in _WEIGHTS_FILES else place
-        if (folder / "config.json").is_file() and "architecture" in read_json(folder / "config.json"):
-            return folder
-    return None
-
-
-def pretrained_name(path: str, weights_hash: str) -> str:
-    """What a run records. Local weights go by their hash, which is the same wherever they lie."""
-    if folder := hf_folder(path):
-        return f"{HF_PREFIX}{read_json(folder / 'config.json')['model_type']}@{weights_hash[:8]}"
-    folder = timm_folder(path)
-    if folder is None:
-        return path
-    return f"{TIMM_PREFIX}{read_json(folder / 'config.json')['architecture']}@{weights_hash[:8]}"
-
-
 def _read_timm_folder(folder: Path) -> nn.Module:
-    file = next(filter(Path.is_file, (folder / name for name in _WEIGHTS_FILES)), None)
+    file = next(filter(Path.is_file, (folder / name for name in TIMM_WEIGHTS_FILES)), None)
     if file is None:
-        raise UserError(f"{folder} has no {' or '.join(_WEIGHTS_FILES)}; download it into that folder.")
+        raise UserError(f"{folder} has no {' or '.join(TIMM_WEIGHTS_FILES)}; download it into that folder.")
     try:
         with torch.random.fork_rng(devices=[]):
             network = timm.create_model(f"local-dir:{folder}", pretrained=False)
@@ -144,10 +113,10 @@ def _read_timm_folder(folder: Path) -> nn.Module:
     return network
 
 
-def download_timm_network(path: str) -> nn.Module:
-    if folder := timm_folder(path):
-        return _read_timm_folder(folder)
-    name = path.removeprefix(TIMM_PREFIX)
+def download_timm_network(source: WeightSource) -> nn.Module:
+    if source.folder is not None:
+        return _read_timm_folder(source.folder)
+    name = source.location
     known = timm.list_pretrained()
     if name not in known and name not in {tagged.partition(".")[0] for tagged in known}:
         close = difflib.get_close_matches(name, known)
@@ -157,16 +126,16 @@ def download_timm_network(path: str) -> nn.Module:
         return timm.create_model(name, pretrained=True)
     except Exception as error:  # The Hub client's errors share no base class.
         raise UserError(
-            f"The weights of {path} could not be fetched ({first_line(error)}); check the network, "
+            f"The weights of {source} could not be fetched ({first_line(error)}); check the network, "
             "fill the Hugging Face cache on a machine that has one, or download the model's folder and give that."
         ) from error
 
 
-def timm_preprocessing(network: nn.Module, path: str) -> Preprocessing:
+def timm_preprocessing(network: nn.Module, source: object) -> Preprocessing:
     config = resolve_model_data_config(network)
     _, height, width = config["input_size"]
     if height != width:
-        raise UserError(f"{path} takes {height}×{width} images; choose a model with square input.")
+        raise UserError(f"{source} takes {height}×{width} images; choose a model with square input.")
     return Preprocessing(height, *(config[key] for key in ("crop_pct", "interpolation", "crop_mode", "mean", "std")))
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from robust_attention.errors import UserError
 from robust_attention.runs.folder import read_versioned, unless_damaged, write_versioned
-from robust_attention.runs.schemas import SLURM_JOB, SLURM_OUTCOME
+from robust_attention.runs.schemas import SlurmJob, SlurmOutcome
 
 log = logging.getLogger(__name__)
 
@@ -94,8 +94,8 @@ class SlurmJobRecord:
     @classmethod
     def all_in(cls, folder: Path) -> list[Self]:
         files = sorted(folder.glob("*.job.json"))
-        found = (unless_damaged(partial(read_versioned, file, SLURM_JOB)) for file in files)
-        return [cls(folder, *(one[key] for key in SLURM_JOB)) for one in found if one is not None]
+        found = (unless_damaged(partial(read_versioned, file, SlurmJob)) for file in files)
+        return [cls(folder, *(one[key] for key in SlurmJob.__annotations__)) for one in found if one is not None]
 
     @property
     def file(self) -> Path:
@@ -109,7 +109,7 @@ class SlurmJobRecord:
         if queued := queue.get(self.name):
             return "running" if queued.running else "queued", f"job {queued.id}"
         file = _outcome_file(self.folder, self.id)
-        if file.is_file() and (outcome := unless_damaged(partial(read_versioned, file, SLURM_OUTCOME))):
+        if file.is_file() and (outcome := unless_damaged(partial(read_versioned, file, SlurmOutcome))):
             return outcome["state"], outcome["detail"]
         return "failed", f"job {self.id} was cancelled or killed; see {self.folder / self.id}_0_log.out"
 

@@ -9,19 +9,12 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import atomic_write, read_json, visible_files
 from robust_attention.plugins.copies import write_plugin_copies
 from robust_attention.runs.folder import read_versioned, write_versioned
-
-
-def misfits_of(network: nn.Module, state: Mapping[str, Tensor]) -> list[str]:
-    """The names that only one of them has, or that they have in different shapes."""
-    wanted = {name: tensor.shape for name, tensor in network.state_dict().items()}
-    found = {name: tensor.shape for name, tensor in state.items()}
-    return sorted(name for name in wanted | found if wanted.get(name) != found.get(name))
 
 
 def state_hash(state: Mapping[str, Tensor]) -> str:

@@ -1,0 +1,1 @@
+"""Models of timm: as backbones, with their published weights, and with a variant swapped in."""

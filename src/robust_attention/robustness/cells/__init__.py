@@ -1,0 +1,1 @@
+"""The kinds of cell: one for each kind of data."""
