@@ -95,7 +95,7 @@ def report() -> None:
     for number in range(1, 180):
         shutil.copytree("runs/0", f"runs/{number}", copy_function=os.link)
     code = (
-        "from robust_attention.report.collect import collect\n"
+        "from robust_attention.report.load import collect\n"
         "print(open('/proc/self/io').read()); collect(['runs']); print(open('/proc/self/io').read())"
     )
     before, after = map(int, re.findall(r"rchar: (\d+)", python(code)))

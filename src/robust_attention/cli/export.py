@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> None:
     from robust_attention.models.exports import write_export
     from robust_attention.models.pretrained import names_published_model
     from robust_attention.plugins.loading import load_plugins, source_files
-    from robust_attention.report.model_card import model_card
+    from robust_attention.report.card import model_card
     from robust_attention.robustness.checkpoint import LoadedCheckpoint
     from robust_attention.runs.folder import RunFolder
     from robust_attention.runs.records import ResultStore

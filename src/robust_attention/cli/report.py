@@ -13,7 +13,7 @@ from robust_attention.version import CONF, group_choices
 
 if TYPE_CHECKING:
     from robust_attention.report.document import Report
-    from robust_attention.report.table_file import TableSpec
+    from robust_attention.report.spec import TableSpec
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _render(report: "Report", format: str) -> str:
         return as_page(report).html
     from robust_attention.report.csv_formats import as_csv, as_seeds_csv
     from robust_attention.report.latex import as_latex
-    from robust_attention.report.plain_formats import as_markdown, as_terminal
+    from robust_attention.report.writers import as_markdown, as_terminal
 
     writers = {
         "terminal": as_terminal,
@@ -144,7 +144,7 @@ def _one_table(given: Mapping[str, Any], folder: Path, **options: Any) -> list[s
 
 def _read_table(name: str) -> tuple[Path, "TableSpec"]:
     from robust_attention.config.files import read_table_yaml
-    from robust_attention.report.table_file import TableSpec
+    from robust_attention.report.spec import TableSpec
 
     shipped = group_choices("table")
     file = CONF / "table" / f"{name}.yaml" if name in shipped else Path(name).expanduser()

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from robust_attention.report.comparison import Comparison, Score
 from robust_attention.report.document import Report, row_cost
-from robust_attention.report.grid import Entry, Grid
+from robust_attention.report.experiments import Comparison, Score
 from robust_attention.report.statistics import deviation
+from robust_attention.report.table import Entry, Grid
 from robust_attention.runs.settings import flatten, spell
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from robust_attention.hashing import digest
-from robust_attention.report.comparison import Comparison, Row, Score
+from robust_attention.report.experiments import Comparison, Row, Score
 from robust_attention.report.labels import column_titles
 from robust_attention.runs.records import Record
 

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from robust_attention.errors import UserError
 from robust_attention.report import tables
-from robust_attention.report.collect import collect
-from robust_attention.report.comparison import Comparison, Row, Score
-from robust_attention.report.grid import Grid
+from robust_attention.report.experiments import Comparison, Row, Score
+from robust_attention.report.load import collect
 from robust_attention.report.statistics import mean_of
+from robust_attention.report.table import Grid
 from robust_attention.report.tables import ABSENT, NumberStyle, Table, Text
 from robust_attention.runs.records import Record
 from robust_attention.runs.settings import flatten, spell

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from robust_attention.errors import UserError
-from robust_attention.report.collect import collect, weights_name
+from robust_attention.report.load import collect, weights_name
 from robust_attention.runs.metrics import metric_of
 from robust_attention.runs.records import Record, protocol_hash
 from robust_attention.runs.settings import flatten

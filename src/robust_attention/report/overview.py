@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from robust_attention.report.grid import Grid
 from robust_attention.report.html import plot_style
 from robust_attention.report.plots import COLUMN_INCHES, PAGE_INCHES, as_file
+from robust_attention.report.table import Grid
 
 _PANELS_IN_A_ROW = 5
 _LABEL_WIDTH = 30

@@ -8,14 +8,14 @@ from string import ascii_lowercase
 from typing import Any, Self
 
 from robust_attention.report import tables
-from robust_attention.report.comparison import Row
 from robust_attention.report.csv_formats import csv_text, entry_fields, significance_fields
 from robust_attention.report.document import compare_runs, protocol_note, row_warnings
-from robust_attention.report.grid import Column, Entry, Grid
-from robust_attention.report.plain_formats import markdown_table, markdown_text, terminal_notes, terminal_table
+from robust_attention.report.experiments import Row
 from robust_attention.report.selection import Chosen, Missing, Selection
-from robust_attention.report.table_file import RowSpec, TableSpec
+from robust_attention.report.spec import RowSpec, TableSpec
+from robust_attention.report.table import Column, Entry, Grid
 from robust_attention.report.tables import ABSENT, NumberStyle, Table, Text
+from robust_attention.report.writers import markdown_table, markdown_text, terminal_notes, terminal_table
 
 
 @dataclass(frozen=True)

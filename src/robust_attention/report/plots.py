@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from robust_attention.report import curves
-from robust_attention.report.comparison import Comparison, Row
 from robust_attention.report.document import Report, row_cost
+from robust_attention.report.experiments import Comparison, Row
 from robust_attention.report.html import small_axes
 from robust_attention.report.statistics import Estimate, mean_of
 from robust_attention.report.sweep_curves import SweepCurves, is_number, sweep_curves

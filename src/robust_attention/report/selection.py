@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from robust_attention.errors import UserError, some_of
-from robust_attention.report.comparison import Comparison, Row, Score
 from robust_attention.report.defaults import GROUPS, IMPLIED, is_same, task_defaults
-from robust_attention.report.grid import Column, Seeds
+from robust_attention.report.experiments import Comparison, Row, Score
 from robust_attention.report.labels import differing_keys, is_hash
-from robust_attention.report.table_file import ColumnSpec, RowSpec, TableSpec, Where
+from robust_attention.report.spec import ColumnSpec, RowSpec, TableSpec, Where
+from robust_attention.report.table import Column, Seeds
 from robust_attention.runs.settings import flatten, spell
 from robust_attention.runs.titles import spell_budget
 

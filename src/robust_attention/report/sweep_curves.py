@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from robust_attention.errors import UserError
-from robust_attention.report.comparison import Comparison, Row
 from robust_attention.report.defaults import IMPLIED
 from robust_attention.report.document import Report
+from robust_attention.report.experiments import Comparison, Row
 from robust_attention.report.labels import differing_keys, is_hash
 from robust_attention.report.statistics import Estimate
 from robust_attention.runs.settings import flatten, spell

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from robust_attention.report import statistics
-from robust_attention.report.grid import Column, Entry, Grid
+from robust_attention.report.table import Column, Entry, Grid
 
 ABSENT = "–"
 _SCALE = 100  # of a score in percent

@@ -6,8 +6,8 @@ from typing import Any
 
 from robust_attention.report.document import protocol_note
 from robust_attention.report.labels import column_titles
-from robust_attention.report.plain_formats import markdown_list, markdown_table, markdown_text
 from robust_attention.report.tables import Table, Text
+from robust_attention.report.writers import markdown_list, markdown_table, markdown_text
 from robust_attention.runs.metrics import metric_of
 from robust_attention.runs.records import Record
 from robust_attention.runs.settings import flatten, spell

@@ -15,13 +15,13 @@ from robust_attention.config.files import read_table_yaml
 from robust_attention.files import write_json
 from robust_attention.jobs.config import TrainConfig
 from robust_attention.jobs.train import check_options
-from robust_attention.report.collect import ScoredRun
-from robust_attention.report.comparison import Row
 from robust_attention.report.defaults import IMPLIED
+from robust_attention.report.experiments import Row
 from robust_attention.report.labels import row_labels
+from robust_attention.report.load import ScoredRun
 from robust_attention.report.selection import Selection
+from robust_attention.report.spec import TableSpec
 from robust_attention.report.statistics import sample_difference_of
-from robust_attention.report.table_file import TableSpec
 from robust_attention.runs.settings import canonical
 from robust_attention.training.config import AdversarialConfig
 from robust_attention.training.trainer import TrainerConfig

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from robust_attention.errors import UserError
-from robust_attention.report.collect import ScoredRun, weights_name
 from robust_attention.report.defaults import GROUPS, IMPLIED, has_choice, is_same
-from robust_attention.report.grid import Column
 from robust_attention.report.labels import attention_words, column_titles, row_labels
+from robust_attention.report.load import ScoredRun, weights_name
+from robust_attention.report.table import Column
 from robust_attention.runs.metrics import Metric, metric_of
 from robust_attention.runs.records import Record, protocol_hash
 from robust_attention.runs.settings import flatten, rounded, settings_hash

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from robust_attention.report import statistics
-from robust_attention.report.grid import Column, Grid
+from robust_attention.report.table import Column, Grid
 from robust_attention.runs.metrics import Metric
 
 
