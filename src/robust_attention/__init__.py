@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from robust_attention.models import load_model, register_backbone
     from robust_attention.models.hf.loading import from_pretrained
     from robust_attention.models.swap import swap_attention
-    from robust_attention.report.frames import load_results
+    from robust_attention.report.load import load_results
     from robust_attention.robustness.suites import register_suite
     from robust_attention.runs.metrics import register_metric
     from robust_attention.tasks import register_task
@@ -44,7 +44,7 @@ _HOMES = {
     "evaluate": "api",
     "from_pretrained": "models.hf.loading",
     "load_model": "models",
-    "load_results": "report.frames",
+    "load_results": "report.load",
     "register": "attention",
     "register_backbone": "models",
     "register_metric": "runs.metrics",

@@ -23,7 +23,7 @@ from robust_attention.hardware import own_grad_mode
 from robust_attention.jobs.config import EvalConfig, JobResult
 from robust_attention.launch.run import run_job
 from robust_attention.plugins.loading import EndOfPlugin, forget_edits, is_loading
-from robust_attention.report.frames import as_frame, load_results
+from robust_attention.report.load import as_frame, load_results
 from robust_attention.runs.folder import RunFolder
 from robust_attention.runs.records import ResultStore
 

@@ -12,9 +12,8 @@ from robust_attention.cli import main
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.text.corpus import Corpus
 from robust_attention.data.text.tokens import encode_for_training
-from robust_attention.report.csv_formats import as_csv
 from robust_attention.report.document import Report
-from robust_attention.report.writers import as_terminal
+from robust_attention.report.writers import as_csv, as_terminal
 from tests.commands import TINY, cut_short, mistake, read, read_only, run
 from tests.layouts import corpus, settled, split_folders
 

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from robust_attention.cli.arguments import parse_arguments
 from robust_attention.errors import UserError
 from robust_attention.files import atomic_write
-from robust_attention.options import require_choice, require_number
+from robust_attention.options import Positive, require, require_choice
 from robust_attention.version import CONF, group_choices
 
 if TYPE_CHECKING:
@@ -50,40 +50,71 @@ def main(argv: Sequence[str]) -> None:
     if given["format"] is not None and given["out"] is not None:
         raise UserError("--format prints, and writes nothing; leave --out out.")
     differences = require_choice("--differences", given["differences"] or "unpaired", ("unpaired", "paired"))
-    resolve = 1 if given["resolve"] is None else require_number("--resolve", given["resolve"], "(0, inf)")
-    make = _whole_report if given["table"] is None else _one_table
-    written = make(
-        given, Path(str(given["out"] or "report")).expanduser(), paired=differences == "paired", resolve=resolve
+    resolve = 1 if given["resolve"] is None else require("--resolve", given["resolve"], Positive)
+    shown, against = given["format"] or "terminal", given["against"]
+    if given["table"] is None:
+        require_choice("--format", shown, ["terminal", *_FILES, "html"])
+        file = None
+    else:
+        if unused := [key for key in _WITHOUT_TABLE if given[key] is not None]:
+            raise UserError(f"--{unused[0]} is not for --table, whose file chooses the rows and columns; leave it out.")
+        require_choice("With --table, --format", shown, ("terminal", "markdown", "csv", "latex"))
+        file = _find_table(str(given["table"]))
+    rows = require_choice("--rows", given["rows"] or "experiments", ("experiments", "seeds"))
+    if against is not None and given["format"] not in (None, "html"):
+        raise UserError(f"--against makes plots, and --format {shown} has none; leave one of them out.")
+
+    from robust_attention.report.document import Report
+
+    report = Report.of(
+        given["runs"],
+        None if file is None else _read_table(file),
+        given["baseline"],
+        given["metrics"].split(",") if given["metrics"] else None,
+        row_per_seed=rows == "seeds",
+        paired=differences == "paired",
+        resolve=resolve,
     )
-    if written:
+    if against is not None:
+        from robust_attention.report.plots import require_swept
+
+        require_swept(report.tasks, against)
+    print(_render(report, shown, against), end="", flush=True)
+    if file is not None and shown != "terminal":  # A table for a paper does not show these.
+        for text in [f"Left out: {text}" for text in report.left_out] + report.sections.get("Warnings", []):
+            log.warning("%s", text)
+    if given["format"] is None:
+        folder = Path(str(given["out"] or "report")).expanduser()
+        written = _write_plain(report, folder, against) if file is None else _write_table(report, folder, file.stem)
         print(f"\nWrote {', '.join(written)}")
 
 
-def _whole_report(given: Mapping[str, Any], folder: Path, **options: Any) -> list[str]:
-    shown = require_choice("--format", given["format"] or "terminal", ["terminal", *_FILES, "html"])
-    per_seed = require_choice("--rows", given["rows"] or "experiments", ("experiments", "seeds")) == "seeds"
-    if given["against"] is not None and given["format"] not in (None, "html"):
-        raise UserError(f"--against makes plots, and --format {shown} has none; leave one of them out.")
-    from robust_attention.report.document import Report
-    from robust_attention.report.sweep_curves import require_swept
-
-    metrics = given["metrics"] and given["metrics"].split(",")
-    report = Report.of(
-        given["runs"], given["baseline"], metrics, row_per_seed=per_seed, against=given["against"], **options
-    )
-    require_swept(report)
-    print(_render(report, shown), end="", flush=True)
-    return [] if given["format"] is not None else _write_report(report, folder)
+def _find_table(name: str) -> Path:
+    shipped = group_choices("table")
+    file = CONF / "table" / f"{name}.yaml" if name in shipped else Path(name).expanduser()
+    if not file.is_file():
+        raise UserError(f"There is no table '{name}'; give a YAML file, or choose from {', '.join(shipped)}.")
+    return file
 
 
-def _render(report: "Report", format: str) -> str:
+def _read_table(file: Path) -> "TableSpec":
+    from robust_attention.config.files import read_table_yaml
+    from robust_attention.report.spec import TableSpec
+
+    content = read_table_yaml(file)
+    try:
+        return TableSpec.from_dict(content)
+    except UserError as error:
+        raise UserError(f"In {file}: {error}") from error
+
+
+def _render(report: "Report", format: str, against: str | None = None) -> str:
     if format == "html":
         from robust_attention.report.page import as_page  # matplotlib takes a while to import.
 
-        return as_page(report).html
-    from robust_attention.report.csv_formats import as_csv, as_seeds_csv
+        return as_page(report, against).html
     from robust_attention.report.latex import as_latex
-    from robust_attention.report.writers import as_markdown, as_terminal
+    from robust_attention.report.writers import as_csv, as_markdown, as_seeds_csv, as_terminal
 
     writers = {
         "terminal": as_terminal,
@@ -95,16 +126,13 @@ def _render(report: "Report", format: str) -> str:
     return writers[format](report)
 
 
-def _write_report(report: "Report", folder: Path) -> list[str]:
-    from robust_attention.report.overview import overview_files
+def _write_plain(report: "Report", folder: Path, against: str | None) -> list[str]:
     from robust_attention.report.page import as_page
     from robust_attention.report.plots import CREATOR
 
-    page = as_page(report, with_pdfs=True)
+    page = as_page(report, against, with_pdfs=True)
     texts = {name: _render(report, format) for format, name in _FILES.items()} | {"report.html": page.html}
-    overview = overview_files({f"{comparison.task}: ": grid for comparison, grid in report.grids.items()})
-    written = _write(folder, texts)
-    written += _write_overview(folder, "report.png", f"{_PLOTS}/differences.pdf", overview)
+    written = _write(folder, texts) + _write_differences(report, folder, "report.png", f"{_PLOTS}/differences.pdf")
     _write(folder / _PLOTS, page.pdfs)
     for file in (folder / _PLOTS).glob("*.pdf"):  # An earlier report's plot would pass for this one's.
         if file.name not in (*page.pdfs, "differences.pdf") and CREATOR.encode() in file.read_bytes():
@@ -114,51 +142,21 @@ def _write_report(report: "Report", folder: Path) -> list[str]:
     return written
 
 
-def _one_table(given: Mapping[str, Any], folder: Path, **options: Any) -> list[str]:
-    if unused := [key for key in _WITHOUT_TABLE if given[key] is not None]:
-        raise UserError(f"--{unused[0]} is not for --table, whose file chooses the rows and columns; leave it out.")
-    shown = require_choice(
-        "With --table, --format", given["format"] or "terminal", ("terminal", "markdown", "csv", "latex")
-    )
-    file, spec = _read_table(str(given["table"]))
-    from robust_attention.report import paper, paper_latex
+def _write_table(report: "Report", folder: Path, name: str) -> list[str]:
+    from robust_attention.report.latex import latex_floats
 
-    table = paper.PaperTable.of(given["runs"], spec, **options)
-    writers = {"markdown": paper.as_markdown, "csv": paper.as_csv, "latex": paper_latex.as_latex}
-    print(writers.get(shown, paper.as_terminal)(table), end="", flush=True)
-    if shown != "terminal":
-        checks = table.checks()
-        for text in [f"Left out: {text}" for text in checks.get("Left out", [])] + checks.get("Warnings", []):
-            log.warning("%s", text)
-    if given["format"] is not None:
-        return []
-    from robust_attention.report.overview import overview_files
-
-    stem = file.stem if file.stem.startswith("table") else f"table-{file.stem}"  # A paper's own main.tex is safe.
-    texts = dict(zip((f"{stem}.tex", f"{stem}-differences.tex"), paper_latex.latex_fragments(table), strict=False))
+    stem = name if name.startswith("table") else f"table-{name}"  # A paper's own main.tex is safe.
+    texts = dict(zip((f"{stem}.tex", f"{stem}-differences.tex"), latex_floats(report), strict=False))
+    texts |= {f"{stem}.md": _render(report, "markdown"), f"{stem}.csv": _render(report, "csv")}
     (folder / f"{stem}-differences.tex").unlink(missing_ok=True)  # An earlier table's would pass for this one's.
-    written = _write(folder, texts | {f"{stem}.md": paper.as_markdown(table), f"{stem}.csv": paper.as_csv(table)})
-    overview = overview_files({} if table.spec.baseline is None else {"": table.grid})
-    return written + _write_overview(folder, f"{stem}-differences.png", f"{stem}-differences.pdf", overview)
+    written = _write(folder, texts)
+    return written + _write_differences(report, folder, f"{stem}-differences.png", f"{stem}-differences.pdf")
 
 
-def _read_table(name: str) -> tuple[Path, "TableSpec"]:
-    from robust_attention.config.files import read_table_yaml
-    from robust_attention.report.spec import TableSpec
+def _write_differences(report: "Report", folder: Path, png: str, pdf: str) -> list[str]:
+    from robust_attention.report.plots import difference_files
 
-    shipped = group_choices("table")
-    file = CONF / "table" / f"{name}.yaml" if name in shipped else Path(name).expanduser()
-    if not file.is_file():
-        raise UserError(f"There is no table '{name}'; give a YAML file, or choose from {', '.join(shipped)}.")
-    content = read_table_yaml(file)
-    try:
-        return file, TableSpec.from_dict(content)
-    except UserError as error:
-        raise UserError(f"In {file}: {error}") from error
-
-
-def _write_overview(folder: Path, png: str, pdf: str, contents: Mapping[str, bytes]) -> list[str]:
-    if contents:
+    if contents := difference_files(report.tables):
         return _write(folder, {png: contents["png"], pdf: contents["pdf"]})
     for name in (png, pdf):
         (folder / name).unlink(missing_ok=True)  # An earlier report's would pass for this one's.

@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from robust_attention.report.document import protocol_note
+from robust_attention.report.document import TextTable, protocol_note
 from robust_attention.report.labels import column_titles
-from robust_attention.report.tables import Table, Text
 from robust_attention.report.writers import markdown_list, markdown_table, markdown_text
 from robust_attention.runs.metrics import metric_of
 from robust_attention.runs.records import Record
@@ -30,14 +29,14 @@ def model_card(
     if plugin:
         where = "Its copy in plugins/ is never run unasked: read it, and" if has_copy else "It is not included;"
         about += f" They need the plug-in {plugin['file']}, which is code. {where} pass it as plugins=."
-    settings = [[Text(key), Text(spell(value))] for key, value in flatten(run["settings"]).items()]
+    settings = [[key, spell(value)] for key, value in flatten(run["settings"]).items()]
     parts = [
         "---\nlibrary_name: robust-attention\n---",
         f"# {markdown_text(run['attention']['name'])} attention, trained on {markdown_text(run['task'])}",
         markdown_text(about),
         f'```python\nfrom robust_attention import load_model\n\nmodel = load_model("path/to/this/folder"{needs})\n```',
         *_results(list(map(_without_paths, records))),
-        markdown_table(Table("Settings", ["setting", "value"], settings)),
+        markdown_table(TextTable.of("Settings", ["setting", "value"], settings)),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -59,7 +58,7 @@ def _results(records: Sequence[Record]) -> list[str]:
             "None: these weights have not been scored. Run `eval` on them, and export again.",
         ]
     titles = column_titles(records)
-    rows: list[list[Any]] = [
+    rows = [
         [
             f"{title}, partial" if record["partial"] else title,
             metric_of(record, name).title,
@@ -74,5 +73,5 @@ def _results(records: Sequence[Record]) -> list[str]:
         notes += [protocol_note(title, record), *(f"Warning, {title}: {text}" for text in record["warnings"])]
         if record["weights"]["chosen_on_scored_split"]:
             notes.append(f"{title}: the weights were chosen on this split, which flatters them.")
-    table = Table("Measured results", ["score", "metric", "value", "samples"], [list(map(Text, row)) for row in rows])
+    table = TextTable.of("Measured results", ["score", "metric", "value", "samples"], rows)
     return [markdown_table(table), markdown_list(notes)]

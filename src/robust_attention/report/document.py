@@ -1,227 +1,451 @@
-"""The whole report on some runs: its tables and notes, as plain text."""
+"""Makes a report, and puts its tables, legend and notes into plain text, for each writer to escape in its own way."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Self
+from string import ascii_lowercase
+from typing import NamedTuple, Self
 
-from robust_attention.errors import UserError
-from robust_attention.report import tables
-from robust_attention.report.experiments import Comparison, Row, Score
+from robust_attention.report import statistics
+from robust_attention.report.experiments import Experiment, Score, TaskResults, group_by_task
 from robust_attention.report.load import collect
-from robust_attention.report.statistics import mean_of
-from robust_attention.report.table import Grid
-from robust_attention.report.tables import ABSENT, NumberStyle, Table, Text
+from robust_attention.report.selection import Column, Seeds, Selector
+from robust_attention.report.spec import TableSpec, plain_specs
+from robust_attention.report.table import Entry, Table
 from robust_attention.runs.records import Record
 from robust_attention.runs.settings import flatten, spell
 from robust_attention.runs.titles import spell_budget
 
+ABSENT = "–"
+_SCALE = 100  # of a score in percent
+_LETTERS = [first + second for first in ("", *ascii_lowercase) for second in ascii_lowercase]
 _LAYER_STATISTIC = re.compile(r"train/(?:decoder/)?layer\d+/(.+)")
+_COSTS = {
+    "parameters": ("parameters", ","),
+    "macs": ("forward MACs", ","),
+    "peak_memory_mib": ("peak training memory (MiB)", ",.1f"),
+    "samples_per_second": ("training samples/s", ",.0f"),
+    "training_hours": ("training hours", ",.3f"),
+    "hardware": ("hardware", ""),
+}
 
 
-def compare_runs(patterns: Sequence[str], row_per_seed: bool = False) -> tuple[list[Comparison], list[str]]:
-    """A comparison for each task, and a sentence on everything that is left out."""
-    runs, lost, left_out = collect(patterns)
-    by_task = defaultdict(list)
-    for run in runs:
-        by_task[run.results["task"]].append(run)
-    comparisons = [
-        Comparison(task, members, row_per_seed, [run for run in lost if run.results["task"] == task])
-        for task, members in sorted(by_task.items())
-    ]
-    return comparisons, left_out + [text for one in comparisons for text in one.left_out]
+class TextCell(NamedTuple):
+    text: str
+    bold: bool = False
+
+
+class TextRow(NamedTuple):
+    name: str
+    cells: list[TextCell]
+    cite: str = ""  # a BibTeX key
+    source: str = ""  # of a quoted row: the letter under which the notes name its source
+
+
+@dataclass(frozen=True)
+class TextTable:
+    title: str
+    corner: str  # above the rows' names
+    names: list[str]  # of the columns
+    groups: list[str]  # above each column's name
+    rows: list[TextRow]
+    notes: Sequence[str] = ()
+    label: str = ""  # for LaTeX
+
+    @classmethod
+    def of(cls, title: str, head: Sequence[str], lines: Sequence[Sequence[str]]) -> Self:
+        rows = [TextRow(name, list(map(TextCell, texts))) for name, *texts in lines]
+        return cls(title, head[0], list(head[1:]), [""] * len(head[1:]), rows)
+
+    def with_columns(self, places: Sequence[int]) -> Self:
+        names, groups = [self.names[place] for place in places], [self.groups[place] for place in places]
+        rows = [row._replace(cells=[row.cells[place] for place in places]) for row in self.rows]
+        return replace(self, names=names, groups=groups, rows=rows)
+
+    def lines(self) -> list[list[TextCell]]:
+        """The head and the rows, for a format that has no headings over columns and no footnote marks."""
+        titles = (f"{group}: {name}" if group else name for group, name in zip(self.groups, self.names, strict=True))
+        lines = [list(map(TextCell, [self.corner, *titles]))]
+        for row in self.rows:
+            lines.append([TextCell(f"{row.name} (quoted, {row.source})" if row.source else row.name), *row.cells])
+        return lines
 
 
 @dataclass(frozen=True)
 class Report:
-    comparisons: list[Comparison]
+    tables: list[Table]  # the one of a table file, or in the plain report one for each task
+    tasks: list[TaskResults]
     left_out: list[str]
-    metrics: Sequence[str] | None  # None: the headline ones
-    paired: bool = False  # whether differences are paired by seed
     resolve: float = 1  # the difference for which it says how many seeds are needed
-    against: str | None = None  # the setting to plot scores against; None: each number that was swept
 
     @classmethod
     def of(
         cls,
         patterns: Sequence[str],
+        spec: TableSpec | None = None,
         baseline: str | None = None,
         metrics: Sequence[str] | None = None,
         *,
         row_per_seed: bool = False,
-        **options: Any,
+        paired: bool = False,
+        resolve: float = 1,
     ) -> Self:
-        comparisons, left_out = compare_runs(patterns, row_per_seed)
-        if baseline is not None and not sum(one.choose_baseline(baseline) for one in comparisons):
-            labels = "; ".join(row.label for one in comparisons for row in one.rows)
-            raise UserError(f"No row fits the baseline '{baseline}'; the rows are {labels}.")
-        known = sorted({metric for one in comparisons for score in one.scores for metric in score.metrics})
-        if unknown := [name for name in metrics or () if name not in known]:
-            raise UserError(f"No score has the metric '{unknown[0]}'; choose from {', '.join(known)}.")
-        return cls(comparisons, left_out, metrics or None, **options)
+        """Without `spec` it is the plain report, whose tables are generated from `baseline` and `metrics`."""
+        runs, left_out = collect(patterns)
+        tasks = group_by_task(runs, row_per_seed)
+        specs = plain_specs(tasks, baseline, metrics) if spec is None else [spec]
+        selections = [Selector(one, tasks).select() for one in specs]
+        left_out += [text for task in tasks for text in task.left_out]
+        left_out += [text for selection in selections for text in selection.skipped]
+        return cls([Table(selection, paired) for selection in selections], tasks, left_out, resolve)
 
-    def columns(self, comparison: Comparison) -> list[tuple[Score, str]]:
-        columns = []
-        for score in comparison.scores:
-            if self.metrics is None:
-                names = [name for name, metric in score.metrics.items() if metric.headline]
-                names = names or [score.example["main_metric"]]
-            else:
-                names = [name for name in score.metrics if name in self.metrics]
-            columns += [(score, name) for name in names]
-        return columns
+    @property
+    def is_plain(self) -> bool:
+        """The plain report stands alone. A table file's goes into a paper, with its legend under each table."""
+        return self.tables[0].spec.is_plain
 
-    def grid_of(self, comparison: Comparison, columns: Sequence[tuple[Score, str]]) -> Grid:
-        rows = comparison.rows
-        chosen = [score.column(metric, rows) for score, metric in columns]
-        return Grid([row.label for row in rows], chosen, rows.index(comparison.baseline), self.paired)
+    def text_tables(self, of: Table | None = None, for_terminal: bool = False) -> list[TextTable]:
+        """What is shown of all its tables, or of one."""
+        shown = []
+        for table in self.tables if of is None else [of]:
+            found = [_line_by_line(table)] if self.is_plain and for_terminal else _means_and_differences(table)
+            further = [_seeds_needed(table, self.resolve)] if self.is_plain or for_terminal else []
+            if self.is_plain:
+                further += [_logged_statistics(table.task), _costs(table.task)]
+            shown += found + [one for one in further if one.rows]
+        return shown
 
     @cached_property
-    def grids(self) -> dict[Comparison, Grid]:
-        return {one: self.grid_of(one, self.columns(one)) for one in self.comparisons}
-
-    def score_tables(self, comparison: Comparison) -> tuple[Table, Table]:
-        """The means, and the differences from the baseline."""
-        grid, task = self.grids[comparison], comparison.task
-        head = ["model", *(column.title for column in grid.columns)]
-        means = []
-        for row, entries in zip(comparison.rows, grid.entries, strict=True):
-            cells, seeds = zip(entries, grid.columns, strict=True), len(row.one_run_per_seed())
-            means.append([Text(row.label), *(tables.mean_text(entry, column, seeds) for entry, column in cells)])
-        differences = tables.difference_rows(grid, NumberStyle())
-        return (
-            Table(f"{task}: mean ± 95% interval over seeds", head, means),
-            Table(f"{task}: difference from {comparison.baseline.label} ± 95% interval", head, differences),
-        )
-
-    def other_tables(self, comparison: Comparison) -> list[Table]:
-        seeds = tables.seeds_table(self.grids[comparison], self.resolve, f"{comparison.task}: ")
-        return [table for table in (seeds, statistics_table(comparison), cost_table(comparison)) if table.rows]
-
-    def tables(self, comparison: Comparison) -> list[Table]:
-        return [table for table in self.score_tables(comparison) if table.rows] + self.other_tables(comparison)
-
-    def notes(self) -> dict[str, list[str]]:
-        """Sentences under headings."""
-        sections = {
-            "Left out": self.left_out,
-            "Warnings": [text for one in self.comparisons for text in _warnings(one)],
-            "Reading the tables": self._legend(),
-            "Protocols": [
-                protocol_note(score.title, score.example) for one in self.comparisons for score in one.scores
-            ],
-            "Runs": [
-                f"{row.full_label}: {', '.join(run.name for run in row.runs)}"
-                for one in self.comparisons
-                for row in one.rows
-            ],
-        }
+    def sections(self) -> dict[str, list[str]]:
+        """Sentences under headings. Those of a table file are for its author, and stay out of the paper."""
+        sections = {"Left out": self.left_out}
+        if self.is_plain:
+            experiments = [one for task in self.tasks for one in task.experiments]
+            scores = [score for task in self.tasks for score in task.scores]
+            sections["Warnings"] = [text for table in self.tables for text in _warnings(table)]
+            sections["Reading the tables"] = [
+                "Built-in scores other than perplexity are in percent. A mean has Student's interval over seeds.",
+                *(
+                    f"{table.spec.task}: {note}" if len(self.tables) > 1 else note
+                    for table in self.tables
+                    for note in _legend(table)
+                ),
+            ]
+            sections["Protocols"] = [protocol_note(score.title, score.example) for score in scores]
+            sections["Runs"] = [f"{one.full_label}: {', '.join(run.name for run in one.runs)}" for one in experiments]
+        else:
+            (table,) = self.tables
+            shown = [_experiments_of(table, row) for row in range(len(table.names))]
+            unused = [one for one in table.selection.experiments if not any(one in row for row in shown)]
+            sections["Not in this table"] = [one.full_label for one in unused]
+            sections["Warnings"] = list(_warnings(table))
+            sections["Protocols"] = [protocol_note(column.title, column.score.example) for column in table.columns]
+            sections["Rows"] = [
+                f"{name}: {'; '.join(one.full_label for one in row)}"
+                for name, row in zip(table.names, shown, strict=True)
+            ]
         return {heading: list(dict.fromkeys(texts)) for heading, texts in sections.items() if texts}
 
-    def _legend(self) -> list[str]:
-        legend = ["Built-in scores other than perplexity are in percent. A mean has Student's interval over seeds."]
-        for comparison, grid in self.grids.items():
-            entries, notes = grid.all_entries, tables.range_notes(grid)
-            if any(entry.winner for entry in entries):
-                notes.append(f"A mean with * is a winner: it {tables.winner_rule(grid)}.")
-            elif grid.could_have_winner:
-                notes.append(f"No column has a winner: no row {tables.winner_rule(grid)}.")
-            if any(len(entry.values) == 1 for entry in entries):
-                notes.append("With one seed there is no interval over seeds, and so no winner.")
-            for name in dict.fromkeys(one.name for one in grid.columns if one.metric.lower_is_better is None):
-                notes.append(f"{name} has no winner, since its direction is unknown; declare it with register_metric.")
-            notes += tables.difference_notes(grid) + tables.doubt_notes(grid)
-            if any(entry is None for row in grid.entries for entry in row):
-                notes.append(f"{ABSENT} in place of a mean: that model has not been scored under that protocol.")
-            legend += [f"{comparison.task}: {note}" for note in notes] if len(self.grids) > 1 else notes
-        return legend
+
+def _means_and_differences(table: Table) -> list[TextTable]:
+    spec, means, differences = table.spec, [], []
+    for at, (row, entries) in enumerate(zip(spec.rows, table.entries, strict=True)):
+        pairs = list(zip(entries, table.columns, strict=True))
+        means.append(TextRow(row.name, [_mean_cell(table, *pair) for pair in pairs], row.cite))
+        if at != table.baseline:
+            differences.append(TextRow(row.name, [_difference_cell(table, *pair) for pair in pairs]))
+    for quoted in spec.quoted_rows:
+        values = (quoted.values.get(column.title) for column in table.columns)
+        cells = [TextCell(ABSENT if value is None else _number(value, spec)) for value in values]
+        means.append(TextRow(quoted.name, cells, quoted.cite, _source_letters(spec)[quoted.quoted]))
+    groups = [column.group for column in spec.columns]
+    names = [
+        f"{one.spec.name} ↓" if one.metric.lower_is_better and "↓" not in one.spec.name else one.spec.name
+        for one in table.columns
+    ]
+    if spec.is_plain:
+        first = TextTable(f"{spec.task}: mean ± 95% interval over seeds", "model", names, groups, means)
+        second = replace(first, title=f"{spec.task}: difference from {spec.baseline} ± 95% interval", rows=differences)
+        return [first, second] if differences else [first]
+    first = TextTable(spec.caption, "Model", names, groups, means, _legend(table), spec.label)
+    if not spec.baseline or not table.compared_places:
+        return [first]
+    second = replace(
+        first,
+        title=f"Differences from {spec.baseline}, with 95% intervals.",
+        rows=differences,
+        notes=_difference_notes(table) + _doubt_notes(table),
+        label=f"{spec.label}-differences" if spec.label else "",
+    )
+    return [first, second.with_columns(table.compared_places)]
 
 
-def statistics_table(comparison: Comparison) -> Table:
+def _line_by_line(table: Table) -> TextTable:
+    """A line for each score and model, since a column for each score soon outgrows a screen."""
+    lines = []
+    for place, column in enumerate(table.columns):
+        title = column.title
+        for name, entries in zip(table.names, table.entries, strict=True):
+            if entry := entries[place]:
+                mean, difference = _mean_cell(table, entry, column), _difference_cell(table, entry, column)
+                lines.append([title, name, mean.text, difference.text])
+                title = ""
+    head = ["score", "model", "mean ± 95%", f"difference from {table.spec.baseline}"]
+    return TextTable.of(table.spec.task, head, lines)
+
+
+def _mean_cell(table: Table, entry: Entry | None, column: Column) -> TextCell:
+    if entry is None:
+        return TextCell(ABSENT)
+    spec, count = table.spec, len(entry.values)
+    words = [_number(entry.mean.value, spec)]
+    margin = {"ci95": entry.mean.margin, "std": statistics.deviation(entry.values), "none": None}[spec.spread]
+    if _is_too_wide(margin, column):
+        words.append(f"({_number(min(entry.values), spec)} to {_number(max(entry.values), spec)})")
+    elif margin is not None:
+        words.append(f"± {_number(margin, spec)}")
+    if not spec.is_plain:
+        if count < table.most_seeds:
+            words.append(f"(n = {count})")
+    elif count == 1:
+        words.append("(1 seed)")
+    elif count < len(entry.experiment.one_run_per_seed()):
+        words.append(f"({count} seeds)")
+    if entry.winner and spec.is_plain:
+        words.append("*")
+    return TextCell(" ".join(words + _doubts(entry.seeds)), bold=entry.winner)
+
+
+def _difference_cell(table: Table, entry: Entry | None, column: Column) -> TextCell:
+    if entry is None or entry.difference is None:
+        return TextCell(ABSENT)
+    words, margin = [_number(entry.difference.value, table.spec, sign="+")], entry.difference.margin
+    if margin is None or (column.metric.in_percent and margin > _SCALE):
+        words.append("(no interval)")
+    else:
+        words.append(f"± {_number(margin, table.spec)}")
+    marks = {f"(n = {entry.pairs})": entry.pairs, "*": entry.significant, "‡": entry.over_samples}
+    words += [mark for mark, applies in marks.items() if applies]
+    return TextCell(" ".join(words + _doubts(entry.seeds)))
+
+
+def _number(value: float, spec: TableSpec, sign: str = "") -> str:
+    return f"{value:{sign}z.{spec.decimals}f}".replace("-", "−")
+
+
+def _is_too_wide(margin: float | None, column: Column) -> bool:
+    return margin is not None and column.metric.in_percent and 2 * margin > _SCALE
+
+
+def _doubts(seeds: Seeds) -> list[str]:
+    marks = {"†": seeds.chosen_on_scored_split, "§": seeds.lost, "?": seeds.is_at_chance}
+    marks["!"] = seeds.warnings and not seeds.is_at_chance
+    return [mark for mark, applies in marks.items() if applies]
+
+
+def _source_letters(spec: TableSpec) -> dict[str, str]:
+    return dict(zip(dict.fromkeys(row.quoted for row in spec.quoted_rows), _LETTERS, strict=False))
+
+
+def _legend(table: Table) -> list[str]:
+    """Explains each mark that the table has."""
+    spec = table.spec
+    notes = _mean_notes(table) if spec.notes else []
+    if spec.is_plain:  # Its differences have no notes of their own.
+        notes += _difference_notes(table)
+    notes += _doubt_notes(table) + _empty_notes(table)
+    if spec.quoted_rows:
+        notes.append("Quoted rows were not run here, and their protocols may differ.")
+    if any(column.title not in row.values for row in spec.quoted_rows for column in table.columns):
+        notes.append(f"In those, {ABSENT} is a figure that is not quoted.")
+    return notes + [f"({letter}) {source.rstrip('.')}." for source, letter in _source_letters(spec).items()]
+
+
+def _mean_notes(table: Table) -> list[str]:
+    spec, entries, notes = table.spec, table.all_entries, []
+    if not spec.is_plain:
+        spread = {"ci95": " ± 95% interval", "std": " ± standard deviation", "none": ""}[spec.spread]
+        fewer = ", or over n" if any(len(entry.values) < table.most_seeds for entry in entries) else ""
+        over_seeds = f"Mean{spread} over {table.most_seeds} seeds{fewer}."
+        notes.append(over_seeds if table.most_seeds > 1 else "Each score is of one model.")
+    pairs = (pair for row in table.entries for pair in zip(row, table.columns, strict=True))
+    if spec.spread == "ci95" and any(entry and _is_too_wide(entry.mean.margin, column) for entry, column in pairs):
+        notes.append("(a to b) is the seeds' range, shown where their interval would be wider than 100 points.")
+
+    correction = f", Bonferroni-corrected for {table.contested_columns} columns" if table.contested_columns > 1 else ""
+    wins = f"beats every other row (p < 0.05{correction})"
+    if any(entry.winner for entry in entries):
+        notes.append(f"A mean with * is a winner: it {wins}." if spec.is_plain else f"A score in bold {wins}.")
+    elif table.could_have_winner:
+        notes.append(f"No column has a winner: no row {wins}." if spec.is_plain else f"No row {wins}.")
+
+    if spec.is_plain:
+        if any(len(entry.values) == 1 for entry in entries):
+            notes.append("With one seed there is no interval over seeds, and so no winner.")
+        for name in dict.fromkeys(one.metric_name for one in table.columns if one.metric.lower_is_better is None):
+            notes.append(f"{name} has no winner, since its direction is unknown; declare it with register_metric.")
+    else:  # A generated column says so in its title.
+        partial = defaultdict(list)
+        for column in table.columns:
+            if column.score.example["partial"]:
+                partial[max(cell["samples"] for cell in column.score.example["cells"].values())].append(column.title)
+        notes += [f"Partial, on {count:,} samples: {'; '.join(titles)}." for count, titles in partial.items()]
+    return notes
+
+
+def _difference_notes(table: Table) -> list[str]:
+    entries, notes = [entry for entry in table.all_entries if entry.difference], []
+    if any(not entry.over_samples for entry in entries):
+        kind = "are paired by seed, over the seeds that both rows have" if table.paired else "have Welch's interval"
+        notes.append(f"Differences {kind}.")
+    if any(entry.over_samples for entry in entries):
+        notes.append("‡ This interval is paired by sample. It covers the choice of the test set, and not the training.")
+    if any(entry.over_samples and not entry.is_tested for entry in entries):
+        notes.append("Separately trained models with one seed each are not tested for significance.")
+    if count := len(table.tested):
+        correction = f"p < 0.05, Holm-corrected for {count} comparisons" if count > 1 else "p < 0.05"
+        if any(entry.significant for entry in entries):
+            notes.append(f"A difference with * is significant ({correction}).")
+        else:
+            notes.append(f"No difference is significant ({correction}).")
+    return notes
+
+
+def _doubt_notes(table: Table) -> list[str]:
+    marks, notes = {mark for entry in table.all_entries for mark in _doubts(entry.seeds)}, []
+    if "§" in marks:
+        rows = zip(table.names, table.entries, strict=True)
+        lost = [f"{name}: {_lost_text(one.seeds)}" for name, row in rows for one in row if one and one.seeds.lost]
+        notes.append(f"§ {'; '.join(dict.fromkeys(lost))}. The mean is over the others, and cannot win.")
+    if "?" in marks:
+        notes.append("? The labels were matched by a guess, and the score is at chance, so it is no result.")
+    if "†" in marks:
+        notes.append("† These weights were chosen on the scored split, which flatters them; they cannot win.")
+    if "!" in marks:
+        notes.append(
+            "! This score may mislead, as with masked gradients or a random model; the report's warnings say why."
+        )
+    if any(entry.seeds.is_flattered for entry in table.all_entries):
+        notes[-1] += " A score that is known to be flattered cannot win."
+    return notes
+
+
+def _lost_text(seeds: Seeds) -> str:
+    """As in "2 of 5 seeds diverged"."""
+    return f"{len(seeds.lost)} of {len(seeds.lost) + len(seeds.values)} seeds {' or '.join(sorted(set(seeds.lost)))}"
+
+
+def _empty_notes(table: Table) -> list[str]:
+    if all(entry for row in table.entries for entry in row):
+        return []
+    if table.spec.is_plain:
+        return [f"{ABSENT} in place of a mean: that model has not been scored under that protocol."]
+    notes = []
+    for row, name in enumerate(table.names):
+        by_reason = defaultdict(list)
+        for column in table.columns:
+            if not column.seeds[row].values:
+                by_reason[why_empty(table, row, column)].append(column.title)
+        for reason, titles in by_reason.items():
+            where = "" if len(titles) == len(table.columns) else f" in {', '.join(titles)}"
+            notes.append(f"{name}{where}: {reason}")
+    return [f"{ABSENT} {'; '.join(notes)}."]
+
+
+def why_empty(table: Table, row: int, column: Column) -> str:
+    seeds = column.seeds[row]
+    if seeds.experiment is None:
+        return "no run"
+    if seeds.lost and not seeds.experiment.scores:
+        return _lost_text(seeds)
+    if any(suite == column.score.suite for suite, _ in seeds.experiment.scores):
+        return "scored only under another protocol"
+    edited = [one for one in table.selection.experiments if one.is_edited and one.records(column.score)]
+    if any(run in seeds.experiment.runs for one in edited for run in one.runs):
+        return "scored only with edited code"
+    return "not scored"
+
+
+def _seeds_needed(table: Table, difference: float) -> TextTable:
+    """How many seeds each model needs, if seeds go on to differ as these do."""
+    tests, lines = max(len(table.tested), 1), []
+    for column in table.columns:
+        if spread := table.spread(column):
+            counts = (statistics.seeds_needed(difference, spread, one, table.paired) for one in (1, tests))
+            texts = (f"over {statistics.MOST_SEEDS:,}" if count is None else str(count) for count in counts)
+            lines.append([column.title, f"{spread:.2f}", *texts])
+    title = f"seeds needed to detect a difference of {difference:g} with 80% power"
+    spread_title = "deviation of paired differences" if table.paired else "deviation between seeds"
+    head = ["score", spread_title, "seeds, uncorrected", f"seeds, corrected for {tests}"]
+    return TextTable.of(f"{table.spec.task}: {title}" if table.spec.is_plain else title, head, lines)
+
+
+def _logged_statistics(task: TaskResults) -> TextTable:
     """What the variants logged, such as RPC's shrinkage share, as a mean over their layers."""
-    found: dict[Row, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for row in comparison.rows:
-        for run in () if row.weights else row.one_run_per_seed():
+    found: dict[Experiment, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for experiment in task.experiments:
+        if experiment.weights or experiment.is_swap:
+            continue
+        for run in experiment.one_run_per_seed():
             layers = defaultdict(list)
-            history = [] if row.is_swap else run.results.get("training", {}).get("history")
-            for key, value in (history or [{}])[-1].items():
+            history = run.results.get("training", {}).get("history") or [{}]
+            for key, value in history[-1].items():
                 if logged := _LAYER_STATISTIC.fullmatch(key):
                     layers[logged[1]].append(float(value))
             for name, values in layers.items():
-                found[row][name].append(fmean(values))
+                found[experiment][name].append(fmean(values))
     names = sorted({name for own in found.values() for name in own})
 
-    def cell(values: list[float]) -> Text:
-        if not values or not all(map(math.isfinite, values)):
-            return Text(ABSENT if not values else "not finite")
-        mean, margin, _ = mean_of(values)
-        return Text(f"{mean:.3g}" + ("" if margin is None else f" ± {margin:.2g}"))
+    def text(values: list[float]) -> str:
+        if not values:
+            return ABSENT
+        if not all(map(math.isfinite, values)):
+            return "not finite"
+        mean, margin, _ = statistics.mean_of(values)
+        return f"{mean:.3g}" if margin is None else f"{mean:.3g} ± {margin:.2g}"
 
-    rows = [[Text(row.label), *(cell(own[name]) for name in names)] for row, own in found.items()]
-    return Table(
-        f"{comparison.task}: the variants' statistics in the last stretch of training", ["model", *names], rows
-    )
-
-
-def row_cost(row: Row) -> dict[str, float | str | None]:
-    """Means over seeds. Throughput leaves validation out; hours include it."""
-    runs = row.one_run_per_seed()
-    trainings = [run.results["training"] for run in runs if "training" in run.results]
-    peaks = [one["peak_memory_mib"] for one in trainings if one["peak_memory_mib"]]
-    rates = [one["samples"] / (one["seconds"] - one["validation_seconds"]) for one in trainings]
-    return {
-        **runs[0].results["cost"],
-        "peak_memory_mib": fmean(peaks) if peaks else None,
-        "samples_per_second": fmean(rates) if rates else None,
-        "training_hours": fmean(one["seconds"] for one in trainings) / 3600 if trainings else None,
-        "hardware": ", ".join(sorted({one["hardware"] for one in trainings})) or None,
-    }
+    lines = [[experiment.label, *(text(own[name]) for name in names)] for experiment, own in found.items()]
+    title = f"{task.name}: the variants' statistics in the last stretch of training"
+    return TextTable.of(title, ["model", *names], lines)
 
 
-def cost_table(comparison: Comparison) -> Table:
-    formats = {
-        "parameters": ("parameters", ","),
-        "macs": ("forward MACs", ","),
-        "peak_memory_mib": ("peak training memory (MiB)", ",.1f"),
-        "samples_per_second": ("training samples/s", ",.0f"),
-        "training_hours": ("training hours", ",.3f"),
-        "hardware": ("hardware", ""),
-    }
-    rows = []
-    for row in comparison.rows:
-        cost = row_cost(row)
-        cells = (ABSENT if cost[key] is None else format(cost[key], style) for key, (_, style) in formats.items())
-        rows.append([Text(cell) for cell in (row.label, str(len(row.one_run_per_seed())), *cells)])
-    return Table(f"{comparison.task}: cost", ["model", "seeds", *(title for title, _ in formats.values())], rows)
+def _costs(task: TaskResults) -> TextTable:
+    lines = []
+    for experiment in task.experiments:
+        cost = experiment.cost()
+        texts = (ABSENT if cost[key] is None else format(cost[key], style) for key, (_, style) in _COSTS.items())
+        lines.append([experiment.label, str(len(experiment.one_run_per_seed())), *texts])
+    return TextTable.of(f"{task.name}: cost", ["model", "seeds", *(title for title, _ in _COSTS.values())], lines)
 
 
-def _code_of(results: dict[str, Any]) -> list[str]:
-    """The hashes of the source. A run that has none has its commit."""
-    training = results.get("training", {})
-    return training.get("code") or list(filter(None, [training.get("environment", {}).get("commit")]))
+def _experiments_of(table: Table, row: int) -> list[Experiment]:
+    found = (column.seeds[row].experiment for column in table.columns)
+    return [one for one in dict.fromkeys(found) if one]
 
 
-def _warnings(comparison: Comparison) -> Iterator[str]:
-    if comparison.other_baselines:
-        yield f"Several rows could be the baseline, and {comparison.baseline.label} came first; choose with --baseline."
-    for row in comparison.rows:
-        yield from row_warnings(row, comparison.scores)
-
-
-def row_warnings(row: Row, scores: Sequence[Score]) -> Iterator[str]:
-    code = {run.results["seed"]: _code_of(run.results) for run in row.one_run_per_seed()}
-    if len({one for versions in code.values() for one in versions}) > 1:
-        listed = "; ".join(f"seed {seed}: {' then '.join(versions)}" for seed, versions in code.items())
-        yield f"{row.label}: its seeds ran different code ({listed}). See each run's commit and code/."
-    if "scored_code" in row.settings:
-        yield f"{row.label}: these scores were made with other code than the weights were trained with."
-    for score in scores:
-        for seed, record in row.scores.get(score.key, {}).items():
-            who = row.label if seed is None else f"{row.label}, seed {seed}"
+def _warnings(table: Table) -> Iterator[str]:
+    spec = table.spec
+    if spec.baseline_is_guess:
+        yield f"Several rows could be the baseline, and {spec.baseline} came first; choose with --baseline."
+    yield from table.selection.warnings
+    shown: list[tuple[Experiment, Score]]
+    if spec.is_plain:  # Also of the scores that `--metrics` leaves to the CSV file.
+        shown = [(experiment, score) for experiment in table.task.experiments for score in table.task.scores]
+    else:
+        shown = [(one.experiment, column.score) for column in table.columns for one in column.seeds if one.experiment]
+    for experiment, score in shown:
+        label, code = experiment.label, experiment.code_by_seed
+        if len({one for versions in code.values() for one in versions}) > 1:
+            listed = "; ".join(f"seed {seed}: {' then '.join(versions)}" for seed, versions in code.items())
+            yield f"{label}: its seeds ran different code ({listed}). See each run's commit and code/."
+        if experiment.is_edited:
+            yield f"{label}: these scores were made with other code than the weights were trained with."
+        for seed, record in experiment.records(score).items():
+            who = label if seed is None else f"{label}, seed {seed}"
             yield from (f"{who}, {score.title}: {text}" for text in record["warnings"])
 
 

@@ -1,17 +1,22 @@
-"""Text as LaTeX, and the whole report as a document."""
+"""Writes a report as LaTeX: the plain one as a whole document, and a table file's as floats for `\\input`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 
-from robust_attention.report.document import Report
-from robust_attention.report.tables import Table, Text
+from robust_attention.report.document import Report, TextCell, TextTable
 
-_COLUMNS_PER_TABLE = 4
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
 \usepackage{booktabs,tabularx}
 \begin{document}
 \raggedright"""
+_COLUMNS_PER_TABLE = 4  # of the whole document
+# Widths in points, at the size \small of a 10 pt article.
+_COLUMN_WIDTH, _PAGE_WIDTH, _CHARACTER_WIDTH, _GAP = 225, 465, 4.5, 8
+_SIZES = {"small": 1.0, "footnotesize": 0.92, "scriptsize": 0.86}
+# Other page sizes are left to LaTeX.
+_SHRINK_TO_FIT = r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi"
 
 _MATH_NAMES = "uparrow rightarrow leftarrow infty leq geq approx ell neq cdot surd surd times mu epsilon".split()  # noqa: SIM905
 _GREEK_NAMES = (  # noqa: SIM905
@@ -50,6 +55,126 @@ _SYMBOLS = {
 _ACCENTED = "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿĆćČčĚěĞğİıŁłŃńŇňŐőŒœŘřŚśŞşŠšŮůŰűŹźŻżŽž"
 
 
+def as_latex(report: Report) -> str:
+    if not report.is_plain:
+        return "\n".join(latex_floats(report))
+    lines = [_PREAMBLE]
+    for table in report.text_tables():
+        lines += [rf"\subsection*{{{escape(table.title)}}}", *_page_wide_tabulars(table)]
+    for heading, texts in report.sections.items():
+        items = (rf"\item {_breakable(text)}" for text in texts)
+        lines += [rf"\subsection*{{{heading}}}", r"\begin{itemize}", *items, r"\end{itemize}"]
+    return "\n".join([*lines, r"\end{document}", ""])
+
+
+def latex_floats(report: Report) -> list[str]:
+    """The scores, and perhaps the differences. They need only `booktabs`. Comments say where the numbers come from."""
+    floats = [list(_float(table, report.tables[0].spec.wide)) for table in report.text_tables()]
+    for heading, texts in report.sections.items():
+        if heading != "Not in this table":
+            comments = (f"% {heading}: {' '.join(text.split())}" for text in texts)
+            floats[0] += [comment.encode("ascii", "backslashreplace").decode() for comment in comments]
+    return ["\n".join(lines) + "\n" for lines in floats]
+
+
+def _page_wide_tabulars(table: TextTable) -> Iterator[str]:
+    """Their cells wrap, and a few columns fill a page."""
+    for start in range(0, len(table.names), _COLUMNS_PER_TABLE):
+        part = table.with_columns(range(len(table.names))[start : start + _COLUMNS_PER_TABLE])
+        layout = r">{\raggedright\arraybackslash}X" + r">{\raggedleft\arraybackslash}X" * len(part.names)
+        head, *rows = (_line(_breakable(first.text), cells, _breakable) for first, *cells in part.lines())
+        yield from [rf"\begin{{tabularx}}{{\linewidth}}{{{layout}}}", r"\toprule", head, r"\midrule"]
+        yield from [*rows, r"\bottomrule", r"\end{tabularx}", "", r"\bigskip"]
+
+
+def _float(table: TextTable, wide: bool | None) -> Iterator[str]:
+    """A table that is too wide for one column spans both, and one that is too wide for the page is cut in parts."""
+    if wide is None:
+        wide = _width(table, "footnotesize") > _COLUMN_WIDTH
+    kind, room = ("table*", _PAGE_WIDTH) if wide else ("table", _COLUMN_WIDTH)
+    size = next((name for name in _SIZES if _width(table, name) <= room), None)
+    yield rf"\begin{{{kind}}}[t]"
+    yield r"\centering"
+    if table.title or table.label:  # A label refers to its caption's number.
+        yield rf"\caption{{{escape(table.title)}}}"
+    if table.label:
+        yield rf"\label{{{table.label}}}"
+    yield rf"\smallskip\{size or 'footnotesize'}"
+    yield r"\setlength{\tabcolsep}{4pt}"
+    for part in [table] if size else _parts(table):
+        yield "\\sbox0{%\n" + "\n".join(_tabular(part)) + "}"
+        yield _SHRINK_TO_FIT
+        yield r"\usebox0\par\smallskip"
+    if table.notes:
+        yield rf"{{\footnotesize {escape(' '.join(table.notes))}\par}}"
+    yield rf"\end{{{kind}}}"
+
+
+def _tabular(table: TextTable) -> Iterator[str]:
+    yield rf"\begin{{tabular}}{{l{'r' * len(table.names)}}}"
+    yield r"\toprule"
+    if any(table.groups):
+        heads, rules, first = [""], [], 2
+        for group, places in _column_groups(table):
+            heads.append(rf"\multicolumn{{{len(places)}}}{{c}}{{{escape(group)}}}")
+            if group:
+                rules.append(rf"\cmidrule(lr){{{first}-{first + len(places) - 1}}}")
+            first += len(places)
+        yield " & ".join(heads) + r" \\"
+        yield " ".join(rules)
+    yield _line(escape(table.corner), list(map(TextCell, table.names)), escape)
+    for is_quoted, rows in groupby(table.rows, lambda row: bool(row.source)):
+        yield r"\midrule"
+        if is_quoted:
+            yield rf"\multicolumn{{{len(table.names) + 1}}}{{l}}{{\emph{{Quoted}}}} \\"
+        for row in rows:
+            source = rf"\textsuperscript{{{row.source}}}" if row.source else ""
+            cite = rf"~\cite{{{row.cite}}}" if row.cite else ""
+            yield _line(escape(row.name) + source + cite, row.cells, escape)
+    yield r"\bottomrule"
+    yield r"\end{tabular}"
+
+
+def _line(first: str, cells: Sequence[TextCell], spell: Callable[[str], str]) -> str:
+    texts = (rf"\textbf{{{spell(text)}}}" if bold else spell(text) for text, bold in cells)
+    return " & ".join([first, *texts]) + r" \\"
+
+
+def _column_groups(table: TextTable) -> list[tuple[str, list[int]]]:
+    """Each heading, with the places of the neighbouring columns under it."""
+    places = range(len(table.names))
+    return [(group, list(members)) for group, members in groupby(places, lambda place: table.groups[place])]
+
+
+def _parts(table: TextTable) -> list[TextTable]:
+    """Parts that each fit a page. A group stays whole if it fits."""
+
+    def fits(places: list[int]) -> bool:
+        return _width(table.with_columns(places), "footnotesize") <= _PAGE_WIDTH
+
+    parts: list[list[int]] = [[]]
+    for group, places in _column_groups(table):
+        for block in [places] if group and fits(places) else [[place] for place in places]:
+            if parts[-1] and not fits(parts[-1] + block):
+                parts.append([])
+            parts[-1] += block
+    return [table.with_columns(places) for places in parts]
+
+
+def _width(table: TextTable, size: str) -> float:
+    """An estimate, in points."""
+    lines = [[table.corner, *table.names], *([row.name, *(cell.text for cell in row.cells)] for row in table.rows)]
+    digits, *lengths = (max(map(_length, texts)) for texts in zip(*lines, strict=True))
+    for group, places in _column_groups(table):
+        digits += max(sum(lengths[place] for place in places), _length(group))
+    return digits * _CHARACTER_WIDTH * _SIZES[size] + _GAP * (1 + len(lengths))
+
+
+def _length(text: str) -> float:
+    """In widths of a digit."""
+    return sum(1.55 if char.isupper() or char in "±=+−" else 0.65 if char in " .,()il" else 1 for char in text)
+
+
 def escape(text: str) -> str:
     """What pdfLaTeX has no letter for is written as its code point."""
 
@@ -67,32 +192,3 @@ def escape(text: str) -> str:
 def _breakable(text: str) -> str:
     """A long path or `key=value` may be broken across lines."""
     return r"\allowbreak{}".join(map(escape, re.split(r"(?<=[a-z][/.=_])(?=\w\w)", text)))
-
-
-def as_latex(report: Report) -> str:
-    lines = [_PREAMBLE]
-    for table in (table for comparison in report.comparisons for table in report.tables(comparison)):
-        lines += [rf"\subsection*{{{escape(table.title)}}}", *_tabulars(table)]
-    for heading, texts in report.notes().items():
-        items = (rf"\item {_breakable(text)}" for text in texts)
-        lines += [rf"\subsection*{{{heading}}}", r"\begin{itemize}", *items, r"\end{itemize}"]
-    return "\n".join([*lines, r"\end{document}", ""])
-
-
-def _tabulars(table: Table) -> Iterator[str]:
-    """A wide table is cut into several that each fit a page."""
-    for start in range(1, len(table.head), _COLUMNS_PER_TABLE):
-        columns = [0, *range(start, min(start + _COLUMNS_PER_TABLE, len(table.head)))]
-        layout = r">{\raggedright\arraybackslash}X" + r">{\raggedleft\arraybackslash}X" * (len(columns) - 1)
-        yield rf"\begin{{tabularx}}{{\linewidth}}{{{layout}}}"
-        yield r"\toprule"
-        yield _line([Text(table.head[column]) for column in columns])
-        yield r"\midrule"
-        yield from (_line([row[column] for column in columns]) for row in table.rows)
-        yield r"\bottomrule"
-        yield "\\end{tabularx}\n\n\\bigskip"
-
-
-def _line(cells: Sequence[Text]) -> str:
-    texts = (rf"\textbf{{{_breakable(text)}}}" if bold else _breakable(text) for text, bold in cells)
-    return " & ".join(texts) + r" \\"

@@ -1,20 +1,29 @@
-"""Reads run folders, and says which runs and scores cannot go into a comparison."""
+"""Reads the scores in run folders, for a report or as a DataFrame, and says which of them must be left out."""
 
+import logging
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from robust_attention.errors import DamagedFile, UserError, explain, some_of
 from robust_attention.hashing import digest
 from robust_attention.runs.folder import RunFolder, expand, find_runs
 from robust_attention.runs.identity import Identity, code_names
+from robust_attention.runs.metrics import metric_of
 from robust_attention.runs.migrations import checkpoint_hashes
-from robust_attention.runs.records import Record, ResultStore, kept_as
-from robust_attention.runs.settings import rounded, settings_hash
+from robust_attention.runs.records import Record, ResultStore, kept_as, protocol_hash
+from robust_attention.runs.settings import flatten, rounded, settings_hash
 from robust_attention.runs.titles import score_title
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
+_COLUMNS = "run seed suite metric value samples score protocol weights partial lower_is_better warnings".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -25,12 +34,6 @@ class ScoredRun:
     records: list[Record]  # of its current weights, oldest first
     edits: dict[str, str] = field(default_factory=dict)  # the name that all runs share for each `edited_variant`
     lost: str | None = None  # "diverged" or "failed", for a run that has no scores because of that
-
-
-class Collected(NamedTuple):
-    runs: list[ScoredRun]
-    lost: list[ScoredRun]
-    left_out: list[str]  # a sentence on everything that is not among `runs`
 
 
 class _Lost(UserError):
@@ -45,7 +48,58 @@ def weights_name(record: Record) -> str:
     return f"{kept_as(weights)} EMA".strip() if weights["kind"] == "ema" else kept_as(weights)
 
 
-def collect(patterns: Sequence[str]) -> Collected:
+def load_results(*runs: str | os.PathLike[str]) -> "pd.DataFrame":
+    """The scores that `report` would compare, with a row for each run, suite and metric. It imports no torch.
+
+    Runs that are unfinished or damaged, and scores of superseded weights, are named in warnings and left out.
+
+    Args:
+        runs: run folders, folders that hold some, or globs. By default `runs`.
+
+    Returns:
+        The columns `run` (its folder), `seed`, `suite`, `metric`, `value` and `samples`. A suite has a row for each
+        protocol, such as each budget of an attack: `score` is its title, and `protocol` its hash. `weights` is `last`,
+        `best`, `EMA` or the like. `partial`, `lower_is_better` and `warnings` follow, and then the run's settings
+        under their keys, such as `attention.name`; `swap.name` is the variant that `eval` put in its place.
+    """
+    if not all(isinstance(run, str | os.PathLike) for run in runs):
+        raise UserError('load_results takes folders or globs; write load_results("runs"), or load_results(*folders).')
+    found, left_out = collect([os.fspath(run) for run in runs or ["runs"]])
+    for text in left_out:
+        log.warning("Left out: %s", text)
+    return as_frame((run.path, run.results, run.records) for run in found if not run.lost)
+
+
+def as_frame(runs: Iterable[tuple[Path, Mapping[str, Any], Iterable[Record]]]) -> "pd.DataFrame":
+    """From each run's folder, its `results.json`, and some of its records."""
+    import pandas as pd  # `report` starts faster without it.
+
+    rows = []
+    for path, results, records in runs:
+        settings = {"task": results["task"], **flatten(results["settings"])}
+        for record in records:
+            for name, value in record["metrics"].items():
+                row = {
+                    "run": str(path),
+                    "seed": results["seed"],
+                    "suite": record["suite"],
+                    "metric": name,
+                    "value": float(value),
+                    "samples": record["samples"],
+                    "score": score_title(record),
+                    "protocol": protocol_hash(record),
+                    "weights": weights_name(record) or "last",
+                    "partial": record["partial"],
+                    "lower_is_better": metric_of(record, name).lower_is_better,
+                    "warnings": " ".join(record["warnings"]),
+                }
+                # Lists become tuples, so that a frame can be grouped by any setting.
+                rows.append(row | {key: tuple(one) if isinstance(one, list) else one for key, one in settings.items()})
+    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=_COLUMNS)
+
+
+def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
+    """The runs that have scores or were lost, and a sentence on everything that gives no score."""
     for pattern in patterns:
         if not find_runs(expand(pattern), with_swaps=True):
             raise UserError(f"There is no run in {pattern}; give run folders, or a folder or glob that has some.")
@@ -76,7 +130,7 @@ def collect(patterns: Sequence[str]) -> Collected:
     if all(run.lost for run in runs):
         raise UserError(f"No run has scores to compare. {some_of(left_out)}")
     _tell_apart(runs, left_out)
-    return Collected([run for run in runs if not run.lost], [run for run in runs if run.lost], left_out)
+    return runs, left_out
 
 
 def _tell_apart(runs: list[ScoredRun], left_out: list[str]) -> None:

@@ -1,120 +1,157 @@
-"""Finds the runs and the scores that a table file's rows and columns stand for."""
+"""Finds the experiments and the scores that a table's rows and columns stand for."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, TypeVar
 
 from robust_attention.errors import UserError, some_of
 from robust_attention.report.defaults import GROUPS, IMPLIED, is_same, task_defaults
-from robust_attention.report.experiments import Comparison, Row, Score
+from robust_attention.report.experiments import Experiment, Score, TaskResults
 from robust_attention.report.labels import differing_keys, is_hash
 from robust_attention.report.spec import ColumnSpec, RowSpec, TableSpec, Where
-from robust_attention.report.table import Column, Seeds
+from robust_attention.runs.metrics import Metric
+from robust_attention.runs.records import AT_CHANCE, Record, has_warning, is_flattered
 from robust_attention.runs.settings import flatten, spell
 from robust_attention.runs.titles import spell_budget
+
+Part = TypeVar("Part")
+Found = TypeVar("Found")
 
 # A score that has one of these is another kind of score, so a column must ask for it.
 _MUST_BE_NAMED = ("source",)
 _SHORTCUTS = ("subset", "samples", "autocast", "tf32", "model_seed")
-_ALWAYS_KNOWN = ("seed", "swap", "trained", "checkpoint", "code", "scored_code", "swap_code", "data.digest", *GROUPS)
-_NOT_OF_A_RECIPE = (
-    "init_from.run",
-    "init_from.attention",
-    "task",
-    "trainer.precision",
-    "data.classes",
-    "code",
-    "scored_code",
-    "swap_code",
-    "data.digest",
-)
+_CODE_KEYS = ("code", "scored_code", "swap_code")
+_PARENT_KEYS = ("init_from.run", "init_from.attention")
+_ALWAYS_KNOWN = ("seed", "swap", "trained", "checkpoint", "data.digest", *_CODE_KEYS, *GROUPS)
+_NOT_OF_A_RECIPE = ("task", "trainer.precision", "data.classes", "data.digest", *_PARENT_KEYS, *_CODE_KEYS)
 
 
-class Missing(UserError):
-    """The runs have nothing for a row or a column."""
+@dataclass(frozen=True)
+class Seeds:
+    """What one row has in one column."""
 
-    def __init__(self, part: RowSpec | ColumnSpec, message: str) -> None:
-        super().__init__(message)
-        self.part = part
+    experiment: Experiment | None
+    metric: str
+    records: dict[Any, Record]  # by seed
+    lost: list[str] = field(default_factory=list)  # "diverged" or "failed", for each seed that has no score
+
+    @cached_property
+    def values(self) -> dict[Any, float]:
+        records = self.records.items()
+        return {seed: float(one["metrics"][self.metric]) for seed, one in records if self.metric in one["metrics"]}
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(text for record in self.records.values() for text in record["warnings"]))
+
+    @cached_property
+    def chosen_on_scored_split(self) -> bool:
+        weights = [record["weights"] for record in self.records.values()]
+        return any(one["chosen_on_scored_split"] or self.metric in one.get("chosen_on_metrics", ()) for one in weights)
+
+    @cached_property
+    def is_at_chance(self) -> bool:
+        """Whether the score rests on a guess at the labels, and is no better than chance."""
+        return any(has_warning(record, AT_CHANCE) for record in self.records.values())
+
+    @property
+    def is_flattered(self) -> bool:
+        """Whether a warning says that the score is too good."""
+        return any(map(is_flattered, self.records.values()))
 
 
-class Chosen(NamedTuple):
-    """One column of the table."""
-
+@dataclass(frozen=True)
+class Column:
+    spec: ColumnSpec
     score: Score
-    rows: list[Row | None]
-    column: Column
+    metric_name: str
+    seeds: list[Seeds]  # for each row
+
+    @property
+    def title(self) -> str:
+        return self.spec.title
+
+    @property
+    def metric(self) -> Metric:
+        return self.score.metrics[self.metric_name]
 
 
 @dataclass(frozen=True)
 class Selection:
-    spec: TableSpec
-    comparisons: Sequence[Comparison]
+    spec: TableSpec  # without the rows and columns that were skipped, and with those of `other_rows`
+    columns: list[Column]
+    tasks: Sequence[TaskResults] = ()  # what there was to choose from
+    skipped: Sequence[str] = ()  # a sentence on each row and column that was skipped
+    warnings: Sequence[str] = ()  # what sets the rows apart, and the table file does not say
 
-    def rows(self) -> list[RowSpec]:
-        """The measured rows. With `other_rows`, one more for each attention that they leave out."""
-        named = [row for row in self.spec.rows if row.quoted is None]
-        if not self.spec.other_rows:
-            return named
-        taken = {_attention_where(row) for column in self.columns(named) for row in column.rows if row}
-        others = []
-        for words in sorted({_attention_where(row) for row in self.all_rows()} - taken - {()}):
-            where = dict(words)
-            options = (f"{key.removeprefix('attention.')}={value}" for key, value in words if "." in key)
-            name = " ".join([*([where["trained"], "→"] if "trained" in where else []), where["attention"], *options])
-            is_taken = any(row.name == name for row in named)
-            others.append(RowSpec(f"{name} (other runs)" if is_taken else name, where))
-        found = [self._column(column, named + others) for column in self.spec.columns]
-        return named + [
-            row
-            for at, row in enumerate(others, len(named))
-            if any(one.column.values(at) or one.column.lost_seeds(at) for one in found)
-        ]
+    @property
+    def experiments(self) -> list[Experiment]:
+        return [one for task in self.tasks for one in task.all_experiments]
 
-    def columns(self, rows: Sequence[RowSpec]) -> list[Chosen]:
-        if not self.spec.skip_missing:
+
+class _Missing(UserError):
+    """The runs have nothing for a row or a column. The message has the cause, a semicolon, and the fix."""
+
+
+class Selector:
+    def __init__(self, spec: TableSpec, tasks: Sequence[TaskResults]) -> None:
+        self.spec = spec
+        self.tasks = [task for task in tasks if not spec.task or task.name == spec.task]
+        self.experiments = [one for task in self.tasks for one in task.all_experiments]
+        self.skipped: list[str] = []
+        self.named_keys: set[str] = set()  # the settings that some `where` names
+
+    def select(self) -> Selection:
+        spec = self.spec
+        asked = self._find_each(spec.columns, self._with_suite)
+        self.named_keys = self._keys_named_by(spec.rows, asked)
+        if not spec.skip_missing:
             self._require_known_keys()
-        for row in rows:
-            where = self.spec.where | row.where
-            if not any(not self._misfits(one, where) for one in self.all_rows()):
-                nearest = min(self.all_rows(), key=lambda one: len(self._misfits(one, where)))
-                words = [f"{key}={spell(nearest.facts.get(key))}" for key in self._misfits(nearest, where)]
-                raise Missing(
-                    row,
-                    f"No run fits the row '{row.name}' ({_spell(where)}); mend its `where`, or remove it. "
-                    f"The nearest run has {some_of(words, 8)}. "
-                    f"The runs are: {some_of([one.label for one in self.all_rows()], 20)}.",
-                )
-        chosen = [self._column(column, rows) for column in self.spec.columns]
-        for place, row in enumerate(rows):
-            if not any(one.column.values(place) or one.column.lost_seeds(place) for one in chosen):
-                raise Missing(
-                    row,
-                    f"The row '{row.name}' has no score in any column; score its runs with eval, or name in its "
-                    "`where` each setting that another `where` names and that it has changed.",
-                )
-        return chosen
+        named = self._find_each(spec.rows, self._with_runs)
+        self.named_keys = self._keys_named_by(named, asked)  # A row that was skipped rules out no runs.
+        rows = named + self._other_rows(named, asked) if spec.other_rows else named
+        columns = self._find_each(asked, lambda column: self._column(column, rows))
 
-    def all_rows(self) -> list[Row]:
-        return [row for one in self.comparisons for row in (*one.rows, *one.lost_rows)]
+        places = self._find_each(range(len(named)), lambda place: _with_scores(place, rows, columns))
+        baseline = spec.baseline if spec.baseline in [rows[place].name for place in places] else ""
+        places += [place for place in range(len(named), len(rows)) if _has_scores(place, columns)]
+        rows = [rows[place] for place in places]
+        columns = [replace(column, seeds=[column.seeds[place] for place in places]) for column in columns]
+        found = replace(spec, rows=rows, columns=[column.spec for column in columns], baseline=baseline)
+        warnings = [] if spec.is_plain else list(self._warnings(rows, columns))  # A label says all that differs.
+        return Selection(found, columns, self.tasks, self.skipped, warnings)
 
-    def _scores(self, column: ColumnSpec) -> list[tuple[Comparison, Score]]:
-        found = [(one, score) for one in self.comparisons for score in one.scores if score.key[0] == column.suite]
-        if not found:
-            suites = sorted({score.key[0] for one in self.comparisons for score in one.scores})
-            raise Missing(
-                column,
-                f"No run has the suite {column.suite} of the column '{column.title}'; score it with eval, "
-                f"or choose from {', '.join(suites)}.",
-            )
+    def _find_each(self, parts: Sequence[Part], find: Callable[[Part], Found]) -> list[Found]:
+        """With `skip_missing`, leaves out the rows or columns that are missing, unless all of them are."""
+        found: list[Found] = []
+        for number, part in enumerate(parts, 1):
+            try:
+                found.append(find(part))
+            except _Missing as error:
+                if not self.spec.skip_missing or (number == len(parts) and not found):
+                    raise
+                self.skipped.append(str(error).partition(";")[0] + ".")
         return found
+
+    def _with_suite(self, column: ColumnSpec) -> ColumnSpec:
+        suites = sorted({score.suite for task in self.tasks for score in task.scores})
+        if column.suite not in suites:
+            raise _Missing(
+                f"No run has the suite {column.suite} of the column '{column.title}'; score it with eval, "
+                f"or choose from {', '.join(suites)}."
+            )
+        return column
+
+    def _keys_named_by(self, rows: Sequence[RowSpec], columns: Sequence[ColumnSpec]) -> set[str]:
+        wheres = [self.spec.where, *(row.where for row in rows), *(self._split_where(one)[0] for one in columns)]
+        return {key for where in wheres for key in where}
 
     def _split_where(self, column: ColumnSpec) -> tuple[Where, Where]:
         """What a column's `where` says of the runs, and what it says of the suite's options."""
-        options = {key for _, score in self._scores(column) for key in _options(score)} | set(_MUST_BE_NAMED)
+        options = {key for score in self._scores(column.suite) for key in _options(score)} | set(_MUST_BE_NAMED)
         of_runs, of_suite = {}, {}
         for key, value in column.where.items():
             name = key.removeprefix(f"suites.{column.suite}.")
@@ -124,133 +161,204 @@ class Selection:
                 of_runs[key] = value
         return of_runs, of_suite
 
-    @cached_property
-    def _named_keys(self) -> set[str]:
-        wheres = [self.spec.where, *(row.where for row in self.spec.rows)]
-        return {key for where in wheres + [self._split_where(one)[0] for one in self.spec.columns] for key in where}
+    def _scores(self, suite: str) -> list[Score]:
+        return [score for task in self.tasks for score in task.scores if score.suite == suite]
 
     def _require_known_keys(self) -> None:
-        known = {key for row in self.all_rows() for key in row.facts} | set(_ALWAYS_KNOWN)
-        for key in sorted(self._named_keys - known):
-            if any(key in _options(score) for one in self.comparisons for score in one.scores):
+        known = {key for one in self.experiments for key in one.facts} | set(_ALWAYS_KNOWN)
+        for key in sorted(self.named_keys - known):
+            if any(key in _options(score) for task in self.tasks for score in task.scores):
                 raise UserError(f"{key} is an option of a suite; move it to the `where` of that suite's column.")
             close = sorted(one for one in known if one.endswith(f".{key}")) or get_close_matches(key, known)
             hint = f"; did you mean {' or '.join(close)}?" if close else "; `--format seeds` lists the settings."
             raise UserError(f"`where` has {key}, which is no setting of these runs{hint}")
 
-    def _column(self, column: ColumnSpec, rows: Sequence[RowSpec]) -> Chosen:
-        of_runs, of_suite = self._split_where(column)
-        scores = [pair for pair in self._scores(column) if column.metric is None or column.metric in pair[1].metrics]
-        if not scores:
-            metrics = sorted({name for _, score in self._scores(column) for name in score.metrics})
-            raise Missing(
-                column, f"The column '{column.title}' has metric: {column.metric}; choose from {', '.join(metrics)}."
+    def _with_runs(self, row: RowSpec) -> RowSpec:
+        where = self.spec.where | row.where
+        if all(self._misfits(one, where) for one in self.experiments):
+            nearest = min(self.experiments, key=lambda one: len(self._misfits(one, where)))
+            wanted = " ".join(f"{key}={value}" for key, value in where.items())
+            raise _Missing(
+                f"No run fits the row '{row.name}' ({wanted}); mend its `where`, or remove it. "
+                f"The nearest run has {some_of(_words(nearest, self._misfits(nearest, where)), 8)}. "
+                f"The runs are: {some_of([one.label for one in self.experiments], 20)}."
             )
-        wheres = [_joined(self.spec.where | row.where, of_runs) for row in rows]
-        candidates = [row for one in dict.fromkeys(one for one, _ in scores) for row in (*one.rows, *one.lost_rows)]
-        found = [
-            _only(self._fitting(candidates, where), spec, column) for where, spec in zip(wheres, rows, strict=True)
-        ]
-        present = [score for _, score in scores if any(row and row.scores.get(score.key) for row in found)]
-        edited = [row for row in candidates if "scored_code" in row.settings]
-        if not present and (row := next((row for row in edited for _, one in scores if row.scores.get(one.key)), None)):
-            raise Missing(
-                column,
-                f"The column '{column.title}' has only scores that edited code made; score it with the code of "
-                f"training, or add scored_code={row.settings['scored_code']} to its `where`.",
-            )
-        score = _choose_score(present, of_suite, column)
-        metric = column.metric or score.example["main_metric"]
-        seeds = [_seeds(row, score, where) for row, where in zip(found, wheres, strict=True)]
-        lost = [
-            {seed: state for seed, state in row.lost.items() if _has_seed(where, seed)}
-            if row and where is not None
-            else {}
-            for row, where in zip(found, wheres, strict=True)
-        ]
-        return Chosen(score, found, Column(column.title, metric, score.metrics[metric], seeds, lost))
+        return row
 
-    def _fitting(self, candidates: Sequence[Row], where: Where | None) -> list[Row]:
-        if where is None:
-            return []
+    def _misfits(self, experiment: Experiment, where: Where) -> list[str]:
+        """The keys in which an experiment is not what `where` asks for."""
+        misfits = [key for key, value in where.items() if key != "seed" and not experiment.has(key, value)]
+        seeds = [*(run.results["seed"] for run in experiment.runs), *experiment.lost]
+        if not any(_has_seed(where, seed) for seed in seeds):
+            misfits.append("seed")
+        if self.spec.exact:
+            named = where.keys() | (self.named_keys & IMPLIED.keys())
+            misfits += [key for key in _not_default(experiment) if not named & {key, key.partition(".")[0]}]
+        return misfits
+
+    def _other_rows(self, named: Sequence[RowSpec], columns: Sequence[ColumnSpec]) -> list[RowSpec]:
+        """A row for each attention that the named rows leave out."""
+        shown = [one for column in columns for one, _ in self._experiments(column, named) if one]
+        others = []
+        for words in sorted(set(map(_attention_where, self.experiments)) - set(map(_attention_where, shown)) - {()}):
+            where = dict(words)
+            name = f"{where['trained']} → {where['attention']}" if "trained" in where else where["attention"]
+            name += "".join(f" {key.removeprefix('attention.')}={value}" for key, value in words if "." in key)
+            if any(row.name == name for row in named):
+                name += " (other runs)"
+            others.append(RowSpec(name=name, where=where))
+        return others
+
+    def _column(self, column: ColumnSpec, rows: Sequence[RowSpec]) -> Column:
+        scores = [score for score in self._scores(column.suite) if _can_fill(score, column)]
+        if not scores:
+            metrics = ", ".join(sorted({name for score in self._scores(column.suite) for name in score.metrics}))
+            raise _Missing(f"The column '{column.title}' has metric: {column.metric}; choose from {metrics}.")
+        found = self._experiments(column, rows)
+        present = [score for score in scores if any(one and one.records(score) for one, _ in found)]
+        if not present:
+            edited = [one for one in self.experiments if one.is_edited and any(map(one.records, scores))]
+            if edited:
+                raise _Missing(
+                    f"The column '{column.title}' has only scores that edited code made; score it with the code of "
+                    f"training, or add scored_code={edited[0].settings['scored_code']} to its `where`."
+                )
+            raise _Missing(
+                f"No row has a score in the column '{column.title}'; score them with eval, or mend its `where`."
+            )
+        score = present[0] if column.protocol_hash else _choose_score(present, self._split_where(column)[1], column)
+        metric = column.metric or score.example["main_metric"]
+        return Column(column, score, metric, [_seeds(one, where, score, metric) for one, where in found])
+
+    def _experiments(self, column: ColumnSpec, rows: Sequence[RowSpec]) -> list[tuple[Experiment | None, Where]]:
+        """Each row's experiment in that column, and all that was asked of it."""
+        tasks = [task for task in self.tasks if any(_can_fill(score, column) for score in task.scores)]
+        candidates = [one for task in tasks for one in task.all_experiments]
+        of_runs, found = self._split_where(column)[0], []
+        for row in rows:
+            where = self.spec.where | row.where
+            if row.experiment_id:
+                fitting = [one for one in candidates if one.id == row.experiment_id]
+            elif all(is_same(where[key], of_runs[key]) for key in where.keys() & of_runs.keys()):
+                where |= of_runs
+                fitting = self._fitting(candidates, where)
+            else:  # The row and the column ask for different runs.
+                fitting = []
+            if len(fitting) > 1:
+                raise UserError(
+                    f"The row '{row.name}' fits several experiments in the column '{column.title}'; "
+                    f"add one of these to its `where`: {some_of(_choices(fitting), 8)}."
+                )
+            found.append((fitting[0] if fitting else None, where))
+        return found
+
+    def _fitting(self, candidates: Sequence[Experiment], where: Where) -> list[Experiment]:
         # A run on dirty data must not stand in for a missing one on clean data, nor EMA weights for the last.
-        unnamed = (self._named_keys | {"weights", "scored_code"}) - where.keys()
+        unnamed = (self.named_keys | {"weights", "scored_code"}) - where.keys()
         if "trained" in where or "swap" in where:
             unnamed -= {"trained", "swap"}
         fitting = [
-            row
-            for row in candidates
-            if not self._misfits(row, where) and not any(_is_changed(row, key) for key in unnamed)
+            one
+            for one in candidates
+            if not self._misfits(one, where) and not any(_is_changed(one, key) for key in unnamed)
         ]
         if self.spec.other_rows and "attention" in where:  # Each further option or swap gets a row of its own.
             said = where.keys() | ({"trained"} if "swap" in where else set())
-            fitting = [row for row in fitting if said >= dict(_attention_where(row)).keys()]
-        return [row for row in fitting if row.scores] or fitting
+            fitting = [one for one in fitting if said >= dict(_attention_where(one)).keys()]
+        return [one for one in fitting if one.scores] or fitting
 
-    def _misfits(self, row: Row, where: Where) -> list[str]:
-        """The keys in which a row is not what `where` asks for."""
-        misfits = [key for key, value in where.items() if key != "seed" and not row.has(key, value)]
-        if not any(_has_seed(where, seed) for seed in (*(run.results["seed"] for run in row.runs), *row.lost)):
-            misfits.append("seed")
-        if self.spec.exact:
-            named = where.keys() | (self._named_keys & IMPLIED.keys())
-            misfits += [key for key in _not_default(row) if key not in named and key.partition(".")[0] not in named]
-        return misfits
-
-    def warnings(self, rows: Sequence[RowSpec], chosen: Sequence[Chosen]) -> Iterator[str]:
-        """What sets the chosen runs apart, and the table file does not say."""
-        named = self._named_keys
-        for one in chosen:
-            pairs = enumerate(zip(rows, one.rows, strict=True))
-            found = [(spec, row) for place, (spec, row) in pairs if row and one.column.values(place)]
-            trained = [(spec, row) for spec, row in found if "pretrained" not in row.settings]
-            for spec, row in trained[1:]:
-                first, first_row = trained[0]
-                if keys := differing_keys([_recipe(first_row, named), _recipe(row, named)]):
-                    names = f"'{spec.name}' and '{first.name}'"
-                    yield f"{names} also differ in {some_of(keys)}, so they may not be comparable."
-            for spec, row in found:
-                keys = [f"attention.{word.partition('=')[0]}" for word in row.attention[1:]]
-                is_unsaid_swap = _is_changed(row, "swap") and not named & {"swap", "trained"}
-                if (is_unsaid_swap and "trained" not in spec.where) or set(keys) - named - spec.where.keys():
-                    yield f"'{spec.name}' shows {row.label}, which its `where` does not say in full."
+    def _warnings(self, rows: Sequence[RowSpec], columns: Sequence[Column]) -> Iterator[str]:
+        named = self.named_keys
+        for column in columns:
+            pairs = zip(rows, column.seeds, strict=True)
+            shown = [(row, seeds.experiment) for row, seeds in pairs if seeds.experiment and seeds.values]
+            recipes = [(row.name, _recipe(one, named)) for row, one in shown if not one.is_published]
+            for name, recipe in recipes[1:]:
+                first, first_recipe = recipes[0]
+                if keys := differing_keys([first_recipe, recipe]):
+                    yield f"'{name}' and '{first}' also differ in {some_of(keys)}, so they may not be comparable."
+            for row, one in shown:
+                is_unsaid_swap = _is_changed(one, "swap") and not named & {"swap", "trained"}
+                unsaid_options = _changed_options(one).keys() - named - row.where.keys()
+                if (is_unsaid_swap and "trained" not in row.where) or unsaid_options:
+                    yield f"'{row.name}' shows {one.label}, which its `where` does not say in full."
 
 
-def _attention_where(row: Row) -> tuple[tuple[str, str], ...]:
-    """The `where` that names a row's attention."""
-    if not row.attention:
+def _has_scores(place: int, columns: Sequence[Column]) -> bool:
+    return any(column.seeds[place].values or column.seeds[place].lost for column in columns)
+
+
+def _with_scores(place: int, rows: Sequence[RowSpec], columns: Sequence[Column]) -> int:
+    if not _has_scores(place, columns) and not rows[place].experiment_id:
+        raise _Missing(
+            f"The row '{rows[place].name}' has no score in any column; score its runs with eval, or name in its "
+            "`where` each setting that another `where` names and that it has changed."
+        )
+    return place
+
+
+def _can_fill(score: Score, column: ColumnSpec) -> bool:
+    if score.suite != column.suite or (column.protocol_hash and column.protocol_hash != score.protocol_hash):
+        return False
+    return not column.metric or column.metric in score.metrics
+
+
+def _seeds(experiment: Experiment | None, where: Where, score: Score, metric: str) -> Seeds:
+    if experiment is None:
+        return Seeds(None, metric, {})
+    records = {seed: record for seed, record in experiment.records(score).items() if _has_seed(where, seed)}
+    lost = [state for seed, state in experiment.lost.items() if _has_seed(where, seed)]
+    return Seeds(experiment, metric, records, lost)
+
+
+def _has_seed(where: Where, seed: int | None) -> bool:
+    return "seed" not in where or str(seed) in re.split(r"[\[\], ]", where["seed"])
+
+
+def _is_changed(experiment: Experiment, key: str) -> bool:
+    """Whether a setting is switched on."""
+    if key == "scored_code":
+        return experiment.is_edited
+    if key == "weights":
+        return bool(experiment.weights)
+    if key in ("swap", "trained"):
+        return experiment.is_swap and not experiment.is_published
+    if key.startswith("attention."):
+        return key in _changed_options(experiment)
+    return key in IMPLIED and not is_same(experiment.facts[key], IMPLIED[key])
+
+
+def _changed_options(experiment: Experiment) -> Where:
+    """Those of its variant that are not the defaults."""
+    options = (word.partition("=") for word in experiment.attention[1:])
+    return {f"attention.{key}": value for key, _, value in options}
+
+
+def _attention_where(experiment: Experiment) -> tuple[tuple[str, str], ...]:
+    """The `where` that names an experiment's attention."""
+    if not experiment.attention:
         return ()
-    trained = [("trained", row.facts["trained"])] if _is_changed(row, "swap") else []
-    options = (word.partition("=") for word in row.attention[1:])
-    return (*trained, ("attention", row.attention[0]), *((f"attention.{key}", value) for key, _, value in options))
+    trained = [("trained", experiment.facts["trained"])] if _is_changed(experiment, "swap") else []
+    return *trained, ("attention", experiment.attention[0]), *_changed_options(experiment).items()
 
 
-def _recipe(row: Row, named: set[str]) -> dict[str, str]:
+def _recipe(experiment: Experiment, named: set[str]) -> dict[str, str]:
     """Its settings, without the attention and those that the table names."""
     # Each variant may have a parent of its own, and a group's choice sets all of the group's keys.
-    free = (
-        "attention.",
-        "swap.",
-        "init_from.run",
-        "init_from.attention",
-        "code",
-        "scored_code",
-        "swap_code",
-        *(f"{key}." for key in named),
-    )
+    free = ("attention.", "swap.", *_PARENT_KEYS, *_CODE_KEYS, *(f"{key}." for key in named))
     return {
         key: spell(value)
-        for key, value in flatten(row.settings).items()
+        for key, value in flatten(experiment.settings).items()
         if key not in named and not key.startswith(free) and (key == "data.fingerprint" or not is_hash(key))
         if not is_same(value, IMPLIED.get(key))
     }
 
 
-def _not_default(row: Row) -> list[str]:
+def _not_default(experiment: Experiment) -> list[str]:
     """The settings that are not its task's defaults. The attention, and what follows from the data, are left out."""
-    if "pretrained" in row.settings:
+    if experiment.is_published:
         return []
-    own, defaults = flatten(row.settings), task_defaults(row.facts["task"])
+    own, defaults = flatten(experiment.settings), task_defaults(experiment.facts["task"])
     turned_off = [key for key in defaults if key.startswith(("augment.", "trainer.max_", "trainer.gradient_"))]
     return [
         key
@@ -260,55 +368,25 @@ def _not_default(row: Row) -> list[str]:
     ]
 
 
-def _only(fitting: Sequence[Row], spec: RowSpec, column: ColumnSpec) -> Row | None:
-    if len(fitting) < 2:
-        return fitting[0] if fitting else None
-    keys: list[str] = []  # as few as tell them apart, and hashes only where nothing else does
-    for key in sorted(differing_keys([row.facts for row in fitting]), key=_how_obscure):
-        if len({_words(row, [*keys, key]) for row in fitting}) > len({_words(row, keys) for row in fitting}):
+def _choices(experiments: Sequence[Experiment]) -> list[str]:
+    """For each, as few `key=value` words as tell them apart. Hashes serve only where nothing else does."""
+
+    def obscurity(key: str) -> tuple[bool, bool]:
+        return is_hash(key) or key == "steps", key.endswith(".name") or key.startswith(("trained.", "swap."))
+
+    def texts(keys: Sequence[str]) -> list[str]:
+        return [" ".join(_words(one, keys)) for one in experiments]
+
+    keys: list[str] = []
+    for key in sorted(differing_keys([one.facts for one in experiments]), key=obscurity):
+        if len(set(texts([*keys, key]))) > len(set(texts(keys))):
             keys.append(key)
-    choices = [f"{_words(row, keys)} ({len(row.one_run_per_seed())} seed(s))" for row in fitting]
-    choices.sort()
-    raise UserError(
-        f"The row '{spec.name}' fits several experiments in the column '{column.title}'; "
-        f"add one of these to its `where`: {some_of(choices, 8)}."
-    )
+    pairs = zip(texts(keys), experiments, strict=True)
+    return sorted(f"{text} ({len(one.one_run_per_seed())} seed(s))" for text, one in pairs)
 
 
-def _how_obscure(key: str) -> tuple[bool, bool]:
-    return is_hash(key) or key == "steps", key.endswith(".name") or key.startswith(("trained.", "swap."))
-
-
-def _words(row: Row, keys: Sequence[str]) -> str:
-    return " ".join(f"{key}={spell(row.facts.get(key))}" for key in keys)
-
-
-def _joined(where: Where, other: Where) -> Where | None:
-    """None where a row and a column ask for different runs."""
-    return where | other if all(is_same(where[key], other[key]) for key in where.keys() & other.keys()) else None
-
-
-def _has_seed(where: Where, seed: int | None) -> bool:
-    return "seed" not in where or str(seed) in re.split(r"[\[\], ]", where["seed"])
-
-
-def _seeds(row: Row | None, score: Score, where: Where | None) -> Seeds:
-    if row is None or where is None:
-        return {}
-    return {seed: record for seed, record in row.scores.get(score.key, {}).items() if _has_seed(where, seed)}
-
-
-def _is_changed(row: Row, key: str) -> bool:
-    """Whether a setting is switched on."""
-    if key == "scored_code":
-        return key in row.settings
-    if key == "weights":
-        return bool(row.weights)
-    if key in ("swap", "trained"):
-        return row.is_swap and "pretrained" not in row.settings
-    if key.startswith("attention."):
-        return any(word.partition("=")[0] == key.removeprefix("attention.") for word in row.attention[1:])
-    return key in IMPLIED and not is_same(row.facts[key], IMPLIED[key])
+def _words(experiment: Experiment, keys: Sequence[str]) -> list[str]:
+    return [f"{key}={spell(experiment.facts.get(key))}" for key in keys]
 
 
 def _options(score: Score) -> dict[str, object]:
@@ -319,49 +397,35 @@ def _options(score: Score) -> dict[str, object]:
 
 
 def _choose_score(scores: Sequence[Score], where: Where, column: ColumnSpec) -> Score:
-    """Unless `where` asks for a sample limit or a lower precision, the score without one is meant."""
+    """The score that fits `where`. Unless that asks for a sample limit or a lower precision, the full one is meant."""
     wanted = dict.fromkeys(_MUST_BE_NAMED, "null") | where
     fitting = {
         score.key: score
         for score in scores
         if all(is_same(_options(score).get(key), value) for key, value in wanted.items())
-    }
-    options = {
-        key: {name: one for name, one in _options(score).items() if one is not None} for key, score in fitting.items()
-    }
-    plainest = [
-        fitting[key] for key, own in options.items() if not any(_extends(own, other) for other in options.values())
-    ]
-    if len(plainest) == 1:
-        return plainest[0]
-    if not scores:
-        raise Missing(
-            column, f"No row has a score in the column '{column.title}'; score them with eval, or mend its `where`."
-        )
-    listed = sorted(plainest, key=lambda score: score.example["requested"], reverse=True) or scores
+    }.values()
+    full = [score for score in fitting if not any(_is_shortcut_of(score, other) for other in fitting)]
+    if len(full) == 1:
+        return full[0]
+    listed = sorted(full, key=lambda score: score.example["requested"], reverse=True) or scores
     keys = differing_keys([_options(score) for score in listed]) or list(where) or list(_MUST_BE_NAMED)
     key = next((key for key in keys if not is_hash(key)), keys[0])
     value = _options(listed[0]).get(key)
     example = f"{key}={spell_budget(value) if key == 'eps' and isinstance(value, float) else spell(value)}"
     titles = some_of([score.title for score in listed], 6)
-    if plainest:
+    if full:
         raise UserError(
             f"Several scores fit the column '{column.title}' ({titles}); "
             f"choose one in its `where`. The one that was scored last has {example}."
         )
     advice = f"mend its `where`, as in {example}" if value is not None else f"leave {key} out of its `where`"
-    raise Missing(
-        column, f"No score fits the column '{column.title}'; there are {titles}. Score it with eval, or {advice}."
-    )
+    raise _Missing(f"No score fits the column '{column.title}'; there are {titles}. Score it with eval, or {advice}.")
 
 
-def _extends(options: dict[str, object], other: dict[str, object]) -> bool:
+def _is_shortcut_of(score: Score, other: Score) -> bool:
     """Whether it is the other's protocol with only shortcuts added. A limit also changes the hash of the data."""
-    added = options.keys() - other.keys()
+    own, theirs = ({key: value for key, value in _options(one).items() if value is not None} for one in (score, other))
+    added = own.keys() - theirs.keys()
     if not added or not all(key.partition(".")[0] in _SHORTCUTS for key in added):
         return False
-    return all(options.get(key) == other[key] for key in other if key != "data")
-
-
-def _spell(where: Where) -> str:
-    return " ".join(f"{key}={value}" for key, value in where.items())
+    return all(own.get(key) == theirs[key] for key in theirs if key != "data")

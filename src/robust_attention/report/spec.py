@@ -1,143 +1,146 @@
-"""What a table file asks for. `docs/report.md` has the keys."""
+"""What a table asks for: read from a table file, or generated for the plain report. `docs/report.md` has the keys."""
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from annotated_types import Interval
+from pydantic import StringConstraints
 
 from robust_attention.errors import UserError
-from robust_attention.options import require_choice, require_flag, require_integer, require_known
+from robust_attention.options import Options, require_choice, require_known
+from robust_attention.report.experiments import USUAL_BASELINES, Experiment, Score, TaskResults
 
 Where = dict[str, str]  # each key's value, as it was typed
+Words = Annotated[str, "text, in quotes"]
+# It goes into the LaTeX as it is.
+LatexKey = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_:./+-]*$"), "only letters, digits and : . - _"]
+
+_NOT_IN_A_FILE = ("experiment_id", "protocol_hash", "quoted_rows", "task", "baseline_is_guess")
 
 
-@dataclass(frozen=True)
-class RowSpec:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class RowSpec(Options):
+    group = ""
+
+    name: Words
+    where: Where
+    cite: LatexKey = ""
+    experiment_id: str = ""  # a generated row names its experiment, and needs no `where`
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuotedRowSpec(Options):
+    group = ""
+
+    name: Words
+    quoted: Words  # the source
+    values: dict[str, float]  # by the column's title
+    cite: LatexKey = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnSpec(Options):
+    name: Words
+    suite: Words
+    metric: Words = ""  # by default the suite's main one
     where: Where = field(default_factory=dict)
-    quoted: str | None = None  # the source of `values`
-    values: dict[int, float] = field(default_factory=dict)  # by the column's place
-    cite: str = ""  # a BibTeX key
-
-
-@dataclass(frozen=True)
-class ColumnSpec:
-    name: str
-    suite: str
-    metric: str | None = None
-    where: Where = field(default_factory=dict)
-    group: str = ""
+    group: Words = ""  # type: ignore[misc]  # a heading; its default also serves as `Options.group`
+    protocol_hash: str = ""  # a generated column names its score, and needs no `where`
 
     @property
     def title(self) -> str:
         return f"{self.group}: {self.name}" if self.group else self.name
 
 
-@dataclass(frozen=True)
-class TableSpec:
+@dataclass(frozen=True, kw_only=True)
+class TableSpec(Options):
+    group = ""
+
     rows: list[RowSpec]
     columns: list[ColumnSpec]
-    caption: str = ""
-    label: str = ""
+    caption: Words = ""
+    label: LatexKey = ""
     where: Where = field(default_factory=dict)
-    spread: str = "ci95"
-    decimals: int = 2
-    baseline: str | None = None  # a row's name; if given, the differences from it are a second table
+    spread: Literal["ci95", "std", "none"] = "ci95"
+    decimals: Annotated[int, Interval(ge=0, le=9)] = 2
+    baseline: Words = ""  # a row's name; if given, the differences from it are a second table
     other_rows: bool = False
     skip_missing: bool = False
     exact: bool = False  # whether a setting that no `where` names must be the task's default
     notes: bool = True
     wide: bool | None = None  # whether it spans both columns of a page; None: if it has to
+    quoted_rows: list[QuotedRowSpec] = field(default_factory=list)  # a file has them among its `rows`
+    task: str = ""  # of a generated table
+    baseline_is_guess: bool = False  # whether another row of a generated table had as good a claim
 
-    def without(self, part: RowSpec | ColumnSpec) -> Self:
-        if isinstance(part, RowSpec):
-            rows = [row for row in self.rows if row != part]
-            return replace(self, rows=rows, baseline=None if part.name == self.baseline else self.baseline)
-        gone = self.columns.index(part)
-        rows = [
-            replace(row, values={at - (at > gone): value for at, value in row.values.items() if at != gone})
-            for row in self.rows
-        ]
-        return replace(self, rows=rows, columns=[column for column in self.columns if column != part])
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.baseline:
+            require_choice("baseline", self.baseline, [row.name for row in self.rows])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it was generated for the plain report."""
+        return bool(self.task)
 
     @classmethod
     def from_dict(cls, content: Any) -> Self:
+        """From the content of a table file."""
         if content is None:
             raise UserError("The table is empty; give it the keys rows and columns.")
-        _require_keys("The table", content, tuple(one.name for one in fields(cls)), ("rows", "columns"))
-        columns = [_column(entry) for entry in _entries(content, "columns")]
-        rows = [_row(entry, columns) for entry in _entries(content, "rows")]
+        given = _read_keys(cls, "The table", content)
+        columns = [
+            ColumnSpec(**_read_keys(ColumnSpec, f"The column {_name(entry)}", entry))
+            for entry in _entries(given, "columns")
+        ]
+        rows, quoted_rows = [], []
+        for entry in _entries(given, "rows"):
+            if isinstance(entry, Mapping) and ("quoted" in entry or "values" in entry):
+                quoted_rows.append(_read_quoted_row(entry, columns))
+            else:
+                rows.append(RowSpec(**_read_keys(RowSpec, f"The row {_name(entry)}", entry)))
         _require_distinct("columns", [column.title for column in columns])
-        _require_distinct("rows", [row.name for row in rows if row.quoted is None])
-        measured = [row.name for row in rows if row.quoted is None]
-        label, baseline = _latex_key(content, "label"), _text(content, "baseline") or None
-        if not measured:
+        _require_distinct("rows", [row.name for row in rows])
+        if not rows:
             raise UserError("Every row is quoted; add one with `where`, for runs of your own.")
-        decimals = require_integer("decimals", content.get("decimals", 2), minimum=0)
-        if decimals > 9:
-            raise UserError(f"decimals is {decimals}; give at most 9.")
-        return cls(
-            rows,
-            columns,
-            caption=_text(content, "caption"),
-            label=label,
-            where=_where(content),
-            spread=require_choice("spread", content.get("spread", "ci95"), ("ci95", "std", "none")),
-            decimals=decimals,
-            baseline=baseline and require_choice("baseline", baseline, measured),
-            other_rows=require_flag("other_rows", content.get("other_rows", False)),
-            skip_missing=require_flag("skip_missing", content.get("skip_missing", False)),
-            exact=require_flag("exact", content.get("exact", False)),
-            notes=require_flag("notes", content.get("notes", True)),
-            wide=require_flag("wide", content["wide"]) if "wide" in content else None,
-        )
+        return cls(**given | {"rows": rows, "quoted_rows": quoted_rows, "columns": columns})
 
 
-def _entries(content: Mapping[str, Any], key: str) -> list[Any]:
-    if not isinstance(content[key], list) or not content[key]:
-        raise UserError(f"`{key}` is no list; start each of its lines with `- `.")
-    return content[key]
-
-
-def _require_keys(owner: str, entry: Any, known: tuple[str, ...], needed: tuple[str, ...]) -> None:
+def _read_keys(kind: type[Options], owner: str, entry: Any) -> dict[str, Any]:
+    """The arguments for `kind`, which checks their values. Each text is put on one line, and `where` is parsed."""
+    declared = {one.name: one for one in fields(kind) if one.name not in _NOT_IN_A_FILE}
+    needed = [key for key, one in declared.items() if one.default is MISSING and one.default_factory is MISSING]
     if not isinstance(entry, Mapping):
         raise UserError(f"{owner} is {entry!r}; give it the keys {' and '.join(needed)}.")
     for key, value in entry.items():
-        if key not in known and value is None:  # YAML has ended a text at its comma.
+        if key not in declared and value is None:  # YAML has ended a text at its comma.
             raise UserError(f"{owner} has a stray '{key}'; inside {{ }}, put quotes round a text that has a comma.")
-    require_known(owner, entry, known)
+    require_known(owner, entry, declared)
     for key in needed:
         if entry.get(key) is None:
             raise UserError(f"{owner} has no `{key}`; add it.")
+    given = dict(entry)
+    for key, value in entry.items():
+        if key == "where":
+            given[key] = _read_where(value)
+        elif declared[key].type in (Words, LatexKey) and not isinstance(value, Mapping | list):
+            given[key] = _one_line(value)
+    return given
 
 
-def _require_distinct(what: str, names: list[str]) -> None:
-    for name in names:
-        if names.count(name) > 1:
-            raise UserError(f"Two {what} are named '{name}'; rename one.")
-
-
-def _text(entry: Mapping[str, Any], key: str) -> str:
-    value = entry.get(key)
-    if isinstance(value, Mapping | list):
-        raise UserError(f"`{key}` is {value}, and should be text; put it in quotes.")
+def _one_line(value: Any) -> str:
     return "" if value is None else " ".join(str(value).split())
 
 
-def _latex_key(entry: Mapping[str, Any], key: str) -> str:
-    """It goes into the LaTeX as it is."""
-    text = _text(entry, key)
-    if not re.fullmatch(r"[\w:./+-]*", text, re.ASCII):
-        raise UserError(f"`{key}` is '{text}'; use letters, digits and : . - _ in it.")
-    return text
-
-
-def _where(entry: Mapping[str, Any]) -> Where:
-    if isinstance(entry.get("where"), Mapping | list):
-        raise UserError(f"`where` is {entry['where']}; write it as words, such as `where: attention=rpc seed=0`.")
+def _read_where(text: Any) -> Where:
+    if isinstance(text, Mapping | list):
+        raise UserError(f"`where` is {text}; write it as words, such as `where: attention=rpc seed=0`.")
     where: Where = {}
-    for word in re.findall(r"(?:\[[^\]]*\]|\([^)]*\)|\S)+", _text(entry, "where")):
+    for word in re.findall(r"(?:\[[^\]]*\]|\([^)]*\)|\S)+", _one_line(text)):
         key, _, value = word.partition("=")
         if not key or not value:
             raise UserError(f"`where` has '{word}'; write key=value words, such as attention=rpc.")
@@ -148,41 +151,121 @@ def _where(entry: Mapping[str, Any]) -> Where:
     return where
 
 
-def _column(entry: Any) -> ColumnSpec:
-    _require_keys(f"The column {_name(entry)}", entry, ("name", "suite", "metric", "where", "group"), ("name", "suite"))
-    name, suite, metric, group = (_text(entry, key) for key in ("name", "suite", "metric", "group"))
-    return ColumnSpec(name, suite, metric or None, _where(entry), group)
-
-
-def _row(entry: Any, columns: list[ColumnSpec]) -> RowSpec:
+def _read_quoted_row(entry: Mapping[str, Any], columns: Sequence[ColumnSpec]) -> QuotedRowSpec:
     owner = f"The row {_name(entry)}"
-    if not isinstance(entry, Mapping) or not entry.keys() & {"quoted", "values"}:
-        _require_keys(owner, entry, ("name", "where", "cite", "quoted", "values"), ("name", "where"))
-        return RowSpec(_text(entry, "name"), _where(entry), cite=_latex_key(entry, "cite"))
-    _require_keys(
-        f"{owner}, which is quoted,", entry, ("name", "quoted", "values", "cite"), ("name", "quoted", "values")
-    )
-    if not isinstance(entry["values"], Mapping) or not _text(entry, "quoted"):
+    given = _read_keys(QuotedRowSpec, f"{owner}, which is quoted,", entry)
+    if not isinstance(given["values"], Mapping) or not given["quoted"]:
         raise UserError(f"{owner} needs a source and values by column, as in `values: {{{columns[0].name}: 71.49}}`.")
     values = {}
-    for name, value in entry["values"].items():
-        places = [place for place, column in enumerate(columns) if str(name) in (column.title, column.name)]
-        if len(places) != 1:
+    for name, value in given["values"].items():
+        fitting = [column for column in columns if str(name) in (column.title, column.name)]
+        if len(fitting) != 1:
             titles = ", ".join(f"'{column.title}'" for column in columns)
             raise UserError(f"{owner} has a value for '{name}', which is not one column; choose from {titles}.")
-        values[places[0]] = _number(owner, name, value)
-    return RowSpec(_text(entry, "name"), quoted=_text(entry, "quoted"), values=values, cite=_latex_key(entry, "cite"))
+        try:
+            number = float(str(value).replace("−", "-"))
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise UserError(f"{owner} has {value!r} for '{name}'; give a number such as 71.49, or leave it out.")
+        values[fitting[0].title] = number
+    return QuotedRowSpec(**given | {"values": values})
 
 
-def _number(owner: str, column: str, value: Any) -> float:
-    try:
-        number = float(str(value).replace("−", "-"))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise UserError(f"{owner} has {value!r} for '{column}'; give a number such as 71.49, or leave it out.")
-    return number
+def _entries(given: Mapping[str, Any], key: str) -> list[Any]:
+    if not isinstance(given[key], list) or not given[key]:
+        raise UserError(f"`{key}` is no list; start each of its lines with `- `.")
+    return given[key]
+
+
+def _require_distinct(what: str, names: list[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"Two {what} are named '{name}'; rename one.")
 
 
 def _name(entry: Any) -> str:
     return f"'{entry['name']}'" if isinstance(entry, Mapping) and "name" in entry else str(entry)
+
+
+def plain_specs(tasks: Sequence[TaskResults], baseline: str | None, metrics: Sequence[str] | None) -> list[TableSpec]:
+    """A table for each task, with a row for each experiment and a column for each score.
+
+    Args:
+        baseline: a row's label, a run's folder, a variant, or `key=value` words.
+        metrics: those that get a column; by default each score's headline ones.
+    """
+    chosen = [None if baseline is None else _find_baseline(task, baseline) for task in tasks]
+    if baseline is not None and not any(chosen):
+        labels = "; ".join(one.label for task in tasks for one in task.experiments)
+        raise UserError(f"No row fits the baseline '{baseline}'; the rows are {labels}.")
+    known = sorted({name for task in tasks for score in task.scores for name in score.metrics})
+    for name in metrics or ():
+        if name not in known:
+            raise UserError(f"No score has the metric '{name}'; choose from {', '.join(known)}.")
+    specs = []
+    for task, experiment in zip(tasks, chosen, strict=True):
+        baselines = [experiment] if experiment else _usual_baselines(task)
+        spec = TableSpec(
+            task=task.name,
+            rows=[RowSpec(name=one.label, where={}, experiment_id=one.id) for one in task.experiments],
+            columns=[plain_column(score, name) for score in task.scores for name in _shown_metrics(score, metrics)],
+            baseline=baselines[0].label,
+            baseline_is_guess=len(baselines) > 1,
+        )
+        specs.append(spec)
+    return specs
+
+
+def plain_column(score: Score, metric: str) -> ColumnSpec:
+    arrow = " ↓" if score.metrics[metric].lower_is_better else ""
+    return ColumnSpec(
+        group=f"{score.title}, partial" if score.example["partial"] else score.title,
+        name=score.metrics[metric].title + arrow,
+        suite=score.suite,
+        metric=metric,
+        protocol_hash=score.protocol_hash,
+    )
+
+
+def _shown_metrics(score: Score, wanted: Sequence[str] | None) -> list[str]:
+    if wanted:
+        return [name for name in score.metrics if name in wanted]
+    return [name for name, metric in score.metrics.items() if metric.headline] or [score.example["main_metric"]]
+
+
+def _usual_baselines(task: TaskResults) -> list[Experiment]:
+    """The default baseline, and then the experiments that have as good a claim."""
+    experiments = task.experiments
+    usual = [one for name in USUAL_BASELINES for one in experiments if one.variant == name]
+    # A swap to softmax leaves a published model as it is.
+    published = [one for one in experiments if one.is_published and one.attention in ([], ["softmax"])]
+    first = (usual or published or experiments)[0]
+    unchanged = [one for one in experiments if not (one.weights or one.is_swap or one.is_edited)]
+    return [first, *(one for one in unchanged if one is not first and one.variant == first.variant)]
+
+
+def _find_baseline(task: TaskResults, wanted: str) -> Experiment | None:
+    fitting = [one for one in task.experiments if one.label == wanted]
+    if not fitting:
+        place = Path(wanted).expanduser().resolve()
+        fitting = [
+            one
+            for one in task.experiments
+            if not one.weights
+            if all(_fits(one, word) for word in wanted.split()) or any(r.path.is_relative_to(place) for r in one.runs)
+        ]
+    fitting = [one for one in fitting if not one.is_swap] or fitting
+    if len(fitting) > 1:
+        labels = "; ".join(one.label for one in fitting)
+        raise UserError(f"The baseline '{wanted}' fits several rows ({labels}); give one of those labels.")
+    return fitting[0] if fitting else None
+
+
+def _fits(experiment: Experiment, word: str) -> bool:
+    key, equals, value = word.partition("=")
+    if key == "attention":
+        return value == experiment.variant
+    if f"attention.{key}" in experiment.facts:  # A label names a variant's options without that prefix.
+        key = f"attention.{key}"
+    return word in experiment.label.split() or (bool(equals) and experiment.has(key, value))

@@ -1,89 +1,59 @@
-"""Models by scores: each entry's mean, its difference from the baseline, and whether it wins."""
+"""The numbers of a table: each entry's mean, its difference from the baseline, and whether it wins."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from robust_attention.report import statistics
+from robust_attention.report.experiments import Experiment, TaskResults
+from robust_attention.report.selection import Column, Seeds, Selection
 from robust_attention.report.statistics import Estimate
-from robust_attention.runs.metrics import Metric
-from robust_attention.runs.records import AT_CHANCE, Record, has_warning, is_flattered
-
-Seeds = Mapping[Any, Record]  # one model's records of one score, by seed
+from robust_attention.runs.records import Record
 
 
-@dataclass(frozen=True)
-class Column:
-    title: str
-    name: str  # of the metric
-    metric: Metric
-    seeds: Sequence[Seeds]  # for each row
-    lost: Sequence[Mapping[Any, str]] = ()  # for each row, why each of its other seeds has no score
-
-    def lost_seeds(self, row: int) -> list[str]:
-        return list(self.lost[row].values()) if self.lost else []
-
-    def is_chosen_here(self, row: int) -> bool:
-        weights = [record["weights"] for record in self.seeds[row].values()]
-        return any(one["chosen_on_scored_split"] or self.name in one.get("chosen_on_metrics", ()) for one in weights)
-
-    def is_at_chance(self, row: int) -> bool:
-        """Whether the score rests on a guess at the labels, and is no better than chance."""
-        return any(has_warning(record, AT_CHANCE) for record in self.seeds[row].values())
-
-    def values(self, row: int) -> dict[Any, float]:
-        records = self.seeds[row].items()
-        return {seed: float(one["metrics"][self.name]) for seed, one in records if self.name in one["metrics"]}
-
-
-@dataclass(frozen=True)
+@dataclass
 class Entry:
+    seeds: Seeds
     values: list[float]
     mean: Estimate
-    difference: Estimate | None  # from the baseline
-    over_samples: bool  # whether that difference's interval is over the test set, and not over seeds
     winner: bool
-    chosen_on_scored_split: bool
-    warned: bool
-    is_flattered: bool  # whether a warning says that it is too good
-    is_at_chance: bool
-    lost: list[str]  # "diverged" or "failed", for each seed that the mean lacks
-    is_tested: bool  # whether that interval can show that the models differ
-    pairs: int | None  # the seeds behind a paired difference, if some have no partner
+    difference: Estimate | None = None  # from the baseline
+    over_samples: bool = False  # whether that difference's interval is over the test set, and not over seeds
+    pairs: int | None = None  # the seeds behind a paired difference, if some have no partner
+    is_tested: bool = False  # whether that interval can show that the models differ
     significant: bool = False  # whether the difference stands after the correction
 
+    @property
+    def experiment(self) -> Experiment:
+        assert self.seeds.experiment is not None  # It has scores.
+        return self.seeds.experiment
 
-@dataclass(frozen=True)
-class Grid:
-    """The corrections cover all of its columns."""
 
-    names: Sequence[str]  # of the rows
-    columns: Sequence[Column]
-    baseline: int
-    paired: bool = False  # by seed
+class Table:
+    """Rows by columns. The corrections for many comparisons cover all of its columns."""
 
-    @cached_property
-    def entries(self) -> list[list[Entry | None]]:
-        """By row, and then by column."""
-        entries = [[self._entry(row, column) for column in self.columns] for row in range(len(self.names))]
-        tested = [
-            (row, place, entry, entry.difference.p_value)
-            for row in entries
-            for place, entry in enumerate(row)
-            if entry and entry.difference and entry.is_tested
-        ]
-        for (row, place, entry, _), stands in zip(tested, statistics.holm([test[3] for test in tested]), strict=True):
-            row[place] = replace(entry, significant=stands)
-        return entries
+    def __init__(self, selection: Selection, paired: bool = False) -> None:
+        self.selection, self.spec, self.columns = selection, selection.spec, selection.columns
+        self.paired = paired  # by seed
+        self.names = [row.name for row in self.spec.rows]
+        self.baseline = self.names.index(self.spec.baseline) if self.spec.baseline else 0
+        self.contested_columns = sum(len(_rivals(column)) > 1 for column in self.columns)
+        # By row and then by column, with None where a row has no score.
+        self.entries = [[self._entry(row, column) for column in self.columns] for row in range(len(self.names))]
+        self.all_entries = [entry for row in self.entries for entry in row if entry]
+        self.most_seeds = max((len(entry.values) for entry in self.all_entries), default=0)
+        self.tested = [entry for entry in self.all_entries if entry.is_tested]
+        p_values = [entry.difference.p_value for entry in self.tested if entry.difference]
+        for entry, stands in zip(self.tested, statistics.holm(p_values), strict=True):
+            entry.significant = stands
 
     @property
-    def all_entries(self) -> list[Entry]:
-        return [entry for row in self.entries for entry in row if entry]
+    def task(self) -> TaskResults:
+        """Of a generated table, whose rows are that task's experiments."""
+        (task,) = self.selection.tasks
+        return task
 
     @property
     def compared_places(self) -> list[int]:
@@ -92,100 +62,88 @@ class Grid:
         return [place for place, entries in enumerate(by_column) if any(one and one.difference for one in entries)]
 
     @property
-    def tested_differences(self) -> int:
-        return sum(entry.is_tested for entry in self.all_entries)
-
-    @cached_property
-    def contested_columns(self) -> int:
-        return sum(len(self._rivals(column)) > 1 for column in self.columns)
-
-    @property
     def could_have_winner(self) -> bool:
         """Whether the rows of some column all have two seeds or more."""
-        rivals = ([column.values(row) for row in self._rivals(column)] for column in self.columns)
-        return any(len(values) > 1 and min(map(len, values)) > 1 for values in rivals)
+        by_column = map(_rivals, self.columns)
+        return any(len(rivals) > 1 and all(len(one.values) > 1 for one in rivals) for rivals in by_column)
 
     def spread(self, column: Column) -> float | None:
         """The standard deviation between seeds, pooled over the rows; or that of their paired differences."""
-        groups = [list(column.values(row).values()) for row in range(len(self.names))]
+        baseline = column.seeds[self.baseline]
         if self.paired:
-            groups = [_by_seed(column, row, self.baseline) for row in range(len(self.names)) if row != self.baseline]
+            groups = [_differences_by_seed(seeds, baseline) for seeds in column.seeds if seeds is not baseline]
+        else:
+            groups = [list(seeds.values.values()) for seeds in column.seeds]
         parts = [(spread, len(one) - 1) for one in groups if (spread := statistics.deviation(one)) is not None]
         if not parts:
             return None
         return math.sqrt(sum(spread**2 * weight for spread, weight in parts) / sum(weight for _, weight in parts))
 
     def _entry(self, row: int, column: Column) -> Entry | None:
-        values = list(column.values(row).values())
+        own, baseline = column.seeds[row], column.seeds[self.baseline]
+        values = list(own.values.values())
         if not values:
             return None
-        difference = over_samples = None
-        if row != self.baseline and column.values(self.baseline):
-            over_samples = _over_samples(column, row, self.baseline)
-            difference = over_samples or self._over_seeds(column, row, self.baseline)
+        entry = Entry(own, values, statistics.mean_of(values), self._wins(own, column))
+        if own is baseline or not baseline.values:
+            return entry
+        over_samples = _difference_over_samples(own, baseline)
+        entry.difference = over_samples or self._difference_over_seeds(own, baseline)
+        entry.over_samples = over_samples is not None
+        pairs = len(_differences_by_seed(own, baseline))
+        if self.paired and not entry.over_samples and pairs < max(len(values), len(baseline.values)):
+            entry.pairs = pairs
         # Two trainings of one model also differ on a test set, so only a swap is tested on that alone.
-        is_tested = over_samples is None or len(_trainings(column.seeds[row], column.seeds[self.baseline])) == 1
+        can_tell = not entry.over_samples or _is_one_training(own, baseline)
         # Nor is a mean over the seeds that survived, or a score that is no result.
-        is_tested &= not any(column.lost_seeds(one) or column.is_at_chance(one) for one in (row, self.baseline))
-        pairs = len(_by_seed(column, row, self.baseline))
-        has_odd_seeds = pairs < max(len(values), len(column.values(self.baseline)))
-        return Entry(
-            is_tested=is_tested and bool(difference and difference.margin),
-            pairs=pairs if self.paired and has_odd_seeds and over_samples is None else None,
-            values=values,
-            mean=statistics.mean_of(values),
-            difference=difference,
-            over_samples=over_samples is not None,
-            winner=self._wins(row, column),
-            chosen_on_scored_split=column.is_chosen_here(row),
-            is_flattered=any(map(is_flattered, column.seeds[row].values())),
-            is_at_chance=column.is_at_chance(row),
-            lost=column.lost_seeds(row),
-            warned=any(record["warnings"] for record in column.seeds[row].values()),
-        )
+        is_sound = not any(seeds.lost or seeds.is_at_chance for seeds in (own, baseline))
+        entry.is_tested = can_tell and is_sound and bool(entry.difference.margin)
+        return entry
 
-    def _over_seeds(self, column: Column, row: int, other: int) -> Estimate:
-        own, theirs = list(column.values(row).values()), list(column.values(other).values())
+    def _difference_over_seeds(self, own: Seeds, other: Seeds) -> Estimate:
+        values, other_values = list(own.values.values()), list(other.values.values())
         if not self.paired:
-            return statistics.difference_of(own, theirs)
-        if differences := _by_seed(column, row, other):
+            return statistics.difference_of(values, other_values)
+        if differences := _differences_by_seed(own, other):
             return statistics.paired_difference_of(differences)
-        return Estimate(fmean(own) - fmean(theirs), None)
+        return Estimate(fmean(values) - fmean(other_values), None)
 
-    def _rivals(self, column: Column) -> list[int]:
-        """Weights that were picked on these images do not compete, and nor does a score that is no result."""
-        scored = (row for row in range(len(column.seeds)) if column.values(row))
-        return [row for row in scored if not column.is_chosen_here(row) and not column.is_at_chance(row)]
-
-    def _wins(self, row: int, column: Column) -> bool:
-        """It must lead every other row. The columns share the 5% level, and one column has at most one winner."""
-        rivals, lower_is_better = self._rivals(column), column.metric.lower_is_better
-        is_doubtful = bool(column.lost_seeds(row)) or any(map(is_flattered, column.seeds[row].values()))
-        if row not in rivals or len(rivals) < 2 or is_doubtful or lower_is_better is None:
+    def _wins(self, own: Seeds, column: Column) -> bool:
+        """Whether it leads every other row. The columns share the 5% level, and each has at most one winner."""
+        others, lower_is_better = [one for one in _rivals(column) if one is not own], column.metric.lower_is_better
+        if not _competes(own) or not others or own.lost or own.is_flattered or lower_is_better is None:
             return False
         level = statistics.LEVEL / self.contested_columns
-        leads = (self._over_seeds(column, row, other) for other in rivals if other != row)
+        leads = (self._difference_over_seeds(own, other) for other in others)
         return all(lead.p_value < level and (lead.value < 0) == lower_is_better for lead in leads)
 
 
-def _trainings(*rows: Seeds) -> set[str]:
-    weights = [record["weights"] for seeds in rows for record in seeds.values()]
-    return {one.get("trained_hash", one["hash"]) for one in weights}
+def _competes(seeds: Seeds) -> bool:
+    """Weights that were picked on these images do not compete, and nor does a score that is no result."""
+    return bool(seeds.values) and not seeds.chosen_on_scored_split and not seeds.is_at_chance
 
 
-def _by_seed(column: Column, row: int, other: int) -> list[float]:
-    own, theirs = column.values(row), column.values(other)
-    return [value - theirs[seed] for seed, value in own.items() if seed in theirs]
+def _rivals(column: Column) -> list[Seeds]:
+    return list(filter(_competes, column.seeds))
 
 
-def _over_samples(column: Column, row: int, other: int) -> Estimate | None:
+def _is_one_training(own: Seeds, other: Seeds) -> bool:
+    weights = [record["weights"] for seeds in (own, other) for record in seeds.records.values()]
+    return len({one.get("trained_hash", one["hash"]) for one in weights}) == 1
+
+
+def _differences_by_seed(own: Seeds, other: Seeds) -> list[float]:
+    return [value - other.values[seed] for seed, value in own.values.items() if seed in other.values]
+
+
+def _difference_over_samples(own: Seeds, other: Seeds) -> Estimate | None:
     """For two single models, from the answers that they gave on the same samples."""
-    if column.name != "top1" or len(column.seeds[row]) > 1 or len(column.seeds[other]) > 1:
+    if own.metric != "top1" or len(own.records) > 1 or len(other.records) > 1:
         return None
-    own, theirs = (_accuracy_by_sample(*column.seeds[one].values()) for one in (row, other))
-    if own is None or theirs is None or own.shape != theirs.shape:
+    right, other_right = (_accuracy_by_sample(*seeds.records.values()) for seeds in (own, other))
+    if right is None or other_right is None or right.shape != other_right.shape:
         return None
-    return statistics.sample_difference_of(own - theirs)
+    return statistics.sample_difference_of(right - other_right)
 
 
 def _accuracy_by_sample(record: Record) -> np.ndarray | None:

@@ -1,53 +1,50 @@
-"""A report for a terminal, and as Markdown."""
+"""Writes a report for a terminal, as Markdown, and as CSV."""
 
+import csv
+import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from robust_attention.printing import aligned
-from robust_attention.report.document import Report
-from robust_attention.report.tables import ABSENT, Table, Text
+from robust_attention.report.document import Report, TextTable, why_empty
+from robust_attention.report.selection import Selector
+from robust_attention.report.spec import plain_column
+from robust_attention.report.statistics import deviation
+from robust_attention.report.table import Entry, Table
+from robust_attention.runs.settings import flatten, spell
 
 
 def as_terminal(report: Report) -> str:
-    """A line for each score and model, since a column for each score soon outgrows a screen."""
+    """It has no bold, and so marks a winner with *."""
     parts = []
-    for comparison in report.comparisons:
-        means, differences = report.score_tables(comparison)
-        differences.rows.insert(report.grids[comparison].baseline, [Text(ABSENT)] * len(means.head))
-        lines = [["score", "model", "mean ± 95%", f"difference from {comparison.baseline.label}"]]
-        for place, title in enumerate(means.head[1:], 1):
-            pairs = [pair for pair in zip(means.rows, differences.rows, strict=True) if pair[0][place].text != ABSENT]
-            for number, (mean, difference) in enumerate(pairs):
-                lines.append(["" if number else title, mean[0].text, mean[place].text, difference[place].text])
-        parts += [f"{comparison.task}\n{aligned(lines)}", *map(terminal_table, report.other_tables(comparison))]
-    notes = {heading: texts for heading, texts in report.notes().items() if heading != "Protocols"}
-    return "\n\n".join(parts + terminal_notes(notes)) + "\n"
-
-
-def terminal_table(table: Table) -> str:
-    return f"{table.title}\n{aligned([table.head, *([cell.text for cell in row] for row in table.rows)])}".lstrip("\n")
-
-
-def terminal_notes(notes: Mapping[str, Sequence[str]]) -> list[str]:
-    return ["\n  ".join([heading, *texts]) for heading, texts in notes.items() if texts]
-
-
-def as_markdown(report: Report) -> str:
-    parts = [markdown_table(table) for comparison in report.comparisons for table in report.tables(comparison)]
-    for heading, texts in report.notes().items():
-        parts += [f"## {heading}", markdown_list(texts)]
+    for table in report.text_tables(for_terminal=True):
+        lines = [[f"{text} *" if bold else text for text, bold in line] for line in table.lines()]
+        notes = [note.replace("in bold", "with *") for note in table.notes]
+        parts.append("\n".join(filter(None, [table.title, aligned(lines), *notes])))
+    for heading, texts in report.sections.items():
+        if heading != "Protocols" or not report.is_plain:  # The plain report has too many for a screen.
+            parts.append("\n  ".join([heading, *texts]))
     return "\n\n".join(parts) + "\n"
 
 
-def markdown_table(table: Table) -> str:
-    def line(cells: Sequence[Text]) -> str:
-        texts = (f"**{markdown_text(text)}**" if bold else markdown_text(text) for text, bold in cells)
-        return f"| {' | '.join(texts)} |"
+def as_markdown(report: Report) -> str:
+    parts = [markdown_table(table, title_is_heading=report.is_plain) for table in report.text_tables()]
+    if report.is_plain:
+        for heading, texts in report.sections.items():
+            parts += [f"## {heading}", markdown_list(texts)]
+    return "\n\n".join(parts) + "\n"
 
-    rule = "| --- |" + " ---: |" * (len(table.head) - 1)
-    head = line([Text(title) for title in table.head])
-    title = [f"## {markdown_text(table.title)}", ""] if table.title else []
-    return "\n".join([*title, head, rule, *map(line, table.rows)])
+
+def markdown_table(table: TextTable, title_is_heading: bool = True) -> str:
+    lines = []
+    for cells in table.lines():
+        texts = (f"**{markdown_text(text)}**" if bold else markdown_text(text) for text, bold in cells)
+        lines.append(f"| {' | '.join(texts)} |")
+    lines.insert(1, "| --- |" + " ---: |" * len(table.names))
+    title = f"## {markdown_text(table.title)}" if title_is_heading else markdown_text(table.title)
+    return "\n\n".join(filter(None, [title, "\n".join(lines), markdown_text(" ".join(table.notes))]))
 
 
 def markdown_list(texts: Sequence[str]) -> str:
@@ -57,3 +54,126 @@ def markdown_list(texts: Sequence[str]) -> str:
 def markdown_text(text: str) -> str:
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", text)
+
+
+def as_csv(report: Report) -> str:
+    """A line for each row and column, at full precision. The plain report adds all other metrics."""
+    if not report.is_plain:
+        return _csv_text(_named_lines(report.tables[0]))
+    lines = []
+    for table in report.tables:
+        lines += [*_plain_lines(table), *_plain_lines(_other_metrics(table))]
+    return _csv_text(lines + [{"notes": f"Left out: {text}"} for text in report.left_out])
+
+
+def _other_metrics(table: Table) -> Table:
+    """A table of the metrics that a generated one leaves out. They are corrected among themselves."""
+    every = [plain_column(score, name) for score in table.task.scores for name in score.metrics]
+    spec = replace(table.spec, columns=[column for column in every if column not in table.spec.columns])
+    return Table(Selector(spec, [table.task]).select(), table.paired)
+
+
+def _plain_lines(table: Table) -> Iterator[dict[str, Any]]:
+    for place, column in enumerate(table.columns):
+        for name, entries in zip(table.names, table.entries, strict=True):
+            if entry := entries[place]:
+                yield {
+                    "task": table.spec.task,
+                    "model": name,
+                    "suite": column.score.suite,
+                    "score": column.score.title,
+                    "protocol": f"#{column.score.protocol_hash}",  # A spreadsheet would take 1e345678 for a number.
+                    "metric": column.metric_name,
+                    **_mean_fields(table, entry),
+                    "samples": column.score.example["samples"],
+                    "partial": column.score.example["partial"],
+                    "chosen_on_scored_split": entry.seeds.chosen_on_scored_split,
+                    **entry.experiment.cost(),
+                    "runs": "; ".join(run.name for run in entry.experiment.runs),
+                    "notes": " ".join(entry.seeds.warnings),
+                    **_test_fields(entry),
+                }
+
+
+def _named_lines(table: Table) -> list[dict[str, Any]]:
+    """The measured values under the names of a table file, then the quoted ones, and then the empty cells."""
+    measured, quoted, empty = [], [], []
+    for row, (name, entries) in enumerate(zip(table.names, table.entries, strict=True)):
+        for entry, column in zip(entries, table.columns, strict=True):
+            line: dict[str, Any] = {"row": name, "column": column.title, "metric": column.metric_name}
+            if entry is None:
+                empty.append(line | {"notes": why_empty(table, row, column)})
+            else:
+                line |= _mean_fields(table, entry) | _test_fields(entry) | {"quoted": None}
+                line["chosen_on_scored_split"] = entry.seeds.chosen_on_scored_split
+                measured.append(line | {"notes": " ".join(entry.seeds.warnings)})
+    metrics = {column.title: column.metric_name for column in table.columns}
+    for spec in table.spec.quoted_rows:
+        for title, value in spec.values.items():
+            if title in metrics:  # Its column may have been skipped.
+                line = {"row": spec.name, "column": title, "metric": metrics[title]}
+                quoted.append(line | {"mean": value, "quoted": spec.quoted})
+    return measured + quoted + empty
+
+
+def _mean_fields(table: Table, entry: Entry) -> dict[str, Any]:
+    return {
+        "mean": entry.mean.value,
+        "margin_95": entry.mean.margin,
+        "seeds": len(entry.values),
+        "baseline": table.names[table.baseline],
+        "difference": entry.difference and entry.difference.value,
+        "difference_margin_95": entry.difference and entry.difference.margin,
+        "winner": entry.winner,
+    }
+
+
+def _test_fields(entry: Entry) -> dict[str, Any]:
+    fields = {"std": deviation(entry.values), "interval_over": None, "p_value": None, "significant": None}
+    fields |= {f"seeds_{state}": entry.seeds.lost.count(state) for state in ("diverged", "failed")}
+    if entry.difference is None or entry.difference.margin is None:
+        return fields
+    significant = entry.significant if entry.is_tested else None
+    over = "samples" if entry.over_samples else "seeds"
+    return fields | {"interval_over": over, "p_value": entry.difference.p_value, "significant": significant}
+
+
+def as_seeds_csv(report: Report) -> str:
+    """A line for each seed of each experiment, with a column for each setting and for each score."""
+    lines = []  # each in three parts, whose columns stay together
+    for task in report.tasks:
+        for one in task.experiments:
+            for run in one.one_run_per_seed():
+                seed = run.results["seed"]
+                head = {"task": task.name, "model": one.label, "seed": seed, "weights": one.weights or "last"}
+                scores = {
+                    f"{score.title}: {name}": float(value)
+                    for score in task.scores
+                    if seed in one.records(score)
+                    for name, value in one.records(score)[seed]["metrics"].items()
+                }
+                lines.append((head | {"run": run.name}, _setting_fields(one.settings), scores))
+        for one in task.all_experiments:
+            if not one.weights:
+                for seed, state in one.lost.items():
+                    head = {"task": task.name, "model": one.label, "seed": seed, "state": state}
+                    lines.append((head, _setting_fields(one.settings), {}))
+    empty = dict.fromkeys(key for parts in zip(*lines, strict=True) for part in parts for key in part)
+    return _csv_text([empty | head | settings | scores for head, settings, scores in lines])
+
+
+def _setting_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
+    flat = flatten(settings).items()
+    return {key: spell(value) if isinstance(value, list | bool) else value for key, value in flat if key != "task"}
+
+
+def _csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    keys, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
+    lines: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_never_a_formula, line) for line in lines)
+    return text.getvalue()
+
+
+def _never_a_formula(value: Any) -> Any:
+    """Also after a semicolon, where some locales' spreadsheets start a new cell."""
+    return re.sub(r"(^|;)(\s*[=+\-@\t\r])", r"\1'\2", value) if isinstance(value, str) else value
