@@ -97,6 +97,8 @@ class _Missing(UserError):
 
 
 class Selector:
+    """Checks a specification's columns and rows against the runs, and then fills each column."""
+
     def __init__(self, spec: TableSpec, tasks: Sequence[TaskResults]) -> None:
         self.spec = spec
         self.tasks = [task for task in tasks if not spec.task or task.name == spec.task]
@@ -112,8 +114,10 @@ class Selector:
             self._require_known_keys()
         named = self._find_each(spec.rows, self._with_runs)
         self.named_keys = self._keys_named_by(named, asked)  # A row that was skipped rules out no runs.
-        rows = named + self._other_rows(named, asked) if spec.other_rows else named
-        columns = self._find_each(asked, lambda column: self._column(column, rows))
+        rows, columns = named, self._find_each(asked, lambda column: self._column(column, named))
+        if spec.other_rows:
+            rows = named + self._other_rows(named, columns)
+            columns = [self._column(column.spec, rows) for column in columns]
 
         places = self._find_each(range(len(named)), lambda place: _with_scores(place, rows, columns))
         baseline = spec.baseline if spec.baseline in [rows[place].name for place in places] else ""
@@ -196,9 +200,10 @@ class Selector:
             misfits += [key for key in _not_default(experiment) if not named & {key, key.partition(".")[0]}]
         return misfits
 
-    def _other_rows(self, named: Sequence[RowSpec], columns: Sequence[ColumnSpec]) -> list[RowSpec]:
+    def _other_rows(self, named: Sequence[RowSpec], columns: Sequence[Column]) -> list[RowSpec]:
         """A row for each attention that the named rows leave out."""
-        shown = [one for column in columns for one, _ in self._experiments(column, named) if one]
+        places = [place for place in range(len(named)) if _has_scores(place, columns)]
+        shown = [one for column in columns for place in places if (one := column.seeds[place].experiment)]
         others = []
         for words in sorted(set(map(_attention_where, self.experiments)) - set(map(_attention_where, shown)) - {()}):
             where = dict(words)
