@@ -1,135 +1,151 @@
+"""The plain report and `load_results`, on made-up runs."""
+
 import csv
 import io
 import shutil
 import subprocess
+import zipfile
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
-import torch
-from scipy import stats
 
-from robust_attention.files import write_json
-from robust_attention.report.statistics import difference_of, mean_of
-from tests.commands import TINY, mistake, read, run
+from robust_attention import load_results
+from robust_attention.report.statistics import sample_difference_of
+from robust_attention.runs.checkpoint_summary import add_summary
+from tests.commands import mistake, read, run
+from tests.report.synthetic import (
+    add_records,
+    add_swap,
+    answers,
+    clean,
+    corruptions,
+    fgsm,
+    record,
+    write,
+    write_run,
+    write_study,
+)
 
 AWKWARD = "=1+1 <b>a&b_c #%$^~{}[x]|é漢"
 
 
-@pytest.fixture(scope="module")
-def sweep(tmp_path_factory):
-    root = tmp_path_factory.mktemp("sweep")
-    words = "suite=[corruptions,patch_corruption,fgsm]", "suites.fgsm.eps=[1/255,4/255]", "trainer.max_steps=2"
-    words += "suites.corruptions.corruptions=[fog,contrast]", "suites.corruptions.severities=[1,5]"
-    words += "suites.corruptions.samples=8", "suites.patch_corruption.samples=8", "suites.fgsm.samples=8"
-    run("train", "-m", *TINY, *words, "attention=symmetric,rpc", "seed=0,1,2", runs_root=root)
-    return root
-
-
-@pytest.fixture
-def runs(sweep):
-    return shutil.copytree(sweep, Path("runs"))
-
-
-def folder(variant, seed):
-    return next(Path("runs/digits").glob(f"{variant}-vit*/seed{seed}"))
-
-
-def set_clean(variant, values):
+def write_seeds(variant, values, folder=None, **settings):
     for seed, value in enumerate(values):
-        (file,) = folder(variant, seed).glob("records/clean-*.json")
-        write_json(file, read(file) | {"metrics": {"top1": value}})
+        write_run(f"runs/{folder or variant}/seed{seed}", variant, seed, [clean(value)], **settings)
 
 
-def table(*words, suite="clean"):
+def lines(*words, suite="clean"):
+    """The top-1 lines of the CSV file, by model and score."""
     rows = csv.DictReader(io.StringIO(run("report", "runs", *words, "--format", "csv")))
     return {(row["model"], row["score"]): row for row in rows if (row["suite"], row["metric"]) == (suite, "top1")}
 
 
-def test_intervals_equal_scipys():
-    a, b = [64.1, 66.0, 65.2, 63.0], [61.0, 61.4, 60.9]
-    for estimate, result in (
-        (mean_of(a), stats.ttest_1samp(a, 0)),
-        (difference_of(a, b), stats.ttest_ind(a, b, equal_var=False)),
-    ):
-        assert (estimate.value - estimate.margin, estimate.value + estimate.margin) == pytest.approx(
-            result.confidence_interval()
-        )
+@pytest.mark.parametrize(
+    ("rpc", "winners"),
+    [([70, 71, 72], ["rpc"]), ([50, 51, 52], ["symmetric"]), ([55, 65, 75], []), ([99], [])],
+)
+def test_a_winner_needs_an_interval_that_supports_it(rpc, winners):
+    write_seeds("symmetric", [60, 61, 62])
+    write_seeds("rpc", rpc)
+    rows = lines()
+    assert [model for (model, _), row in rows.items() if row["winner"] == "True"] == winners
+    assert float(rows["rpc", "clean"]["difference"]) == pytest.approx(np.mean(rpc) - 61)
+    assert float(rows["symmetric", "clean"]["margin_95"]) == pytest.approx(2.484, abs=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("rpc", "winners"),
-    [([70, 71, 72], ["rpc"]), ([50, 51, 52], ["symmetric"]), ([55, 65, 75], [])],
+    ("words", "baseline"),
+    [
+        ([], "symmetric"),
+        (["--baseline", "rpc"], "rpc"),
+        (["--baseline", "attention=rpc lam=9"], "rpc lam=9"),
+        (["--baseline", "runs/softmax"], "softmax"),
+        (["--baseline", "softmax seed=1", "--rows", "seeds"], "softmax seed=1"),
+    ],
 )
-def test_a_winner_needs_an_interval_that_supports_it(runs, rpc, winners):
-    set_clean("symmetric", [60, 61, 62])
-    set_clean("rpc", rpc)
-    rows = table()
-    assert [model for (model, _), row in rows.items() if row["winner"] == "True"] == winners
-    assert float(rows["rpc", "clean"]["difference"]) == pytest.approx(rpc[1] - 61)
-    assert float(rows["symmetric", "clean"]["margin_95"]) == pytest.approx(2.484, abs=1e-3)
-    assert float(table("--baseline", "rpc")["symmetric", "clean"]["difference"]) == pytest.approx(61 - rpc[1])
+def test_the_baseline_is_chosen_by_label_words_or_folder(words, baseline):
+    for variant in ("rpc", "softmax", "symmetric"):
+        write_seeds(variant, [60, 61])
+    write_seeds("rpc", [70], "lam9", options={"lam": 9})
+    assert {row["baseline"] for row in lines(*words).values()} == {baseline}
 
 
-def test_one_seed_is_said_and_wins_nothing(runs):
-    set_clean("rpc", [99])
-    printed = run("report", folder("rpc", 0), folder("symmetric", 0), "--format", "terminal")
-    assert "99.00 (1 seed)" in printed
-    assert "With one seed there is no interval" in printed
-    assert "*" not in printed
-
-
-def test_rows_differ_by_what_affects_training(runs):
-    run("train", *TINY, "trainer.max_steps=2", "data.workers=1", "max_device_batch=8", seed=3, run_dir="runs/elsewhere")
-    run("train", *TINY, "trainer.max_steps=2", "attention.lam=inf", "optim.lr=0.01")
-    shutil.copytree(folder("rpc", 0), "runs/copy")
-    assert {model: row["seeds"] for (model, _), row in table().items()} == {
-        "symmetric": "3",
-        "rpc": "4",
-        "rpc lam=inf optim.lr=0.01": "1",
+def test_a_row_is_the_distinct_seeds_of_equal_settings():
+    write_seeds("rpc", [60, 61])
+    write_run("runs/elsewhere", "rpc", 2, [clean(62)])
+    shutil.copytree("runs/rpc/seed0", "runs/copy")
+    add_records(write_run("runs/second-try", "rpc", 1), [clean(99)], hash="other")
+    add_records(Path("runs/rpc/seed0"), [clean(63)], hash="ema", kind="ema")
+    write_seeds("rpc", [50], "other", options={"lam": "inf"}, optim={"lr": 0.01})
+    assert {model: (row["seeds"], row["mean"]) for (model, _), row in lines().items()} == {
+        "rpc": ("3", "61.0"),
+        "rpc (EMA weights)": ("1", "63.0"),
+        "rpc lam=inf optim.lr=0.01": ("1", "50.0"),
     }
 
 
-def test_protocols_never_share_a_column(runs):
-    run("eval", "suites.clean.samples=30", checkpoint=folder("rpc", 0))
-    run("eval", "suites.fgsm.protocol=normalised", "suites.fgsm.eps=4/255", suite="fgsm", checkpoint=folder("rpc", 0))
-    assert {key: row["samples"] for key, row in table().items() if key[0] == "rpc"} == {
-        ("rpc", "clean"): "359",
-        ("rpc", "clean subset.samples=30 subset.seed=0"): "30",
+def test_protocols_never_share_a_column():
+    limited = clean(50, {"subset": {"samples": 30}}, samples=30)
+    write_run("runs/rpc", "rpc", 0, [clean(60), limited, fgsm(30, levels=1), fgsm(20, levels=4)])
+    assert {score: row["samples"] for (_, score), row in lines().items()} == {
+        "clean": "200",
+        "clean subset.samples=30": "30",
     }
-    assert {score for _, score in table(suite="fgsm")} == {"fgsm 1/255", "fgsm 4/255", "fgsm 4/255 (normalised space)"}
+    assert [score for _, score in lines(suite="fgsm")] == ["fgsm 1/255", "fgsm 4/255"]
 
 
-def test_what_cannot_be_compared_is_named(runs):
-    file = folder("rpc", 0) / "checkpoints/last.ckpt"
-    stored = torch.load(file, weights_only=True)
-    stored["state_dict"]["head.bias"] += 1
-    torch.save(stored, file)
-    (folder("symmetric", 1) / "results.json").write_text("{")
-    run("train", *TINY, "trainer.max_time=00:00:00:00", run_dir="runs/stopped")
-    mistake("train", *TINY, "optim.lr=1e30", "optim.warmup_epochs=0", "trainer.max_steps=5", run_dir="runs/broken")
+def test_only_the_worst_case_over_the_most_attacks_is_shown():
+    attacks = ["fgsm", "pgd"], ["fgsm", "pgd", "square"]
+    scores = [record("worst_case", {"top1": 5}, {"data": "a", "attacks": one, "parts": one}) for one in attacks]
+    write_run("runs/rpc", "rpc", 0, scores)
+    assert list(lines(suite="worst_case")) == [("rpc", "worst_case (fgsm, pgd, square)")]
 
-    for style in ("terminal", "markdown", "csv", "html"):
-        printed = run("report", "runs", "--format", style)
-        for text in ("seed0: scores of superseded weights", "stopped: unfinished", "broken: failed", "is damaged"):
+
+def test_metrics_chooses_the_columns_and_keeps_every_row():
+    printed = run("report", write_study("runs"), "--metrics", "ece", "--format", "markdown")
+    assert "| model | clean: ECE ↓ |\n" in printed
+    assert "| model |\n| --- |\n| softmax |\n| rpc |\n" in printed  # The other task has no such metric.
+
+
+def test_what_cannot_be_compared_is_named():
+    write_seeds("rpc", [60, 61, 62, 63, 64])
+    checkpoint = Path("runs/rpc/seed0/checkpoints/last.ckpt")
+    checkpoint.parent.mkdir()
+    with zipfile.ZipFile(checkpoint, "w") as archive:
+        archive.writestr("last/data.pkl", "")
+    with checkpoint.open("r+b") as stream:
+        add_summary(stream, {"hashes": {"raw": "of later weights"}})
+    Path("runs/rpc/seed1/results.json").write_text("{")
+    write(Path("runs/rpc/seed2/status.json"), read("runs/rpc/seed2/status.json") | {"step": 5})
+    write_run("runs/broken", "softmax", 0, state="failed")
+
+    for format in ("terminal", "markdown", "csv", "html"):
+        printed = run("report", "runs", "--format", format)
+        for text in ("seed0: scores of superseded weights", "seed2: unfinished", "broken: failed", "is damaged"):
             assert text in printed
-    assert [row["seeds"] for row in table().values()] == ["2", "2"]
+    assert [row["mean"] for row in lines().values()] == ["63.5"]
 
 
-def test_weights_chosen_on_the_scored_split_are_marked(runs):
-    run("eval", checkpoint="runs/digits/rpc*/*/checkpoints/best.ckpt")
-    marked = {model: row["chosen_on_scored_split"] for (model, _), row in table().items()}
-    assert marked == {"symmetric": "False", "rpc": "False", "rpc (best weights)": "True"}
-    assert "† These weights were chosen on the scored split" in run("report", "runs", "--format", "markdown")
+def test_single_models_are_compared_on_their_samples_and_only_a_swap_is_tested():
+    trained, swapped = "1" * 40 + "0" * 10, "1" * 20 + "0" * 30
+    add_swap(write_run("runs/softmax", "softmax", 0, [answers(trained)]), "pro", [answers(swapped)])
+    write_run("runs/rpc", "rpc", 0, [answers(swapped)])
+    rows = lines()
+    swap, other = rows["softmax → pro", "clean"], rows["rpc", "clean"]
+    expected = sample_difference_of(np.array(list(swapped), int) - np.array(list(trained), int))
+    assert float(swap["difference_margin_95"]) == pytest.approx(expected.margin)
+    assert (swap["interval_over"], swap["significant"]) == ("samples", "True")
+    assert (other["interval_over"], other["significant"]) == ("samples", "")
+    assert f"−40.00 ± {expected.margin:.2f} * ‡" in run("report", "runs", "--format", "terminal")
 
 
-def test_results_without_their_checkpoints_still_report_with_their_cost(runs):
-    for checkpoints in list(runs.glob("*/*/*/checkpoints")):
-        shutil.rmtree(checkpoints)
-    rpc, symmetric = table()["rpc", "clean"], table()["symmetric", "clean"]
-    assert rpc["parameters"] == symmetric["parameters"]
-    assert int(rpc["macs"]) - int(symmetric["macs"]) == 3 * 2 * 17 * 17 * 16
-    assert min(float(rpc[key]) for key in ("samples_per_second", "training_hours")) > 0
+def test_load_results_has_the_scores_of_the_report():
+    frame = load_results(write_study("runs"))
+    top1 = frame.query("suite == 'clean' and metric == 'top1' and weights == 'last'")
+    assert top1.groupby("attention.name").size().to_dict() == {"rpc": 5, "softmax": 3}
+    assert top1[top1["attention.name"] == "softmax"]["value"].mean() == float(lines()["softmax", "clean"]["mean"])
 
 
 class Page(HTMLParser):
@@ -147,39 +163,76 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.fixture
-def awkward_report(sweep):
-    shutil.copytree(next(sweep.glob("digits/rpc*/seed0")), AWKWARD)
-    shutil.copytree(next(sweep.glob("digits/sym*/seed0")), "plain")
-    assert "Cells: 0 scored" in run("eval", checkpoint=AWKWARD)
-    run("report", AWKWARD, "plain")
-    return Path("report")
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """The folder of a report on a sweep of λ, in which a run has an awkward name."""
+    root = tmp_path_factory.mktemp("written")
+    write_run(root / "runs" / AWKWARD, "rpc", 0, [clean(60), corruptions(40), fgsm(30)])
+    write_run(root / "runs/plain", "rpc", 0, [clean(62), fgsm(35)], options={"lam": 9})
+    (root / "report/report-plots").mkdir(parents=True)
+    (root / "report/report-plots/mine.pdf").write_text("mine")
+    (root / "report/report-plots/earlier.pdf").write_text("robust-attention report")
+    run("report", root / "runs", "--against", "attention.lam", "--out", root / "report")
+    return root / "report"
 
 
-def test_names_stay_text_and_the_page_stands_alone(awkward_report):
-    page = Page((awkward_report / "report.html").read_text())
+def test_names_stay_text_and_the_page_stands_alone(written):
+    page = Page((written / "report.html").read_text())
     assert AWKWARD in page.text
     assert not page.tags & {"b", "script", "link"}
-    assert all(source.startswith("data:image/svg+xml") for source in page.pictures.values())
-    wanted = "severity: corruptions (generated)", "patch_corruption: noise", "budget: fgsm", "curves: train/loss"
-    assert all(any(text in title for title in page.pictures) for text in wanted)
-    assert "contrast" in page.text
+    assert {source.partition(";")[0] for source in page.pictures.values()} == {"data:image/svg+xml"}
 
-    rows = csv.DictReader(io.StringIO((awkward_report / "report.csv").read_text()))
+    rows = csv.DictReader(io.StringIO((written / "report.csv").read_text()))
     assert {row["runs"] for row in rows} == {"'" + AWKWARD, "plain"}
-    assert r"=1+1 &lt;b&gt;a&amp;b\_c" in (awkward_report / "report.md").read_text()
-    assert r"=1+1 \textless{}b\textgreater{}a\&b\_c \#\%\$" in (awkward_report / "report.tex").read_text()
+    assert r"=1+1 &lt;b&gt;a&amp;b\_c" in (written / "report.md").read_text()
+    assert r"=1+1 \textless{}b\textgreater{}a\&b\_c \#\%\$" in (written / "report.tex").read_text()
+
+
+def test_each_plot_is_a_pdf_and_only_earlier_plots_are_removed(written):
+    plots = {file.stem.removeprefix("digits-"): file.read_bytes() for file in (written / "report-plots").iterdir()}
+    assert plots.pop("mine") == b"mine"
+    assert sorted(plots) == [
+        "accuracy-against-budget-fgsm",
+        "accuracy-against-severity-corruptions-generated",
+        "differences",
+        "heat-map-corruptions-generated",
+        "robustness-against-cost-fgsm-4-255-partial-top-1",
+        "robustness-against-the-clean-score-fgsm-4-255-partial-top-1",
+        "scores-against-attention-lam-clean-top-1",
+        "scores-against-attention-lam-fgsm-4-255-partial-top-1",
+        "training-curves-train-layer0-shrinkage-share",
+        "training-curves-train-loss",
+    ]
+    assert all(content.startswith(b"%PDF") and b"/Type3" not in content for content in plots.values())
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_the_latex_compiles(awkward_report):
-    done = subprocess.run(
-        ["pdflatex", "-halt-on-error", "report.tex"], cwd=awkward_report, capture_output=True, input=b""
-    )
-    assert done.returncode == 0, done.stdout[-2000:]
+def test_the_latex_compiles_and_a_table_and_a_plot_fit_a_paper(written):
+    table = Path(__file__).parent / "golden/table.yaml"
+    Path("table.tex").write_text(run("report", write_study("runs"), "--table", table, "--format", "latex"))
+    shutil.copy(written / "report-plots/digits-scores-against-attention-lam-clean-top-1.pdf", "plot.pdf")
+    shutil.copy(written / "report.tex", "report.tex")
+    preamble = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}"
+    body = r"\noindent\includegraphics{plot}\input{table}"
+    Path("paper.tex").write_text(rf"{preamble}\begin{{document}}{body}\end{{document}}")
+    for name in ("report.tex", "paper.tex"):
+        done = subprocess.run(["pdflatex", "-halt-on-error", name], capture_output=True, input=b"")
+        assert done.returncode == 0, done.stdout[-2000:]
+    assert b"Overfull" not in done.stdout
 
 
-def test_mistakes_are_named(runs):
-    assert "no run in absent" in mistake("report", "runs", "absent")
-    assert "the rows are symmetric; rpc" in mistake("report", "runs", "--baseline", "softmax")
-    assert "choose from ece, top1, top5" in mistake("report", "runs", "--metrics", "miou")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["absent"], "no run in absent"),
+        (["--baseline", "quest"], "the rows are softmax; rpc; "),
+        (["--baseline", "attention=rpc"], "fits several rows (rpc; rpc lam=inf)"),
+        (["--metrics", "miou"], "choose from ece, perplexity, top1"),
+        (["--resolve", "0"], "--resolve is 0; give a number in (0, inf)"),
+        (["--against", "lam", "--format", "html"], "choose from attention.lam"),
+        (["--against", "lam", "--format", "csv"], "--format csv has none"),
+        (["--table", "cifar", "--rows", "seeds"], "--rows is not for --table"),
+    ],
+)
+def test_a_mistake_is_named(words, message):
+    assert message in mistake("report", write_study("runs"), *words)

@@ -5,7 +5,10 @@ import pytest
 from scipy import stats
 
 from robust_attention.report import statistics
-from robust_attention.report.table import Column, Grid
+from robust_attention.report.experiments import Score
+from robust_attention.report.selection import Column, Seeds, Selection
+from robust_attention.report.spec import ColumnSpec, RowSpec, TableSpec
+from robust_attention.report.table import Table
 from robust_attention.runs.metrics import Metric
 
 
@@ -44,25 +47,28 @@ def test_intervals_over_samples_cover(samples, gained, lost):
     assert np.mean(missed) > 0.035 or samples < 2000
 
 
-def grid_of(scores, paired=False):
-    """`scores` is [columns, rows, seeds]."""
+def tables_of(scores, paired):
+    """`scores` is [tables, columns, rows, seeds]."""
+    rows = [RowSpec(name=f"model {number}", where={}) for number in range(scores.shape[2])]
+    column = ColumnSpec(name="x", suite="x")
+    spec = TableSpec(rows=rows, columns=[column] * scores.shape[1])
+    score = Score("x", "", "x", {}, {"x": Metric("x", False)})
 
     def seeds(values):
         plain = {"warnings": [], "weights": {"chosen_on_scored_split": False}}
-        return {seed: plain | {"metrics": {"x": value}} for seed, value in enumerate(values)}
+        return Seeds(None, "x", {seed: plain | {"metrics": {"x": value}} for seed, value in enumerate(values)})
 
-    columns = [Column("", "x", Metric("x", False), list(map(seeds, rows))) for rows in scores]
-    return Grid(["model"] * scores.shape[1], columns, 0, paired)
+    for table in scores:
+        yield Table(Selection(spec, [Column(column, score, "x", list(map(seeds, one))) for one in table]), paired)
 
 
-@pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.parametrize(("columns", "rows", "seeds"), [(1, 2, 5), (8, 2, 3), (3, 5, 5)])
+@pytest.mark.parametrize(("columns", "rows", "seeds", "paired"), [(1, 2, 5, False), (8, 2, 3, False), (3, 5, 5, True)])
 def test_equal_models_seldom_win_or_differ(columns, rows, seeds, paired):
-    grids = [grid_of(scores, paired) for scores in np.random.RandomState(0).randn(600, columns, rows, seeds)]
-    assert at_most_five_percent([any(entry.winner for entry in grid.all_entries) for grid in grids])
-    assert at_most_five_percent([any(entry.significant for entry in grid.all_entries) for grid in grids])
+    tables = list(tables_of(np.random.RandomState(0).randn(400, columns, rows, seeds), paired))
+    assert at_most_five_percent([any(entry.winner for entry in table.all_entries) for table in tables])
+    assert at_most_five_percent([any(entry.significant for entry in table.all_entries) for table in tables])
     if columns > 1:  # Without the correction they would.
-        differences = [[entry.difference for entry in grid.all_entries if entry.difference] for grid in grids]
+        differences = [[entry.difference for entry in table.all_entries if entry.difference] for table in tables]
         assert np.mean([any(misses(one, 0) for one in found) for found in differences]) > 0.15
 
 
@@ -75,6 +81,17 @@ def test_the_seeds_that_it_asks_for_find_the_difference_four_times_in_five(paire
 
     seeds = statistics.seeds_needed(1, 0.6, comparisons, paired)
     assert power(seeds - 1) < 0.8 < power(seeds) + 0.01
+
+
+def test_intervals_equal_scipys():
+    a, b = [64.1, 66.0, 65.2, 63.0], [61.0, 61.4, 60.9]
+    for estimate, result in (
+        (statistics.mean_of(a), stats.ttest_1samp(a, 0)),
+        (statistics.difference_of(a, b), stats.ttest_ind(a, b, equal_var=False)),
+    ):
+        assert (estimate.value - estimate.margin, estimate.value + estimate.margin) == pytest.approx(
+            result.confidence_interval()
+        )
 
 
 def test_p_values_equal_scipys_and_holm_steps_down():

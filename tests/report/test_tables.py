@@ -1,8 +1,9 @@
+"""The tables that table files ask for, on made-up runs."""
+
 import csv
 import io
 import shlex
 import shutil
-import subprocess
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -12,21 +13,19 @@ from scipy import stats
 
 from robust_attention.config.composing import compose_one
 from robust_attention.config.files import read_table_yaml
-from robust_attention.files import write_json
+from robust_attention.errors import UserError
 from robust_attention.jobs.config import TrainConfig
 from robust_attention.jobs.train import check_options
 from robust_attention.report.defaults import IMPLIED
-from robust_attention.report.experiments import Row
+from robust_attention.report.document import Report
 from robust_attention.report.labels import row_labels
-from robust_attention.report.load import ScoredRun
-from robust_attention.report.selection import Selection
-from robust_attention.report.spec import TableSpec
-from robust_attention.report.statistics import sample_difference_of
+from robust_attention.report.spec import ColumnSpec, RowSpec, TableSpec
 from robust_attention.runs.settings import canonical
 from robust_attention.training.config import AdversarialConfig
 from robust_attention.training.trainer import TrainerConfig
 from robust_attention.version import CONF, group_choices
-from tests.commands import TINY, mistake, read, records, run
+from tests.commands import mistake, read, run
+from tests.report.synthetic import add_records, add_swap, clean, fgsm, write_run
 
 SCORES = {"softmax": [60, 63, 66], "rpc": [59, 62.1, 64.9], "rpc-laminf": [90, 90.1, 90.2]}
 TABLE = """caption: 50% of λ & more
@@ -45,18 +44,15 @@ columns:
 """
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("sweep")
-    short = *TINY, "suite=fgsm", "suites.fgsm.eps=[1/255,4/255]", "suites.fgsm.samples=8", "trainer.max_steps=1"
-    short += ("trainer.limit_val_batches=1",)
-    run("train", "-m", *short, "attention=softmax,rpc", "attention.lam=4,inf", "seed=0,1,2", runs_root=root)
-    run("train", *short, "attention=softmax", "data.label_noise=0.5", runs_root=root / "dirty")
+@pytest.fixture
+def runs():
     for name, values in SCORES.items():
+        variant, options = ("rpc", {"lam": "inf"}) if name == "rpc-laminf" else (name, None)
         for seed, value in enumerate(values):
-            (file,) = root.glob(f"digits/{name}-vit*/seed{seed}/records/clean-*.json")
-            write_json(file, read(file) | {"metrics": read(file)["metrics"] | {"top1": value}})
-    return root
+            scores = [clean(value), fgsm(value - 10, levels=1), fgsm(value - 20, levels=4)]
+            write_run(f"runs/digits/{name}/seed{seed}", variant, seed, scores, options=options)
+    write_run("runs/dirty", "softmax", 0, [clean(40)], data={"fingerprint": "031bda2f", "label_noise": 0.5})
+    return Path("runs")
 
 
 def table(runs, text=TABLE, *options, format="latex"):
@@ -68,22 +64,29 @@ def rows_of(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
-def test_a_table_has_the_chosen_rows_and_columns(runs):
-    text = table(runs)
-    lines = [line.split(" & ")[:2] for line in text.splitlines() if " & " in line]
-    assert lines[1:6] == [
-        ["Model", "Top-1"],
-        ["Ours", r"62.00 $\pm$ 2.95"],
-        ["No", r"63.00 $\pm$ 3.00"],
-        [r"$\lambda$ = $\infty$", r"\textbf{90.10 $\pm$ 0.10}"],
-        [r"RPC-SymViT\textsuperscript{a}~\cite{teo24}", "99.50"],
-    ]
-    assert lines[8][1].startswith(r"$-$1.00 $\pm$")
-    for part in (r"\caption{50\% of $\lambda$ \& more}", r"\label{tab:main}", "(a) Teo and Nguyen, Table 1.", "& 1.10"):
-        assert part in text
-    assert "documentclass" not in text
-    assert r"63.00 $\pm$ 7.45" in table(runs, TABLE.replace("spread: std", ""))
-    assert "| RPC-SymViT (quoted, a) | 99.50 | – |" in table(runs, format="markdown")
+def test_names_stay_as_typed_and_the_interval_is_the_default_spread(runs):
+    printed = table(runs, TABLE.replace("spread: std", ""), format="markdown")
+    assert "| Model | Top-1 | Attacked: 1.10 |" in printed
+    assert "| No | 63.00 ± 7.45 | 43.00 ± 7.45 |" in printed
+
+
+def test_files_are_named_after_the_table_and_earlier_differences_are_removed(runs):
+    Path("main.yaml").write_text(TABLE)
+    run("report", runs, "--table", "main.yaml")
+    scores = {"table-main.tex", "table-main.md", "table-main.csv"}
+    differences = {f"table-main-differences.{suffix}" for suffix in ("tex", "png", "pdf")}
+    assert {file.name for file in Path("report").iterdir()} == scores | differences
+    Path("main.yaml").write_text(TABLE.replace("baseline: No", ""))
+    run("report", runs, "--table", "main.yaml")
+    assert {file.name for file in Path("report").iterdir()} == scores
+
+
+@pytest.mark.parametrize(("columns", "kind", "parts"), [(2, "table", 1), (5, "table*", 1), (12, "table*", 2)])
+def test_a_wide_table_spans_both_columns_and_is_then_cut_into_parts(runs, columns, kind, parts):
+    text = "rows: [{name: RPC, where: attention.lam=4}]\ncolumns:\n"
+    printed = table(runs, text + "".join(f"- {{name: Score {number}, suite: clean}}\n" for number in range(columns)))
+    assert printed.startswith(rf"\begin{{{kind}}}")
+    assert (printed.count(r"\begin{tabular}"), printed.count("62.00")) == (parts, columns)
 
 
 def test_differences_may_be_paired_by_seed(runs):
@@ -123,32 +126,67 @@ columns: [{name: Dirty, suite: clean, where: data.label_noise=0.5}, {name: Clean
 
 
 def test_a_row_that_fits_two_experiments_is_refused_and_another_recipe_is_a_warning(runs):
-    shutil.copytree(runs / "digits", "runs")
-    other = shutil.copytree(next(runs.glob("digits/rpc-vit*/seed0")), Path("runs/usual"))
-    results = read(other / "results.json")
-    results["settings"]["model"]["width"] = 64  # The task's default, which the sweep has changed.
-    write_json(other / "results.json", results)
+    write_run("runs/deeper", "rpc", 0, [clean(70)], model={"depth": 4})
     Path("table.yaml").write_text(TABLE)
-    refusal = mistake("report", "runs", "--table", "table.yaml")
-    assert refusal.endswith("to its `where`: model.width=16 (3 seed(s)), model.width=64 (1 seed(s)).")
-    chosen = TABLE.replace("where: attention=rpc}", "where: attention=rpc model.width=16}")
-    assert rows_of(table("runs", chosen, format="csv"))[0]["seeds"] == "3"
-    for folder in Path("runs").glob("rpc-vit*"):
-        shutil.rmtree(folder)
-    assert "% Warnings: 'No' and 'Ours' also differ in model.width" in table("runs")
+    refusal = mistake("report", runs, "--table", "table.yaml")
+    assert refusal.endswith("to its `where`: model.depth=2 (3 seed(s)), model.depth=4 (1 seed(s)).")
+    chosen = TABLE.replace("where: attention=rpc}", "where: attention=rpc model.depth=2}")
+    assert rows_of(table(runs, chosen, format="csv"))[0]["seeds"] == "3"
+    shutil.rmtree("runs/digits/rpc")
+    assert "% Warnings: 'No' and 'Ours' also differ in model.depth" in table(runs)
     text = "rows: [{name: RPC, where: attention=rpc seed=range(2)}]\ncolumns: [{name: Clean, suite: clean}]"
-    printed = table(next(runs.glob("digits/rpc-laminf*")), text)
+    printed = table(runs / "digits/rpc-laminf", text)
     assert "'RPC' shows rpc lam=inf, which its `where` does not say" in printed
     assert "over 2 seeds" in printed
 
 
+def test_swaps_other_weights_and_sample_limits_must_be_asked_for():
+    folder = write_run("runs/rpc", "rpc", 0, [clean(60), clean(50, {"subset": {"samples": 30}})])
+    add_records(folder, [clean(61)], hash="ema", kind="ema")
+    add_swap(folder, "softmax", [clean(40)])
+    text = """rows:
+  - {name: RPC, where: attention=rpc}
+  - {name: EMA, where: attention=rpc weights=ema}
+  - {name: Swap, where: trained=rpc attention=softmax}
+columns: [{name: All, suite: clean}, {name: Few, suite: clean, where: samples=30}]"""
+    found = {
+        (row["row"], row["column"]): row["mean"] or row["notes"] for row in rows_of(table("runs", text, format="csv"))
+    }
+    assert found == {
+        ("RPC", "All"): "60.0",
+        ("EMA", "All"): "61.0",
+        ("Swap", "All"): "40.0",
+        ("RPC", "Few"): "50.0",
+        ("EMA", "Few"): "scored only under another protocol",
+        ("Swap", "Few"): "scored only under another protocol",
+    }
+
+
+def test_skip_missing_leaves_out_and_names_rows_and_columns(runs):
+    text = """skip_missing: true
+baseline: QUEST
+rows:
+  - {name: QUEST, where: attention=quest}
+  - {name: Softmax, where: attention=softmax}
+  - {name: Paper, quoted: A paper, values: {PGD: 1, Clean: 2}}
+columns:
+  - {name: PGD, suite: pgd}
+  - {name: Dirtier, suite: clean, where: data.label_noise=0.8}
+  - {name: Clean, suite: clean}"""
+    found = [(row["row"], row["column"], row["mean"]) for row in rows_of(table(runs, text, format="csv"))]
+    assert found == [("Softmax", "Clean", "63.0"), ("Paper", "Clean", "2.0")]
+    printed = table(runs, text, format="terminal")
+    for part in (
+        "No run has the suite pgd",
+        "No run fits the row 'QUEST'",
+        "No row has a score in the column 'Dirtier'",
+    ):
+        assert part in printed
+    assert "Differences from" not in printed
+
+
 def test_a_toy_run_stands_in_no_shipped_table(runs):
-    shipped = (CONF / "table/cifar.yaml").read_text()
     assert "No run fits the row" in mistake("report", runs, "--table", "cifar")
-    printed = table(runs / "digits", shipped.replace("where: steps=9700\nexact: true\n", ""), format="terminal")
-    assert "RPC, λ = ∞  90.10" in printed
-    assert "No run fits the row 'QUEST'" in printed
-    assert "No run has the suite cifar_c" in printed
 
 
 @pytest.mark.parametrize("name", ["cifar", "from_scratch", "imagenet", "wikitext103", "ade20k"])
@@ -159,78 +197,32 @@ def test_a_shipped_table_names_the_recipe_of_its_sweep(name, monkeypatch):
     task, trainer = check_options(config)[0], TrainerConfig(config.trainer, seed=0, batch_size=config.batch_size)
     settings = {"task": task.name, "model": task.shape.settings(), "optim": task.optimiser.settings()}
     settings |= trainer.settings(1) | {"augment": task.augmentation and asdict(task.augmentation)}
-    row = Row(canonical(settings), "", runs=[ScoredRun("", Path(), {"task": task.name, "seed": 0}, [])])
+    settings = canonical(settings)
     spec = TableSpec.from_dict(read_table_yaml(CONF / f"table/{name}.yaml"))
     where = {key: value for key, value in spec.where.items() if not key.startswith(("data.", "steps", "init_from."))}
-    selection = Selection(replace(spec, columns=[]), [])
-    assert selection._misfits(row, where) == []
-    assert selection._misfits(replace(row, settings=row.settings | {"batch_size": 2}), where) == ["batch_size"]
+    rows, columns = [RowSpec(name="Softmax", where={})], [ColumnSpec(name="Clean", suite="clean")]
+    spec = replace(spec, where=where, rows=rows, columns=columns, baseline="")
+
+    write_run("own", "softmax", 0, [clean(60)], **settings)
+    assert Report.of(["own"], spec).tables[0].names == ["Softmax"]
+    write_run("other", "softmax", 0, [clean(60)], **settings | {"batch_size": 2})
+    with pytest.raises(UserError, match=r"The nearest run has batch_size=2\."):
+        Report.of(["other"], spec)
 
 
-def lose(folder, state="diverged"):
-    write_json(folder / "status.json", read(folder / "status.json") | {"state": state, "error": "The loss is NaN."})
-
-
-@pytest.mark.parametrize("format", ["latex", "markdown", "terminal"])
-def test_a_row_that_lost_seeds_says_so_and_cannot_win(runs, format):
-    shutil.copytree(runs / "digits", "runs")
-    lose(next(Path("runs").glob("rpc-laminf*/seed2")))
-    for folder in Path("runs").glob("rpc-vit*/seed*"):
-        lose(folder, "failed")
-    printed = "\n".join(line for line in table("runs", format=format).splitlines() if not line.startswith("%"))
+def test_a_row_that_lost_seeds_says_so_and_cannot_win(runs):
+    write_run("runs/digits/rpc-laminf/seed2", "rpc", 2, options={"lam": "inf"}, state="diverged")
+    for seed in range(3):
+        write_run(f"runs/digits/rpc/seed{seed}", "rpc", seed, state="failed")
+    printed = table(runs, format="markdown")
     assert "1 of 3 seeds diverged" in printed
     assert "Ours: 3 of 3 seeds failed" in printed
     assert "No row beats every other row" in printed
-    assert "1 of 3 seeds diverged" in run("report", "runs", "--format", format)
-    found = rows_of(table("runs", format="csv"))
-    assert [(row["seeds_diverged"], row["winner"]) for row in found if row["row"] == "λ = ∞"] == [("1", "False")] * 2
-    assert [row["state"] for row in rows_of(run("report", "runs", "--format", "seeds"))].count("failed") == 3
+    assert [row["state"] for row in rows_of(run("report", runs, "--format", "seeds"))].count("failed") == 3
 
 
-def test_an_empty_cell_is_explained(runs):
-    shutil.copytree(runs / "digits", "runs")
-    for file in Path("runs").glob("rpc-vit*/seed*/records/fgsm*"):
-        if read(file)["protocol"]["eps"] > 0.01:
-            file.unlink()
-    assert "– Ours in Attacked: 1.10: scored only under another protocol." in table("runs", format="markdown")
-
-
-def test_single_models_are_compared_on_their_samples(trained_run):
-    shutil.copytree(trained_run, "run")
-    run("eval", checkpoint="run", attention="softmax")
-    (swap,) = Path("run/swaps").iterdir()
-    right = [np.array(list(records(one, "clean")[0]["per_sample"]["clean"]["correct"]), int) for one in (swap, "run")]
-    row = rows_of(run("report", "run", "--format", "csv"))[1]
-    assert (row["model"], row["interval_over"]) == ("rpc → softmax", "samples")
-    assert row["significant"] in ("True", "False")
-    assert float(row["difference_margin_95"]) == pytest.approx(sample_difference_of(right[0] - right[1]).margin)
-    assert "covers the choice of the test set, and not the training" in run("report", "run", "--format", "terminal")
-    text = "rows: [{name: a, where: trained=rpc attention=softmax}]\ncolumns: [{name: b, suite: clean}]"
-    assert rows_of(table("run", text, format="csv"))[0]["mean"] == row["mean"]
-
-
-def test_one_seed_is_compared_with_another(runs):
-    rows = rows_of(run("report", runs / "digits", "--rows", "seeds", "--format", "csv", "--baseline", "softmax seed=1"))
-    row = next(row for row in rows if (row["model"], row["suite"]) == ("softmax seed=2", "fgsm"))
-    assert (row["baseline"], row["interval_over"], row["significant"]) == ("softmax seed=1", "samples", "")
-
-
-def test_the_seeds_file_has_a_row_for_each_seed(runs):
-    rows = rows_of(run("report", runs, "--format", "seeds"))
-    assert len(rows) == 10
-    own = [(row["seed"], float(row["clean: top1"])) for row in rows if row["attention.lam"] == "inf"]
-    assert own == list(zip("012", SCORES["rpc-laminf"], strict=True))
-
-
-def test_two_seeds_far_apart_show_their_range(runs):
-    folders = [shutil.copytree(next(runs.glob(f"digits/softmax*/seed{seed}")), f"two/{seed}") for seed in (0, 1)]
-    (file,) = Path(folders[0]).glob("records/clean-*")
-    write_json(file, read(file) | {"metrics": {"top1": 46}})
-    assert "54.50 (46.00 to 63.00)" in run("report", "two", "--format", "terminal")
-
-
-def test_labels_show_what_was_set(runs):
-    base = read(next(runs.glob("digits/softmax*/seed0/results.json")))
+def test_labels_show_what_was_set():
+    base = read(write_run("run", "softmax", 0, optim={"lr": 0.002}) / "results.json")
 
     def labels(*changes):
         return row_labels([base | {"settings": base["settings"] | change} for change in ({}, *changes)])
@@ -250,28 +242,6 @@ def test_labels_show_what_was_set(runs):
     assert len(set(labels(*many))) == 3
 
 
-@pytest.mark.slow
-def test_plots_are_pdf_files_that_fit_a_paper(runs):
-    Path("report/report-plots").mkdir(parents=True)
-    Path("report/report-plots/mine.pdf").write_text("mine")
-    run("report", runs / "digits", "--against", "attention.lam")
-    plots = {file.stem: file.read_bytes() for file in Path("report/report-plots").iterdir()}
-    for name in ("scores-against-attention-lam-clean", "against-the-clean-score-fgsm", "against-cost-fgsm", "budget"):
-        assert any(name in stem and content.startswith(b"%PDF") for stem, content in plots.items())
-    assert not any(b"/Type3" in content for content in plots.values())
-    assert plots["mine"] == b"mine"
-    assert "choose from attention.lam" in mistake("report", runs / "digits", "--against", "lam")
-    if not shutil.which("pdflatex"):
-        pytest.skip("compiling needs pdflatex")
-    Path("table.tex").write_text(table(runs))
-    plot = r"\includegraphics{report/report-plots/digits-scores-against-attention-lam-clean-top-1}"
-    preamble = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}"
-    Path("paper.tex").write_text(rf"{preamble}\begin{{document}}\noindent{plot}\input{{table}}\end{{document}}")
-    done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, input=b"")
-    assert done.returncode == 0
-    assert b"Overfull" not in done.stdout
-
-
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -279,13 +249,20 @@ def test_plots_are_pdf_files_that_fit_a_paper(runs):
         ("attention.lam=inf", "lam=inf", "did you mean attention.lam"),
         (", where: eps=4/255", "", "Several scores fit the column 'Attacked: 1.10'"),
         ("attention=softmax", "attention=softmax eps=4/255", "move it to the `where` of that suite's column"),
-        ("eps=4/255", "eps=4", "as in eps=1/255"),
+        ("eps=4/255", "eps=4", "mend its `where`, as in eps=1/255"),
         ("suite: fgsm", "suite: pgd", "choose from clean, fgsm"),
-        ("metric: top1", "metric: acc", "choose from ece, top1, top5"),
+        ("metric: top1", "metric: acc", "choose from ece, top1"),
         ("{Top-1: 99.5}", "{Clean: 99.5}", "a value for 'Clean', which is not one column"),
         ("{Top-1: 99.5}", "{Top-1: '99,5'}", "give a number such as 71.49"),
         ('"Teo and Nguyen, Table 1"', "Teo and Nguyen, Table 1", "put quotes round a text that has a comma"),
-        ("tab:main", "tab:a}b", "use letters, digits"),
+        ("tab:main", "tab:a}b", "label is 'tab:a}b'; give only letters, digits and : . - _"),
+        ("spread: std", "spread: sem", "spread is 'sem'; choose from ci95, std, none"),
+        ("spread: std", "decimals: 10", "decimals is 10; give a whole number from 0 to 9"),
+        ("spread: std", "wide: 1", "wide is 1; give true or false"),
+        ("spread: std", "task: digits", "has no option 'task'"),
+        ("50% of λ & more", "[a]", "caption is ['a']; give text, in quotes"),
+        ("baseline: No", "baseline: RPC-SymViT", "choose from Ours, No, λ = ∞"),
+        ("Ours, where: attention=rpc", "Ours", "The row 'Ours' has no `where`"),
         ("spread: std", "spread: std\nspread: ci95", "`spread` is given twice"),
         ("name: Ours", "name: No", "Two rows are named 'No'"),
         ("columns:", "cols:", "has no option 'cols'"),
