@@ -107,7 +107,8 @@ class TableSpec(Options):
         _require_distinct("rows", [row.name for row in rows])
         if not rows:
             raise UserError("Every row is quoted; add one with `where`, for runs of your own.")
-        return cls(**given | {"rows": rows, "quoted_rows": quoted_rows, "columns": columns})
+        given.update(rows=rows, quoted_rows=quoted_rows, columns=columns)
+        return cls(**given)
 
 
 def _read_keys(kind: type[Options], owner: str, entry: Any) -> dict[str, Any]:
@@ -169,7 +170,8 @@ def _read_quoted_row(entry: Mapping[str, Any], columns: Sequence[ColumnSpec]) ->
         if not math.isfinite(number):
             raise UserError(f"{owner} has {value!r} for '{name}'; give a number such as 71.49, or leave it out.")
         values[fitting[0].title] = number
-    return QuotedRowSpec(**given | {"values": values})
+    given["values"] = values
+    return QuotedRowSpec(**given)
 
 
 def _entries(given: Mapping[str, Any], key: str) -> list[Any]:
