@@ -20,7 +20,7 @@ CHECKPOINT is a run folder or a checkpoint. Both may also be given as checkpoint
 def main(argv: Sequence[str]) -> None:
     given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"weights": "raw", "plugins": []})
     from robust_attention.plugins.loading import load_plugins, source_files
-    from robust_attention.report.model_card import model_card
+    from robust_attention.report.card import model_card
     from robust_attention.robustness.checkpoint import LoadedCheckpoint
     from robust_attention.runs.checkpoints import read_checkpoint
     from robust_attention.runs.exports import write_export
