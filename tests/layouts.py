@@ -83,6 +83,39 @@ def kaggle(root, train, val):
     return root
 
 
+def ilsvrc(root, train, val):
+    """The three files of image-net.org. The devkit numbers the classes in an order of its own."""
+    from scipy.io import savemat
+
+    classes, by_class = sorted({name for _, name in train}), {}
+    for name in classes:
+        images = {f"{name}_{file.name}": file.read_bytes() for file, label in reversed(train) if label == name}
+        by_class[f"{name}.tar"] = write_tar("class.tar", images).read_bytes()
+    write_tar(root / "ILSVRC2012_img_train.tar", by_class)
+    flat = {f"{_validation_name(index)}.JPEG": file.read_bytes() for index, (file, _) in enumerate(reversed(val))}
+    write_tar(root / "ILSVRC2012_img_val.tar", flat)
+    order = [classes[-1], *classes[:-1]]
+    synsets = np.array(list(enumerate(order, 1)), [("ILSVRC2012_ID", "O"), ("WNID", "O")])
+    savemat(meta := io.BytesIO(), {"synsets": synsets})
+    truth = "".join(f"{order.index(name) + 1}\n" for _, name in reversed(val))
+    files = {"meta.mat": meta.getvalue(), "ILSVRC2012_validation_ground_truth.txt": truth.encode()}
+    write_tar(root / "ILSVRC2012_devkit_t12.tar.gz", {f"ILSVRC2012_devkit_t12/data/{n}": c for n, c in files.items()})
+    return root
+
+
+def tiny_imagenet(root, train, val):
+    link_folders(root / "train", train, lambda name: f"{name}/images")
+    for _, name in train:
+        (root / "train" / name / f"{name}_boxes.txt").touch()
+    (root / "val/images").mkdir(parents=True)
+    lines = []
+    for index, (file, name) in enumerate(reversed(val)):
+        (root / f"val/images/val_{index}.JPEG").symlink_to(file)
+        lines.append(f"val_{index}.JPEG\t{name}\t0\t0\t63\t63\n")
+    (root / "val/val_annotations.txt").write_text("".join(lines))
+    return root
+
+
 def parquet(root, train, val, names=None, with_ids=True):
     """As on the Hub: English label names, and the WordNet id at the end of a file's name."""
     import datasets

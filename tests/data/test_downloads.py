@@ -1,29 +1,25 @@
 """Data as it downloads, and the one rule that identifies its classes."""
 
-import io
-import shutil
 import tarfile
 from pathlib import Path
 
-import numpy as np
 import pytest
-from scipy.io import savemat
 from timm.data import ImageNetInfo
 
 from robust_attention.data.images.classes import imagenet_classes
 from robust_attention.data.images.splits import ImageData
 from robust_attention.errors import UserError
+from tests import layouts
 from tests.commands import TINY, cut_short, mistake, run, suites
 from tests.layouts import encoded, labelled_files, picture, split_folders, write_tar
 
 CLASSES = "n01440764", "n01443537", "n01484850"
 ENGLISH = {number: name.replace(" ", "_") for number, name in enumerate(ImageNetInfo().label_descriptions())}
-DEVKIT_ORDER = CLASSES[2], CLASSES[0], CLASSES[1]
 
 
 @pytest.fixture
 def original():
-    return split_folders(Path("original"), CLASSES, count=3)
+    return split_folders(Path("original").absolute(), CLASSES, count=3)
 
 
 def contents(root):
@@ -34,21 +30,7 @@ def contents(root):
 
 
 def ilsvrc(root, original):
-    """The three files of image-net.org."""
-    by_class = {}
-    for name in CLASSES:
-        images = {f"{name}_{file.name}": file.read_bytes() for file in (original / "train" / name).iterdir()}
-        by_class[f"{name}.tar"] = write_tar("class.tar", images).read_bytes()
-    write_tar(root / "ILSVRC2012_img_train.tar", by_class)
-    val = labelled_files(original / "val")[::-1]
-    flat = {f"ILSVRC2012_val_{n:08}.JPEG": file.read_bytes() for n, (file, _) in enumerate(val, 1)}
-    write_tar(root / "ILSVRC2012_img_val.tar", flat)
-    synsets = np.array(list(enumerate(DEVKIT_ORDER, 1)), [("ILSVRC2012_ID", "O"), ("WNID", "O")])
-    savemat(meta := io.BytesIO(), {"synsets": synsets})
-    truth = "".join(f"{DEVKIT_ORDER.index(name) + 1}\n" for _, name in val)
-    files = {"meta.mat": meta.getvalue(), "ILSVRC2012_validation_ground_truth.txt": truth.encode()}
-    write_tar(root / "ILSVRC2012_devkit_t12.tar.gz", {f"ILSVRC2012_devkit_t12/data/{n}": c for n, c in files.items()})
-    return root
+    return layouts.ilsvrc(root, labelled_files(original / "train"), labelled_files(original / "val"))
 
 
 def unpack(file, folder):
@@ -97,15 +79,8 @@ def test_nothing_is_copied_before_a_refusal(original, name, harm, message):
 
 
 def test_tiny_imagenet_is_read_as_it_unpacks(original, capsys):
-    root, lines = Path("download/tiny-imagenet-200"), []
-    for name in CLASSES:
-        shutil.copytree(original / "train" / name, root / "train" / name / "images")
-        (root / "train" / name / f"{name}_boxes.txt").touch()
-    (root / "val/images").mkdir(parents=True)
-    for number, (file, name) in enumerate(labelled_files(original / "val")[::-1]):
-        shutil.copy(file, root / f"val/images/val_{number}.JPEG")
-        lines.append(f"val_{number}.JPEG\t{name}\t0\t0\t63\t63\n")
-    (root / "val/val_annotations.txt").write_text("".join(lines))
+    files = labelled_files(original / "train"), labelled_files(original / "val")
+    root = layouts.tiny_imagenet(Path("download/tiny-imagenet-200"), *files)
     assert contents(root) == contents(root.parent) == contents(original)
     assert not capsys.readouterr().err
 
