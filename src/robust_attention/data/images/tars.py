@@ -43,7 +43,8 @@ class _Index(NamedTuple):
 
 def read_range(file: Path, version: str, offset: int, length: int) -> bytes:
     """`version` must change when the file does, because the file is kept open."""
-    return os.pread(_opened(file, version).fileno(), length, offset)
+    stream = _opened(file, version)  # Held until the read ends: another thread may push it out of the cache.
+    return os.pread(stream.fileno(), length, offset)
 
 
 @lru_cache(_OPEN_FILES)
