@@ -5,10 +5,10 @@ python benchmarks/rpc_operator.py [--shape 256 3 197 64]
 
 import argparse
 
-from robust_attention.benchmarks.operators import Case, rpc_at, task_cases
-from robust_attention.benchmarks.showing import comparison_table
-from robust_attention.benchmarks.suite import setting_here
 from robust_attention.console import quieten_libraries
+from robust_attention.diagnostics.bench import setting_here
+from robust_attention.diagnostics.operators import Case, rpc_at, task_cases
+from robust_attention.diagnostics.showing import comparison_table
 
 
 def main() -> None:

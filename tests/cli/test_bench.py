@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from robust_attention.benchmarks import commands, cpu_time, operators, published
-from robust_attention.benchmarks.suite import setting_here
-from robust_attention.benchmarks.targets import ratios
-from robust_attention.benchmarks.timing import Implementation, compare, repeated
 from robust_attention.cli import main
+from robust_attention.diagnostics import commands, cpu_time, operators, published
+from robust_attention.diagnostics.bench import setting_here
+from robust_attention.diagnostics.targets import ratios
+from robust_attention.diagnostics.timing import Implementation, compare, repeated
 from tests.commands import CHECKOUT, mistake, read, run
 
 QUICK = "size=smoke", "compile=false", "workers=0"

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 from robust_attention import CONFIG_DIR
 from robust_attention.attention import AttentionPlan
-from robust_attention.data.images.transforms import Augmentation
+from robust_attention.data.images.augmentation import Augmentation
 from robust_attention.jobs.config import TrainConfig
 from robust_attention.jobs.suites import suite_options
 from robust_attention.models.vit import ViTConfig

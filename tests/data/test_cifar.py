@@ -10,10 +10,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from robust_attention import evaluate
+from robust_attention.data.images.augmentation import Augmentation
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
-from robust_attention.data.images.transforms import Augmentation
 from robust_attention.errors import UserError
 from tests.cifar_layouts import CLASSES, cifar, made_up, python2_pickle
 from tests.commands import cut_short, mistake

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from robust_attention.data.images import STREAMING_PIPELINES
+from robust_attention.data.images.augmentation import Augmentation
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.pipelines import Pipeline
-from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.sampling import EpochOrder, RankSampler
 from tests.layouts import class_folders
 

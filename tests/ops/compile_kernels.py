@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from robust_attention.benchmarks.registers import compiling_for
+from robust_attention.diagnostics.registers import compiling_for
 from robust_attention.ops.fourier.fused import fourier_backward, fourier_forward
 from robust_attention.ops.kernels.calls import case_of
 from robust_attention.ops.kernels.schedules import forced, shipped_schedule

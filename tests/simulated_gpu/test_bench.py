@@ -5,8 +5,8 @@ import subprocess
 import pytest
 import torch
 
-from robust_attention.benchmarks import commands, operators
-from robust_attention.benchmarks.suite import setting_here
+from robust_attention.diagnostics import commands, operators
+from robust_attention.diagnostics.bench import setting_here
 from tests.commands import read
 
 pytestmark = pytest.mark.slow

@@ -7,10 +7,9 @@ from functools import partial
 import pytest
 import torch
 
-from robust_attention.benchmarks import operators
-from robust_attention.benchmarks.setting import SIZES
-from robust_attention.benchmarks.timing import Implementation, agreed
-from robust_attention.doctor import collectives
+from robust_attention.diagnostics import collectives, operators
+from robust_attention.diagnostics.setting import SIZES
+from robust_attention.diagnostics.timing import Implementation, agreed
 from robust_attention.ops.kernel_check import cache as kernel_cache
 from robust_attention.ops.kernel_check import comparison
 from robust_attention.ops.kernels import schedules

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from robust_attention.data.images.augmentation import Augmentation
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.pipelines import Pipeline
-from robust_attention.data.images.transforms import Augmentation
 from robust_attention.robustness.contamination import Contamination
 from robust_attention.tasks.classification import ImageDataModule
 from tests.commands import TINY, mistake, read, run, stored

@@ -57,9 +57,9 @@ def main(argv: Sequence[str]) -> None:
     out = paths.get("out") or Path("runs/bench", f"{time.strftime('%Y%m%d-%H%M%S')}.json")
     if out.suffix != ".json" or out.exists():
         raise UserError(f"out is {out}; give a new file that ends in .json.")
-    from robust_attention.benchmarks.suite import USUAL_PARTS, run_benchmarks
-    from robust_attention.benchmarks.timing import FAILED
     from robust_attention.console import quieten_libraries
+    from robust_attention.diagnostics.bench import USUAL_PARTS, run_benchmarks
+    from robust_attention.diagnostics.timing import FAILED
 
     quieten_libraries()
     options = {key: given[key] for key in timing} | {key: paths.get(key) for key in ("images", "scenes")}
@@ -72,7 +72,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _show(file: Path, plot: Path, keys: list[str]) -> None:
-    from robust_attention.benchmarks.showing import comparison_table, resource_table
+    from robust_attention.diagnostics.showing import comparison_table, resource_table
     from robust_attention.runs.folder import read_versioned
 
     results = read_versioned(file)
@@ -90,8 +90,8 @@ def _show(file: Path, plot: Path, keys: list[str]) -> None:
 
 
 def _conclude(results: dict[str, Any], plot: Path, keys: list[str] | None) -> None:
-    from robust_attention.benchmarks.showing import ratio_table
-    from robust_attention.benchmarks.suite import draw
+    from robust_attention.diagnostics.bench import draw
+    from robust_attention.diagnostics.showing import ratio_table
 
     if results["ratios"]:
         print(f"\n{ratio_table(results['ratios'])}")

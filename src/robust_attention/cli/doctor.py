@@ -37,8 +37,8 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"out is {out}; give a new file that ends in .json.")
     require_choice("size", given["size"], ("auto", "full", "smoke"))
     from robust_attention.console import quieten_libraries
-    from robust_attention.doctor.findings import FAILED
-    from robust_attention.doctor.report import PARTS, run_doctor
+    from robust_attention.diagnostics.doctor import PARTS, run_doctor
+    from robust_attention.diagnostics.findings import FAILED
 
     for part in parts:
         require_choice("A part", part, PARTS)

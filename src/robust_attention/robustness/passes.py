@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
 from robust_attention.caching import cached_json
+from robust_attention.data.images.augmentation import distorted
 from robust_attention.data.images.dataset import LabelledImages
-from robust_attention.data.images.transforms import distorted
 from robust_attention.data.loading import make_loader
 from robust_attention.data.reading import read_all
 from robust_attention.data.sampling import fixed_order, hash_samples

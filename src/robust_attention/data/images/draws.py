@@ -14,7 +14,7 @@ from timm.data.random_erasing import RandomErasing
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torchvision.transforms import ColorJitter
 
-from robust_attention.data.images.transforms import Augmentation
+from robust_attention.data.images.augmentation import Augmentation
 
 _ASPECTS = (3 / 4, 4 / 3)
 _JITTERED = ("brightness", "contrast", "color")

@@ -4,7 +4,7 @@ import csv
 import logging
 from pathlib import Path
 
-from robust_attention.data.images import ilsvrc
+from robust_attention.data.images import imagenet as ilsvrc
 from robust_attention.data.images.dataset import ImageSource, LabelledImages
 from robust_attention.data.images.folders import ImageFiles
 from robust_attention.data.listing import list_images, subfolders

@@ -8,7 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, find_shards
-from robust_attention.data.images import flat, ilsvrc
+from robust_attention.data.images import flat
+from robust_attention.data.images import imagenet as ilsvrc
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.hub import DatasetReader

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from robust_attention.benchmarks import synthetic
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import Comparison, Implementation, agreed, compare
 from robust_attention.data.images.folders import read_class_folders
+from robust_attention.diagnostics import synthetic
+from robust_attention.diagnostics.setting import Setting
+from robust_attention.diagnostics.timing import Comparison, Implementation, agreed, compare
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
 from robust_attention.robustness.image_cells import ImageCell

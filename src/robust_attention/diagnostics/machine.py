@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from robust_attention.diagnostics.findings import FAILED, OK, SKIPPED, WARNING, Finding
 from robust_attention.distributed.env import DistributedEnv, cores_per_rank
-from robust_attention.doctor.findings import FAILED, OK, SKIPPED, WARNING, Finding
 from robust_attention.errors import first_line
 from robust_attention.files import cache_folder
 from robust_attention.hardware import architecture_problem, compiler_problem, driver_problem

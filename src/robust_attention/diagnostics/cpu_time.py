@@ -18,13 +18,13 @@ from torch import Tensor
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
-from robust_attention.benchmarks import operators, steps, synthetic
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import CannotRun, Comparison, Implementation, compare
+from robust_attention.data.images.augmentation import Augmentation
 from robust_attention.data.images.cropping import evaluation_crop
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
-from robust_attention.data.images.transforms import Augmentation
+from robust_attention.diagnostics import operators, steps, synthetic
+from robust_attention.diagnostics.setting import Setting
+from robust_attention.diagnostics.timing import CannotRun, Comparison, Implementation, compare
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer

@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from robust_attention.benchmarks.suite import setting_here
+from robust_attention.diagnostics import collectives, kernels, machine, step_checks
+from robust_attention.diagnostics.bench import setting_here
+from robust_attention.diagnostics.findings import FAILED, SKIPPED, Finding, worst
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.distributed.env import DistributedEnv
 from robust_attention.distributed.process_group import joined
-from robust_attention.doctor import collectives, kernels, steps, system
-from robust_attention.doctor.findings import FAILED, SKIPPED, Finding, worst
 from robust_attention.errors import UserError, explain
 from robust_attention.hardware import environment, now, triton_version
 from robust_attention.runs.folder import write_versioned
 
 log = logging.getLogger(__name__)
 
-_ON_THE_DEVICE = {"kernels": kernels.check_kernels, "speed": kernels.time_kernels, "steps": steps.check_steps}
+_ON_THE_DEVICE = {"kernels": kernels.check_kernels, "speed": kernels.time_kernels, "steps": step_checks.check_steps}
 PARTS = ("system", "ranks", *_ON_THE_DEVICE)
 _ROUNDS = 3
 _REST_SKIPPED = Finding("the other checks", SKIPPED, "mend what failed above, and run this again")
@@ -56,7 +56,7 @@ def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: boo
             stack.enter_context(joined(env, {}))
         except UserError as error:
             if "system" in parts:
-                for finding in system.check_system():
+                for finding in machine.check_system():
                     record(finding)
             record(Finding("Gloo and NCCL", FAILED, explain(error)))
             record(_REST_SKIPPED)
@@ -74,7 +74,7 @@ def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: boo
 def _check(
     parts: Sequence[str], ranks: Ranks, size: str, compile: bool | str, on_hang: Callable[[Finding], None]
 ) -> Iterator[Finding]:
-    found = list(system.check_system())
+    found = list(machine.check_system())
     unusable = [finding for finding in found if finding.status == FAILED and finding.name in ("driver", "GPUs")]
     yield from found if "system" in parts or any(ranks.all_gather(lambda: unusable)) else []
     if any(ranks.all_gather(lambda: unusable)):
@@ -94,6 +94,6 @@ def _check(
 
 def _machine() -> dict[str, Any]:
     versions = environment(torch.device("cpu"))
-    versions["versions"] |= {"triton": triton_version(), "cuda": torch.version.cuda, "driver": system.driver_version()}
+    versions["versions"] |= {"triton": triton_version(), "cuda": torch.version.cuda, "driver": machine.driver_version()}
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
     return versions | {"platform": platform.platform(), "variables": variables}

@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-from robust_attention.benchmarks import synthetic
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.steps import CLASSES
-from robust_attention.benchmarks.timing import Comparison, Implementation, agreed, compare, looped
 from robust_attention.data.images import STREAMING_PIPELINES
+from robust_attention.data.images.augmentation import Augmentation
 from robust_attention.data.images.batch_operations import erase
 from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
-from robust_attention.data.images.transforms import Augmentation
 from robust_attention.data.loading import make_loader
+from robust_attention.diagnostics import synthetic
+from robust_attention.diagnostics.setting import Setting
+from robust_attention.diagnostics.steps import CLASSES
+from robust_attention.diagnostics.timing import Comparison, Implementation, agreed, compare, looped
 from robust_attention.models import Preprocessing
 from robust_attention.seeding import seed_all
 

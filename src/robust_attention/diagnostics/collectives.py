@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import distributed
 
+from robust_attention.diagnostics.findings import FAILED, OK, SKIPPED, Finding
 from robust_attention.distributed.collectives import Ranks, cpu_group
 from robust_attention.distributed.env import CONNECT_TIMEOUT
-from robust_attention.doctor.findings import FAILED, OK, SKIPPED, Finding
 from robust_attention.errors import first_line
 
 _ELEMENTS = 2**22  # about a bucket of DDP's gradients

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robust_attention.benchmarks.setting import Setting
+from robust_attention.diagnostics.setting import Setting
 from robust_attention.errors import UserError, explain
 
 Work = Callable[[], object]

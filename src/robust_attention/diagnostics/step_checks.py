@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.steps import OBJECTIVES, batch_for, network_for, own_step
+from robust_attention.diagnostics.findings import FAILED, OK, Finding
+from robust_attention.diagnostics.kernels import TASK_NAMES
+from robust_attention.diagnostics.setting import Setting
+from robust_attention.diagnostics.steps import OBJECTIVES, batch_for, network_for, own_step
 from robust_attention.distributed.collectives import Ranks
-from robust_attention.doctor.findings import FAILED, OK, Finding
-from robust_attention.doctor.kernels import TASK_NAMES
 from robust_attention.errors import explain
 from robust_attention.models.blocks import describe_attention
 from robust_attention.models.kernel_choice import choose_for_calls

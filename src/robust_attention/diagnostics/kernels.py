@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import torch
 
-from robust_attention.benchmarks import tuning
-from robust_attention.benchmarks.operators import Case, task_case, task_cases
-from robust_attention.benchmarks.setting import SIZES, Setting
-from robust_attention.benchmarks.timing import FAILED as FAILED_ROW
-from robust_attention.doctor.findings import FAILED, OK, SKIPPED, WARNING, Finding
+from robust_attention.diagnostics import schedules
+from robust_attention.diagnostics.findings import FAILED, OK, SKIPPED, WARNING, Finding
+from robust_attention.diagnostics.operators import Case, task_case, task_cases
+from robust_attention.diagnostics.setting import SIZES, Setting
+from robust_attention.diagnostics.timing import FAILED as FAILED_ROW
 from robust_attention.errors import UserError, explain
 from robust_attention.hardware import PRECISIONS, allowing_tf32
 from robust_attention.ops.kernel_check.cache import check_kernel, write_timings
@@ -58,7 +58,7 @@ def time_kernels(setting: Setting) -> Iterator[Finding]:
 
 
 def _time_kernel(name: str, shape: Case, dtype: torch.dtype, setting: Setting) -> Finding:
-    timings, rows = tuning.find_fastest(shape, dtype, setting)
+    timings, rows = schedules.find_fastest(shape, dtype, setting)
     data = {"schedule": str(timings.schedule), "rows": [row.as_data() for row in rows]}
     problems = "; ".join(f"{row.name}: {row.not_run}" for row in rows if (row.not_run or "").startswith(FAILED_ROW))
     if math.isinf(timings.reference):

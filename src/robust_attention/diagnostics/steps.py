@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from robust_attention.attention import variant_names
-from robust_attention.benchmarks.published import timm_twin
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import Comparison, Implementation, agreed, compare, repeated
+from robust_attention.diagnostics.published import timm_twin
+from robust_attention.diagnostics.setting import Setting
+from robust_attention.diagnostics.timing import Comparison, Implementation, agreed, compare, repeated
 from robust_attention.models import ImageClassifier, Preprocessing, Segmenter, VisionTransformer
 from robust_attention.models.adaptive_softmax import mark_tails_dynamic, tail_rows
 from robust_attention.models.decoder import Decoder

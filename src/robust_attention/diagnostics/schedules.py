@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from robust_attention.benchmarks.operators import (
+from robust_attention.diagnostics.operators import (
     COMPILED,
     KERNEL,
     REFERENCE,
@@ -20,8 +20,8 @@ from robust_attention.benchmarks.operators import (
     task_case,
     task_cases,
 )
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import OFF_ITS_REFERENCE, CannotRun, Comparison, Implementation, Row, compare
+from robust_attention.diagnostics.setting import Setting
+from robust_attention.diagnostics.timing import OFF_ITS_REFERENCE, CannotRun, Comparison, Implementation, Row, compare
 from robust_attention.errors import first_line
 from robust_attention.ops.fourier import fused as fourier_fused
 from robust_attention.ops.kernel_check.cache import Timings
@@ -128,7 +128,7 @@ def _launch_fourier(x: torch.Tensor, case: Case) -> None:
 
 def resources(setting: Setting) -> Iterator[dict[str, Any]]:
     """The most that any launch of a pass takes, in bfloat16 at the image model's shape."""
-    from robust_attention.benchmarks.registers import compiling_for
+    from robust_attention.diagnostics.registers import compiling_for
 
     case = task_case("images", setting)._replace(batch=1)
     x = torch.zeros(case[:4], dtype=torch.bfloat16)

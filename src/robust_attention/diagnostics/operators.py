@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robust_attention.benchmarks.published import ITERATIONS, library, pursuit, written_out
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import CannotRun, Comparison, Implementation, agreed, compare, repeated
+from robust_attention.diagnostics.published import ITERATIONS, library, pursuit, written_out
+from robust_attention.diagnostics.setting import Setting
+from robust_attention.diagnostics.timing import CannotRun, Comparison, Implementation, agreed, compare, repeated
 from robust_attention.hardware import allowing_tf32
 from robust_attention.ops import fourier_attention, rpc_attention
 from robust_attention.ops.kernels.backends import choose_backend

@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-from robust_attention.benchmarks import dataloading, steps, synthetic
-from robust_attention.benchmarks.setting import Setting
-from robust_attention.benchmarks.timing import Comparison, Implementation, compare, looped
+from robust_attention.diagnostics import dataloading, steps, synthetic
+from robust_attention.diagnostics.setting import Setting
+from robust_attention.diagnostics.timing import Comparison, Implementation, compare, looped
 from robust_attention.errors import UserError
 from robust_attention.runs.folder import RunFolder
 from robust_attention.runs.settings import spell

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from robust_attention.benchmarks import cpu_time
-from robust_attention.benchmarks.commands import LIGHTNING, ON_DEVICE, TIMM_FASTEST
-from robust_attention.benchmarks.operators import COMPILED_LOOP, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
-from robust_attention.benchmarks.published import ITERATIONS
-from robust_attention.benchmarks.scoring import EVAL, PLAIN_LOOP
-from robust_attention.benchmarks.steps import ATTACK_STEPS, PLAIN, PUBLISHED_STYLE, RANDOM_METRIC, TIMM
+from robust_attention.diagnostics import cpu_time
+from robust_attention.diagnostics.commands import LIGHTNING, ON_DEVICE, TIMM_FASTEST
+from robust_attention.diagnostics.operators import COMPILED_LOOP, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
+from robust_attention.diagnostics.published import ITERATIONS
+from robust_attention.diagnostics.scoring import EVAL, PLAIN_LOOP
+from robust_attention.diagnostics.steps import ATTACK_STEPS, PLAIN, PUBLISHED_STYLE, RANDOM_METRIC, TIMM
 
 
 class _Target(NamedTuple):

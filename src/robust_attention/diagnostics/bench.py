@@ -11,19 +11,19 @@ from typing import Any
 import torch
 
 from robust_attention.attention import variant_names
-from robust_attention.benchmarks import (
+from robust_attention.data.listing import list_images
+from robust_attention.diagnostics import (
     commands,
     cpu_time,
     dataloading,
     operators,
+    schedules,
     scoring,
     showing,
     steps,
     targets,
-    tuning,
 )
-from robust_attention.benchmarks.setting import SIZES, TASKS, Setting
-from robust_attention.data.listing import list_images
+from robust_attention.diagnostics.setting import SIZES, TASKS, Setting
 from robust_attention.distributed.env import usable_cores
 from robust_attention.errors import UserError
 from robust_attention.files import atomic_write
@@ -47,7 +47,7 @@ _TIMED = {
     "startup": commands.startup,
     "cpu": cpu_time.cpu_time,
     "cpu_rpc": cpu_time.attention_on_a_cpu,
-    "schedules": tuning.schedules,
+    "schedules": schedules.schedules,
 }
 USUAL_PARTS = tuple(part for part in _TIMED if part not in ("adversarial", "cpu", "cpu_rpc", "schedules"))
 PARTS = (*_TIMED, "registers")
@@ -120,7 +120,7 @@ def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str,
         write_versioned(out, results)
         for part in parts:
             if part == "registers":
-                results["resources"] = list(tuning.resources(setting))
+                results["resources"] = list(schedules.resources(setting))
                 log.info("\n%s", showing.resource_table(results["resources"]))
                 write_versioned(out, results)
             if part not in _TIMED:

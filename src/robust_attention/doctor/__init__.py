@@ -1,1 +1,0 @@
-"""`robust-attention doctor`: checks that a machine can train, and finds its fastest kernels. It needs no data."""
