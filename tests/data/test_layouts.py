@@ -10,7 +10,7 @@ from PIL import Image
 from timm.data import ImageNetInfo
 
 from robust_attention.data import hub, listing
-from robust_attention.data.images import flat
+from robust_attention.data.images import imagenet
 from robust_attention.data.images.classes import imagenet_classes
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.splits import ImageData
@@ -200,17 +200,17 @@ def test_a_wrong_layout_is_named(tmp_path, spoil, message):
 )
 def test_kaggles_labels_read_however_they_were_saved(tmp_path, text):
     (tmp_path / "labels.csv.gz").write_bytes(gzip.compress(text.encode()))
-    assert flat.read_labels(tmp_path / "labels.csv.gz") == {"a": "n01", "b": "n02"}
+    assert imagenet.read_kaggle_labels(tmp_path / "labels.csv.gz") == {"a": "n01", "b": "n02"}
 
 
 @pytest.mark.parametrize(("rows", "message"), [("a,\n", "Line 2 .* lacks"), ("a,n1\na,n2\n", "Line 3 .* second class")])
 def test_a_bad_row_of_kaggles_labels_is_named(tmp_path, rows, message):
     (tmp_path / "labels.csv").write_text("ImageId,PredictionString\n" + rows)
     with pytest.raises(UserError, match=message):
-        flat.read_labels(tmp_path / "labels.csv")
+        imagenet.read_kaggle_labels(tmp_path / "labels.csv")
 
 
 def test_kaggles_real_labels(sample_data):
-    labels = flat.read_labels(sample_data / "imagenet_meta/LOC_val_solution.csv.gz")
+    labels = imagenet.read_kaggle_labels(sample_data / "imagenet_meta/LOC_val_solution.csv.gz")
     assert (len(labels), tuple(sorted(set(labels.values())))) == (50_000, imagenet_classes())
     assert imagenet_classes().index(labels["ILSVRC2012_val_00000001"]) == 65

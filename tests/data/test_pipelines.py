@@ -14,9 +14,8 @@ from timm.data.random_erasing import RandomErasing
 from torchvision.transforms.functional import pil_to_tensor
 
 from robust_attention.data.images import STREAMING_PIPELINES
-from robust_attention.data.images.augmentation import Augmentation
+from robust_attention.data.images.augmentation import Augmentation, AugmentSampler, Operation
 from robust_attention.data.images.batch_operations import BatchedOps, erase
-from robust_attention.data.images.draws import AugmentSampler, Operation
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.opencv_operations import apply_operations
 from robust_attention.data.images.pipelines import Pipeline

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from robust_attention.cli import main
-from robust_attention.data.images import packing
+from robust_attention.data.images import prepared
 from robust_attention.data.images.splits import ImageData
 from tests.commands import TINY, cut_short, mistake, read, run, stored
 from tests.layouts import split_folders
@@ -46,7 +46,7 @@ def test_shrinking_spares_the_validation_images_and_is_recorded():
 
 
 def test_it_goes_on_where_it_was_stopped(monkeypatch):
-    content = packing._content
+    content = prepared._content
 
     def interrupted(images, side, index):
         if index == 9:
@@ -54,7 +54,7 @@ def test_it_goes_on_where_it_was_stopped(monkeypatch):
         return content(images, side, index)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(packing, "_content", interrupted)
+        patch.setattr(prepared, "_content", interrupted)
         run("prepare", "data", "packed", shard_images=7)
     assert "only partly prepared" in mistake("train", *SHORT, "data.root=packed")
     assert "begun with shard_images=7" in mistake("prepare", "data", "packed")

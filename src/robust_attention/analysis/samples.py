@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from robust_attention.data.images.dataset import LabelledImages
-from robust_attention.data.images.folders import ImageFiles
+from robust_attention.data.images.sources import ImageFiles
 from robust_attention.data.listing import list_images
 from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.data.text.words import split_lines

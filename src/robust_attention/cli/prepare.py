@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     defaults = {"shorter_side": None, "shard_images": 10_000, "workers": usable_cores()}
     given = parse_arguments(argv, _USAGE, ["data", "out"], defaults | {"train_split": "train", "val_split": None})
     from robust_attention.console import quieten_libraries
-    from robust_attention.data.images.packing import pack
+    from robust_attention.data.images.prepared import pack
     from robust_attention.data.images.splits import ImageData
 
     quieten_libraries()

@@ -8,13 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from robust_attention.errors import UserError, first_line, some_of
 from robust_attention.files import is_writable, read_json, write_json
 from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
+
+# The name of a split, a column or a class. YAML reads 2020 as a number and true as a flag, so use it through `str`.
+Name = Annotated[str | int | float | bool, "a name"]
 
 HUB_PREFIX = re.compile(r"hf:(//)?(datasets/)?")
 VALIDATION_NAMES = ("val", "validation", "valid")
@@ -156,17 +159,6 @@ class DatasetSplits:
         if total and len(shards) < int(total[1]):
             log.warning("Only %d of the %d shards of %s are there.", len(shards), int(total[1]), self.origin(split))
         return shards
-
-    def stamp_if_converted(self, split: str) -> str | None:
-        """The `dataset_stamp` of local shards, if `datasets` has them in its cache. It converts nothing."""
-        import datasets
-
-        arguments, options = _builder_arguments(self.shards(split))
-        with suppress(UserError):
-            builder = self._ask(datasets.load_dataset_builder, *arguments, **options)
-            if Path(builder.cache_dir, datasets.config.DATASET_INFO_FILENAME).is_file():
-                return dataset_stamp(self._ask(builder.as_dataset, "train"))
-        return None
 
     def _hub_split_names(self) -> list[str]:
         """Asks the Hub, and keeps the answer: offline, `datasets` knows only the splits of a set fetched whole."""

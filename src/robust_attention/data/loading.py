@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from threading import current_thread, main_thread
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -16,15 +16,16 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 from robust_attention.data.workers import sending_to_workers, start_worker
 from robust_attention.distributed.env import LOADER_TIMEOUT, cores_per_rank
 from robust_attention.errors import UserError
-from robust_attention.options import require_integer
+from robust_attention.options import CountOrZero, require
 
 _MOST_WORKERS = 16
 
 
 def count_workers(workers: int | str, device: torch.device, processes: int) -> int:
     """`auto` shares this machine's cores among its `processes`. A model on the CPU needs them itself."""
-    if workers != "auto":
-        return require_integer("data.workers (a number, or auto)", workers, minimum=0)
+    require("data.workers", workers, CountOrZero | Literal["auto"])
+    if isinstance(workers, int):
+        return workers
     share = cores_per_rank(processes)
     return min(_MOST_WORKERS, share // 4 if device.type == "cpu" else max(share - 1, 1))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from robust_attention.data.images.packing import pack
+from robust_attention.data.images.prepared import pack
 from robust_attention.data.images.splits import ImageData
 from robust_attention.data.listing import list_images
 from robust_attention.diagnostics.setting import Setting

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from robust_attention.data.images.class_names import standard_spelling
+from robust_attention.data.images.dataset import standard_spelling
 from robust_attention.errors import UserError, first_line
 from robust_attention.models.base import Backbone, Model
 

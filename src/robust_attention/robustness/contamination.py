@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from robust_attention.data.images.dataset import ImageSource, LabelledImages
+from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.data.images.sources import ImageSource
 from robust_attention.data.sampling import fixed_order
 from robust_attention.errors import UserError
 from robust_attention.hardware import require_opencv
@@ -149,7 +150,8 @@ class _DirtySource(ImageSource):
     def name(self, position: int) -> str:
         return self.clean.name(position)
 
-    def stamp(self, positions: np.ndarray) -> str:
+    @property
+    def version(self) -> str:
         return digest([self.clean.stamp(), int(self.is_dirty.sum()), self.corruption, self.severity, self.seed])
 
 

@@ -1,6 +1,6 @@
 """Cells of labelled images: each is scored once, at any batch size, on any number of ranks."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -106,9 +106,6 @@ class ImageCell(PixelCell):
 
     def identity(self, model: ImageClassifier) -> Any:
         return self._identity(model, self._place)
-
-    def old_identity(self, model: ImageClassifier, populations: Collection[str]) -> Any:
-        return (stamp := self.old_stamp(populations)) and self._identity(model, stamp)
 
     def _identity(self, model: ImageClassifier, stamp: str) -> Any:
         return [model.class_ids, asdict(model.preprocessing), stamp, self.subset, self.options, self.keep_confidence]

@@ -1,6 +1,6 @@
 """Scores many cells and models in one pass over some images, each of which is decoded and distorted once."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
 from robust_attention.caching import cached_json
-from robust_attention.data.images.augmentation import distorted
+from robust_attention.data.images.cropping import distorted
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.loading import make_loader
 from robust_attention.data.reading import read_all
@@ -76,13 +76,6 @@ class PixelCell(Cell):
     def indices(self) -> list[int]:
         count = len(self.data())
         return list(range(count)) if self.subset is None else self.subset.indices(count).tolist()
-
-    def old_stamp(self, populations: Collection[str]) -> str | None:
-        """What format version 1 has in a cell's key in place of `place`. None if no old cell is of this data."""
-        data = self.data()
-        if data.fingerprint() not in populations:
-            return None
-        return cached_json("old_cells", data.stamp(), "check the files", lambda: {"stamp": data.old_stamp()})["stamp"]
 
     def has_data_of(self, outcome: Mapping[str, Any]) -> bool:
         def read() -> str:

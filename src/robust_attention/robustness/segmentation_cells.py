@@ -1,6 +1,6 @@
 """Cells of images with masks. Corruptions, attacks and scoring all act at each image's own size."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
@@ -128,9 +128,6 @@ class SegmentationCell(PixelCell):
 
     def identity(self, model: SegmentationModel) -> Any:
         return self._identity(model, self.scenes.place())
-
-    def old_identity(self, model: SegmentationModel, populations: Collection[str]) -> Any:
-        return (stamp := self.old_stamp(populations)) and self._identity(model, stamp)
 
     def _identity(self, model: SegmentationModel, stamp: str) -> Any:
         own = self.scenes.mask_classes.settings()

@@ -14,9 +14,9 @@ from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
 from robust_attention.data.images import PIPELINES
-from robust_attention.data.images.augmentation import Augmentation, CroppedImages
+from robust_attention.data.images.augmentation import Augmentation
 from robust_attention.data.images.batch_operations import erase
-from robust_attention.data.images.cropping import evaluation_crop
+from robust_attention.data.images.cropping import CroppedImages, evaluation_crop
 from robust_attention.data.images.dataset import BrokenImage
 from robust_attention.data.images.pipelines import AugmentedBatch, LoadedBatch, Pipeline
 from robust_attention.data.images.splits import ImageData

@@ -1,66 +1,56 @@
-"""The crop that images are scored on, and DeiT's augmentation for training."""
+"""DeiT's augmentation: its options, timm's transform, and the same random draws as data for the other pipelines."""
 
+import math
+import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import torch
+from annotated_types import Len
 from PIL import Image
+from timm.data.auto_augment import rand_augment_transform
 from timm.data.mixup import Mixup, mixup_target
+from timm.data.random_erasing import RandomErasing
+from timm.data.transforms import RandomResizedCropAndInterpolation
 from timm.data.transforms_factory import transforms_imagenet_train
 from torch import Tensor
-from torch.utils.data import Dataset
+from torchvision.transforms import ColorJitter
 
-from robust_attention.data.images.cropping import Crop
-from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.errors import UserError
-from robust_attention.options import require_integer, require_number, require_range
+from robust_attention.options import Count, NonNegative, Options, PositiveShare, Share
 
-
-def distorted(distort: Callable[[Tensor, int], Tensor], pixels: Tensor, index: int) -> Tensor:
-    result = distort(pixels, index)
-    if not isinstance(result, Tensor) or (result.dtype, result.shape) != (pixels.dtype, pixels.shape):
-        raise UserError(
-            f"A suite's distort must return what it is given: a uint8 tensor of shape {list(pixels.shape)}."
-        )
-    return result
-
-
-class CroppedImages(Dataset[tuple[Tensor, int]]):
-    def __init__(self, images: LabelledImages, crop: Crop) -> None:
-        self._images, self._crop = images, crop
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self._crop(self._images.decode(index)), int(self._images.labels[index])
-
-
+_ASPECTS = (3 / 4, 4 / 3)
+_JITTERED = ("brightness", "contrast", "color")
 _RAND_AUGMENT = re.compile(r"rand(-(m|n|mmax|inc)\d+|-(mstd|p)\d+(\.\d+)?)*")
+_ShareRange = Annotated[Sequence[PositiveShare], Len(2, 2), "[least,most] within (0, 1], such as [0.08,1]"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Augmentation:
+class Augmentation(Options):
     """The `augment.*` options; the defaults are DeiT's."""
 
-    crop_scale: Sequence[float] = (0.08, 1.0)
-    flip: float = 0.5
-    rand_augment: str | None = "rand-m9-mstd0.5-inc1"
-    color_jitter: float = 0.0
-    erasing: float = 0.25
-    mixup: float = 0.8
-    cutmix: float = 1.0
-    label_smoothing: float = 0.1
-    repeats: int = 3
+    group = "augment"
+
+    crop_scale: _ShareRange = (0.08, 1.0)
+    flip: Share = 0.5
+    rand_augment: Annotated[str | None, "null, or as rand-m9-mstd0.5-inc1"] = "rand-m9-mstd0.5-inc1"
+    color_jitter: NonNegative = 0.0
+    erasing: Share = 0.25
+    mixup: NonNegative = 0.8
+    cutmix: NonNegative = 1.0
+    label_smoothing: Share = 0.1
+    repeats: Count = 3
 
     def __post_init__(self) -> None:
-        require_range("augment.crop_scale", self.crop_scale, "(0, 1]", "[0.08,1]")
-        for name in ("flip", "erasing", "label_smoothing"):
-            require_number(f"augment.{name}", getattr(self, name), "[0, 1]")
-        for name in ("color_jitter", "mixup", "cutmix"):
-            require_number(f"augment.{name}", getattr(self, name), "[0, inf)")
-        require_integer("augment.repeats", self.repeats)
+        super().__post_init__()
+        if self.crop_scale[0] > self.crop_scale[1]:
+            raise UserError(f"augment.crop_scale is {self.crop_scale}; give [least,most], such as [0.08,1].")
         # timm passes over the parts of this text that it does not understand.
-        if self.rand_augment is not None and not _RAND_AUGMENT.fullmatch(str(self.rand_augment)):
+        if self.rand_augment is not None and not _RAND_AUGMENT.fullmatch(self.rand_augment):
             raise UserError(f"augment.rand_augment is {self.rand_augment!r}; give null, or as rand-m9-mstd0.5-inc1.")
 
     def transform(self, size: int, mean: Sequence[float], std: Sequence[float]) -> Callable[[Image.Image], Tensor]:
@@ -94,3 +84,67 @@ class Augmentation:
             images, labels = torch.cat([images, images[-1:]]), torch.cat([labels, labels[-1:]])
         images, targets = mix(images, labels)
         return images[:count], targets[:count]
+
+
+class Box(NamedTuple):
+    top: int = 0
+    left: int = 0
+    height: int = 0
+    width: int = 0
+
+
+class Operation(NamedTuple):
+    name: str  # of timm's function, or "flip"
+    level: float = 0.0
+
+
+def _note(name: str, noted: list[Operation], *level: float, **_: Any) -> list[Operation]:
+    return [*noted, Operation(name, *level)]
+
+
+class AugmentSampler:
+    """Draws one image's augmentation. Call `crop`, `operations` and `erased` in that order, after seeding.
+
+    timm makes the draws, in its own order, so a seed gives the same augmentation as in `Augmentation.transform`.
+    """
+
+    def __init__(self, augmentation: Augmentation, size: int) -> None:
+        self._options, self._size = augmentation, size
+        self._erasing = RandomErasing(augmentation.erasing)
+        self._jitter = ColorJitter(*[augmentation.color_jitter] * 3) if augmentation.color_jitter else None
+        self._rand_augment = None
+        if augmentation.rand_augment is not None:
+            self._rand_augment = rand_augment_transform(augmentation.rand_augment, {"img_mean": (0, 0, 0)})
+            for operation in self._rand_augment.ops:
+                operation.aug_fn = partial(_note, operation.aug_fn.__name__)
+            self._rand_augment.ops = np.array(self._rand_augment.ops)  # Or NumPy would convert the list at each draw.
+
+    def crop(self, image: Image.Image) -> Box:
+        """Needs only the image's header."""
+        return Box(*RandomResizedCropAndInterpolation.get_params(image, self._options.crop_scale, _ASPECTS))
+
+    def operations(self) -> list[Operation]:
+        noted = [Operation("flip")] if self._options.flip and torch.rand(1) < self._options.flip else []
+        if self._rand_augment is not None:
+            noted = self._rand_augment(noted)
+        if (jitter := self._jitter) is not None:
+            order, *factors = jitter.get_params(jitter.brightness, jitter.contrast, jitter.saturation, None)
+            noted += [Operation(_JITTERED[index], factors[index]) for index in order.tolist() if index < len(_JITTERED)]
+        return noted
+
+    def erased(self) -> Box:
+        """timm draws this box only while it fills it in, so its rule is restated here."""
+        rule, size = self._erasing, self._size
+        if rule.probability and random.random() <= rule.probability:
+            for _ in range(10):
+                area = random.uniform(rule.min_area, rule.max_area) * size**2
+                aspect = math.exp(random.uniform(*rule.log_aspect_ratio))
+                height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+                if max(height, width) < size:
+                    return Box(random.randint(0, size - height), random.randint(0, size - width), height, width)
+        return Box()
+
+
+def fill_colour(mean: Sequence[float]) -> list[int]:
+    """What a shear, shift or rotation leaves uncovered."""
+    return [min(255, round(255 * channel)) for channel in mean]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, avg_pool2d, grid_sample
 from torchvision.transforms.v2.functional import autocontrast, equalize
 
-from robust_attention.data.images.draws import Operation
+from robust_attention.data.images.augmentation import Operation
 
 _GREY_WEIGHTS = (19_595, 38_470, 7_471)  # Pillow's, in 65,536ths
 _SOLARIZE_ADD_BELOW = 128

@@ -1,22 +1,21 @@
-"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009) as their Python batches unpack, and images that are rows of an array."""
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009) as their Python batches unpack."""
 
 import codecs
-import hashlib
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from robust_attention.data.hub import find_shards
-from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
+from robust_attention.data.images.dataset import LabelledImages, Naming
+from robust_attention.data.images.sources import ImageArray
 from robust_attention.errors import GETTING_THE_DATA, UserError, first_line
 
 SIDE = 32
-IMAGE_BYTES = 3 * SIDE * SIDE
+PPM_HEADER = b"P6 %d %d 255\n" % (SIDE, SIDE)
+_IMAGE_BYTES = 3 * SIDE * SIDE
 
 
 class CifarSet(NamedTuple):
@@ -51,30 +50,6 @@ CIFAR_SETS = {
 }
 
 
-def as_ppm(pixels: np.ndarray) -> bytes:
-    """The file of a uint8 [H, W, 3] image. It is uncompressed, so it costs nothing to make."""
-    return f"P6 {pixels.shape[1]} {pixels.shape[0]} 255\n".encode() + pixels.tobytes()
-
-
-@dataclass(frozen=True, eq=False)
-class _Batches(ImageSource):
-    pixels: np.ndarray  # uint8 [N, H, W, 3]
-    origin: str
-
-    def read(self, position: int) -> bytes:
-        return as_ppm(self.pixels[position])
-
-    def name(self, position: int) -> str:
-        return f"Image {position} of {self.origin}"
-
-    def stamp(self, positions: np.ndarray) -> str:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> str:
-        return hashlib.sha256(self.pixels.data).hexdigest()[:16]
-
-
 class CifarReader:
     def __init__(self, folder: Path, layout: CifarSet) -> None:
         self._folder, self._layout = folder, layout
@@ -87,7 +62,7 @@ class CifarReader:
         if not (isinstance(classes, list) and len(classes) == layout.classes):
             raise self._damaged(layout.meta_file, f"it does not name {layout.classes} classes")
         pixels, labels = zip(*map(self._batch, layout.files[names[0]]), strict=True)
-        source = _Batches(np.concatenate(pixels), f"the {names[0]} split of {self._folder}")
+        source = ImageArray(np.concatenate(pixels), PPM_HEADER, f"the {names[0]} split of {self._folder}")
         return LabelledImages.of(source, np.array(list(map(_text, classes)))[np.concatenate(labels)], Naming())
 
     def _batch(self, name: str) -> tuple[np.ndarray, list[int]]:
@@ -95,9 +70,9 @@ class CifarReader:
         data, labels = entries.get("data"), entries.get(self._layout.labels_key)
         if not (isinstance(labels, list) and labels and all(one in range(self._layout.classes) for one in labels)):
             raise self._damaged(name, f"it has no list of labels below {self._layout.classes}")
-        if not isinstance(data, _Array) or len(data.content) != len(labels) * IMAGE_BYTES:
+        if not isinstance(data, _Array) or len(data.content) != len(labels) * _IMAGE_BYTES:
             raise self._damaged(name, f"it has no image for each of its {len(labels):,} labels")
-        rows = np.frombuffer(data.content, np.uint8).reshape(len(labels), IMAGE_BYTES, order=data.order)
+        rows = np.frombuffer(data.content, np.uint8).reshape(len(labels), _IMAGE_BYTES, order=data.order)
         return np.ascontiguousarray(rows.reshape(-1, 3, SIDE, SIDE).transpose(0, 2, 3, 1)), labels
 
     def _entries(self, name: str) -> dict[str, Any]:

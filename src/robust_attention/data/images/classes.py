@@ -1,4 +1,8 @@
-"""How a data set's classes are identified, and ImageNet's WordNet ids."""
+"""The one rule by which a data set's classes are identified as WordNet ids, whatever its layout.
+
+The first of these that covers every class decides: the names are WordNet ids; they are ImageNet's 1,000 English
+names; each file's name holds its class's id; they are the numbers 0 to 999. Only the last is a guess.
+"""
 
 import re
 from collections import Counter
@@ -12,10 +16,15 @@ from typing import Any
 import numpy as np
 from timm.data import ImageNetInfo
 
-from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
+from robust_attention.data.images.dataset import LabelledImages, Naming
+from robust_attention.data.images.sources import ImageSource
 
 WORDNET_ID = re.compile(r"n\d{8}")
 _IMAGENET_FILE = re.compile(r"(^|/)(n\d{8}_\d+|ILSVRC2012_(val|test)_\d{8}|val_\d+\.JPEG$)")
+# A bird and a machine share one name, so a copy must rename one of them.
+_CRANES_ON_THE_HUB = {"crane": "n02012849", "crane2": "n03126707"}
+_CRANES_BY_KIND = {"crane bird": "n02012849", "crane": "n03126707"}
+_GUESS = "The classes are only numbered, from 0 to 999, and are taken as ImageNet's in sorted WordNet order."
 
 
 @cache
@@ -27,18 +36,6 @@ def imagenet_classes(subset: str = "") -> tuple[str, ...]:
     else:
         file = files("timm.data") / "_info" / (f"imagenet_{subset}_synsets.txt" if subset else "imagenet_synsets.txt")
     return tuple(sorted(file.read_text().split()))
-
-
-# The one rule by which a data set's classes are identified as WordNet ids, whatever its layout.
-#
-# The first of these that covers every class decides: the names are WordNet ids; they are ImageNet's 1,000 English
-# names; each file's name holds its class's id; they are the numbers 0 to 999. Only the last is a guess.
-
-
-# A bird and a machine share one name, so a copy must rename one of them.
-_CRANES_ON_THE_HUB = {"crane": "n02012849", "crane2": "n03126707"}
-_CRANES_BY_KIND = {"crane bird": "n02012849", "crane": "n03126707"}
-_GUESS = "The classes are only numbered, from 0 to 999, and are taken as ImageNet's in sorted WordNet order."
 
 
 def identified(

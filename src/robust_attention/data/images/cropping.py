@@ -6,7 +6,11 @@ from functools import partial
 from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
+from torch.utils.data import Dataset
 from torchvision.transforms import InterpolationMode
+
+from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.errors import UserError
 
 Crop = Callable[[Image.Image], Tensor]
 
@@ -28,3 +32,20 @@ def _as_transformers(size: int, resized: list[int], interpolation: str, image: I
     pixels = resize(pil_to_tensor(image), resized, InterpolationMode(interpolation))
     top, left = ((length - size) // 2 for length in pixels.shape[1:])
     return pixels[:, top : top + size, left : left + size]
+
+
+class CroppedImages(Dataset[tuple[Tensor, int]]):
+    def __init__(self, images: LabelledImages, crop: Crop) -> None:
+        self._images, self._crop = images, crop
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self._crop(self._images.decode(index)), int(self._images.labels[index])
+
+
+def distorted(distort: Callable[[Tensor, int], Tensor], pixels: Tensor, index: int) -> Tensor:
+    result = distort(pixels, index)
+    if not isinstance(result, Tensor) or (result.dtype, result.shape) != (pixels.dtype, pixels.shape):
+        raise UserError(
+            f"A suite's distort must return what it is given: a uint8 tensor of shape {list(pixels.shape)}."
+        )
+    return result

@@ -2,17 +2,16 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from robust_attention.caching import cached_json
-from robust_attention.data.images.class_names import standard_spelling
 from robust_attention.data.images.decoding import (
     decode_image,
     decode_plain_jpeg,
@@ -22,6 +21,7 @@ from robust_attention.data.images.decoding import (
     open_image,
     was_adjusted,
 )
+from robust_attention.data.images.sources import ImageSource
 from robust_attention.data.reading import read_all, sample_hashes
 from robust_attention.errors import UserError, first_line
 from robust_attention.hashing import digest
@@ -37,33 +37,6 @@ class BrokenImage(UserError):
     sample: int | None = None  # its index, if it stopped a training
 
 
-class ImageSource(Protocol):
-    def read(self, position: int) -> bytes:
-        """The encoded image."""
-
-    def name(self, position: int) -> str:
-        """How a user finds that image."""
-
-    def stamp(self, positions: np.ndarray) -> str:
-        """Changes whenever one of these images may have. It asks about each file that holds one."""
-
-    def place(self, positions: np.ndarray) -> str:
-        """Tells these images from those elsewhere, without asking about each file. Stored cells are found by it."""
-        return self.stamp(positions)
-
-    def file_stamp(self, positions: np.ndarray) -> str:
-        """Like `stamp`, but the same for a copy that keeps the files' times. `prepare` knows its shards by it."""
-        return self.stamp(positions)
-
-    def old_stamp(self, positions: np.ndarray) -> str | None:
-        """What the cells of format version 1 have in their keys in place of `place`."""
-        return self.file_stamp(positions)
-
-    def file_names(self) -> Iterable[str]:
-        """In the order of the positions. Nothing, if the images have no names."""
-        return ()
-
-
 class Naming(NamedTuple):
     """What is known about a data set's classes beyond their own names."""
 
@@ -74,7 +47,7 @@ class Naming(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LabelledImages:
-    """Arrays, not lists: a loader's workers share arrays, and would each copy a list of a million objects."""
+    """Some images of a source, in some order, and the class of each. An index counts these images from 0."""
 
     source: ImageSource
     positions: np.ndarray
@@ -228,20 +201,22 @@ class LabelledImages:
         return self._with_labels([self.source.stamp(self.positions), bool(self.exif_rotation)])
 
     def place(self) -> str:
-        """Changes with the images' place, names, labels, order and decoding, and with the fingerprint."""
-        return self._with_labels([self.source.place(self.positions), self.fingerprint(), bool(self.exif_rotation)])
+        """Like `stamp`, without asking about each file: it notices an edit in place only in the fingerprint."""
+        return self._with_labels([self.source.version, self.fingerprint(), bool(self.exif_rotation)])
 
     def file_stamp(self) -> str:
-        """Changes when any of these images' files or labels does."""
+        """Changes when any of these images' files or labels does. `prepare` stores it for each shard."""
         return digest([self.labels.tolist(), self.source.file_stamp(self.positions)])
-
-    def old_stamp(self) -> str:
-        """What format version 1 stored in place of `place`. It asks about every file."""
-        return self._with_labels(self.source.old_stamp(self.positions))
 
     def _with_labels(self, source_stamp: object) -> str:
         arrays = hashlib.sha256(np.stack([self.positions, self.labels]).astype("<i8").tobytes())
         return digest([self.classes, arrays.hexdigest(), source_stamp])
+
+
+def standard_spelling(classes: Sequence[str]) -> tuple[str, ...]:
+    """The names as the published archives spell them. The Hub's CIFAR-100 has `cra` for `crab`."""
+    is_from_the_hub = len(classes) == 100 and {"aquarium_fish", "cra"} <= set(classes)
+    return tuple("crab" if is_from_the_hub and name == "cra" else name for name in classes)
 
 
 def refuse_broken(problems: list[str], advice: str = "") -> None:

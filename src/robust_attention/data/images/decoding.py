@@ -76,7 +76,7 @@ def decode_plain_jpeg(content: bytes, header: Image.Image, reduction: int = 1) -
 
 
 def was_adjusted(image: Image.Image) -> bool:
-    """Whether `decode_image` blended, rescaled or turned it. The cells of format version 1 did none of these."""
+    """Whether `decode_image` blended, rescaled or turned it. A stored checksum covers this."""
     return image.info[_ADJUSTED]
 
 

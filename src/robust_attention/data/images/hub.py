@@ -11,7 +11,8 @@ import numpy as np
 
 from robust_attention.data.hub import HUB_PREFIX, DatasetSplits, dataset_stamp, pick_column
 from robust_attention.data.images.classes import from_label_column, ids_in_file_names, imagenet_classes
-from robust_attention.data.images.dataset import ImageSource, LabelledImages
+from robust_attention.data.images.dataset import LabelledImages
+from robust_attention.data.images.sources import ImageSource
 from robust_attention.data.listing import files_stamp
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
@@ -22,9 +23,15 @@ _LABEL_COLUMNS = ("label", "cls", "labels", "fine_label")
 
 @dataclass(frozen=True, eq=False)
 class ImageRows(ImageSource):
+    """The images in one column of a `datasets.Dataset`."""
+
     dataset: Any
     column: str
     origin: str
+
+    @property
+    def version(self) -> str:
+        return dataset_stamp(self.dataset)
 
     def read(self, position: int) -> bytes:
         image = self.dataset[position][self.column]
@@ -53,13 +60,7 @@ class ImageRows(ImageSource):
         """A row may hold only the path of its image."""
         paths = self._linked_files
         linked = files_stamp(Path(), paths, np.arange(len(paths))) if len(paths) else None
-        return digest([self.place(positions), self.column, linked])
-
-    def place(self, positions: np.ndarray) -> str:
-        return dataset_stamp(self.dataset)
-
-    def file_stamp(self, positions: np.ndarray) -> str:
-        return self.place(positions)
+        return digest([self.version, self.column, linked])
 
     @cached_property
     def _linked_files(self) -> np.ndarray:

@@ -8,8 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, find_shards
-from robust_attention.data.images import flat
-from robust_attention.data.images import imagenet as ilsvrc
+from robust_attention.data.images import imagenet
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.folders import read_class_folders
 from robust_attention.data.images.hub import DatasetReader
@@ -20,7 +19,7 @@ from robust_attention.errors import GETTING_THE_DATA, UserError, some_of
 
 # Where Kaggle's ImageNet and Tiny ImageNet keep `train/` and `val/`, from whichever level `data.root` names.
 _INNER_FOLDERS = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC", "tiny-imagenet-200")
-_ILSVRC_NAMES = {"train": ilsvrc.TRAIN_NAME} | dict.fromkeys(VALIDATION_NAMES, ilsvrc.VALIDATION_NAME)
+_ILSVRC_NAMES = {"train": imagenet.TRAIN_NAME} | dict.fromkeys(VALIDATION_NAMES, imagenet.VALIDATION_NAME)
 
 
 class SplitReader(Protocol):
@@ -40,9 +39,9 @@ class _FolderReader:
         archives = [place / f"{published}.tar" for place in (self._root, *folders)]
         archive = next(filter(Path.is_file, archives), None)
         if archive is not None and not (folders and _is_unpacked(folders[0])):
-            if published == ilsvrc.TRAIN_NAME:
-                return ilsvrc.read_class_archives([archive])
-            return flat.read_flat_archive(archive)
+            if published == imagenet.TRAIN_NAME:
+                return imagenet.read_class_archives([archive])
+            return imagenet.read_flat_archive(archive)
         if folders:
             return _read_folder(folders[0])
         # To be scored, one split's own folder will do.
@@ -57,25 +56,25 @@ class _FolderReader:
 
 
 def _is_unpacked(folder: Path) -> bool:
-    if subfolders(folder) or ilsvrc.class_archives(folder):
+    if subfolders(folder) or imagenet.class_archives(folder):
         return True
     return any(file.name.lower().endswith(IMAGE_SUFFIXES) for file in folder.iterdir())
 
 
 def _read_folder(folder: Path) -> LabelledImages:
-    archives, unpacked = ilsvrc.class_archives(folder), set(subfolders(folder))
+    archives, unpacked = imagenet.class_archives(folder), set(subfolders(folder))
     if packed := sorted({file.stem for file in archives} - unpacked):
         if unpacked - {file.stem for file in archives}:
             raise UserError(f"{folder} is half unpacked; unpack {some_of([f'{name}.tar' for name in packed])} too.")
-        return ilsvrc.read_class_archives(archives)
+        return imagenet.read_class_archives(archives)
     if archives:
         _require_fully_unpacked(folder, archives)
-    return flat.read_flat_folder(folder) or read_class_folders(folder)
+    return imagenet.read_flat_folder(folder) or read_class_folders(folder)
 
 
 def _require_fully_unpacked(folder: Path, archives: list[Path]) -> None:
     """Unpacking that was interrupted leaves a class's folder with only some of the images in its tar file."""
-    packed = ilsvrc.read_class_archives(archives)
+    packed = imagenet.read_class_archives(archives)
     counts = zip(packed.classes, np.bincount(packed.labels), strict=True)
     if short := [f"{name}.tar" for name, count in counts if len(os.listdir(folder / name)) < count]:  # noqa: PTH208
         raise UserError(
@@ -101,7 +100,7 @@ def open_layout(root: str, train_split: str, val_names: Sequence[str]) -> SplitR
     # Class folders come first: the archives that they were unpacked from often lie beside them.
     if any(split.is_dir() and subfolders(split) for split in splits):
         return _FolderReader(folder, train_split)
-    shards = [file for file in find_shards(folder) if not ilsvrc.is_ilsvrc_archive(file)]
+    shards = [file for file in find_shards(folder) if not imagenet.is_ilsvrc_archive(file)]
     if not shards:
         return _FolderReader(folder, train_split)
     if all(shard.suffix == ".tar" for shard in shards) and not _is_compressed(shards[0]):

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from robust_attention.data.images.draws import Operation
+from robust_attention.data.images.augmentation import Operation
 
 _LEVELS = np.arange(256, dtype=np.float32)
 _SOLARIZE_ADD_BELOW = 128

@@ -24,11 +24,10 @@ from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import InterpolationMode, crop, pil_to_tensor, resize
 
 from robust_attention.data.images import PIPELINES
-from robust_attention.data.images.augmentation import Augmentation
+from robust_attention.data.images.augmentation import Augmentation, AugmentSampler, Box, Operation, fill_colour
 from robust_attention.data.images.batch_operations import BatchedOps
 from robust_attention.data.images.dataset import BrokenImage, LabelledImages
 from robust_attention.data.images.decoding import is_plain_jpeg
-from robust_attention.data.images.draws import AugmentSampler, Box, Operation, fill_colour
 from robust_attention.data.images.resident import ResidentImages
 from robust_attention.errors import UserError, first_line
 from robust_attention.hardware import require_opencv

@@ -1,4 +1,4 @@
-"""Images that are read straight from uncompressed tar files, through an index that is made once."""
+"""Indexes the images in uncompressed tar files, once, so that they can be read in place."""
 
 import logging
 import os
@@ -6,15 +6,13 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from robust_attention.caching import cached, once
-from robust_attention.data.images.dataset import ImageSource
+from robust_attention.data.images.sources import ImageFiles, Members, archives_version
 from robust_attention.data.listing import is_hidden
 from robust_attention.errors import UserError, first_line
 from robust_attention.files import atomic_write, cache_folder
@@ -22,11 +20,10 @@ from robust_attention.hashing import digest
 
 log = logging.getLogger(__name__)
 
-_OPEN_FILES = 256
 _WORTH_ANNOUNCING_BYTES = 2**30
 
 
-class Member(NamedTuple):
+class TarImage(NamedTuple):
     name: str
     offset: int
     length: int
@@ -34,63 +31,21 @@ class Member(NamedTuple):
 
 
 class _Index(NamedTuple):
-    numbers: np.ndarray  # each image's tar file
-    names: np.ndarray
+    files: np.ndarray
     offsets: np.ndarray
     lengths: np.ndarray
+    names: np.ndarray
     labels: np.ndarray
 
 
-def read_range(file: Path, version: str, offset: int, length: int) -> bytes:
-    """`version` must change when the file does, because the file is kept open."""
-    stream = _opened(file, version)  # Held until the read ends: another thread may push it out of the cache.
-    return os.pread(stream.fileno(), length, offset)
+def index_tars(files: Sequence[Path], find_images: Callable[[Path], list[TarImage]]) -> tuple[ImageFiles, np.ndarray]:
+    """The images of these files, and the label of each as text.
 
-
-@lru_cache(_OPEN_FILES)
-def _opened(file: Path, _version: str) -> Any:
-    """Opening is what a cluster's file system is slow at. `pread` moves no position, so threads may share the file."""
-    return file.open("rb", buffering=0)
-
-
-def archive_stamp(file: Path) -> list[Any]:
-    status = file.stat()
-    return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-@dataclass(frozen=True, eq=False)
-class TarImages(ImageSource):
-    files: Sequence[Path]
-    index: _Index
-    version: str
-
-    @property
-    def labels(self) -> np.ndarray:
-        return np.char.decode(self.index.labels, "utf-8", "surrogateescape")
-
-    def read(self, position: int) -> bytes:
-        index = self.index
-        file = self.files[index.numbers[position]]
-        return read_range(file, self.version, int(index.offsets[position]), int(index.lengths[position]))
-
-    def name(self, position: int) -> str:
-        return f"{os.fsdecode(self.index.names[position])} in {self.files[self.index.numbers[position]]}"
-
-    def file_names(self) -> Iterator[str]:
-        return map(os.fsdecode, self.index.names)
-
-    def stamp(self, positions: np.ndarray) -> str:
-        return self.version
-
-    def file_stamp(self, positions: np.ndarray) -> str:
-        statuses = [self.files[number].stat() for number in np.unique(self.index.numbers[positions])]
-        return digest([self.index.offsets[positions].tolist(), [[one.st_size, one.st_mtime_ns] for one in statuses]])
-
-
-def index_tars(files: Sequence[Path], find_images: Callable[[Path], list[Member]]) -> TarImages:
-    """`find_images` gives one file's images, in their order. It reads only headers, and nothing is copied."""
-    version = digest([find_images.__name__, *map(archive_stamp, files)], 24)
-    cache = cache_folder() / "listings" / f"tars-{version}.npz"
+    Args:
+        find_images: gives one file's images, in their order, from the members' headers.
+    """
+    version = archives_version(files)
+    cache = cache_folder() / "listings" / f"tars-{digest([find_images.__name__, version], 24)}.npz"
 
     def read() -> _Index | None:
         try:
@@ -112,16 +67,17 @@ def index_tars(files: Sequence[Path], find_images: Callable[[Path], list[Member]
     index = once(cache, lambda: cached(cache, f"list {files[0].parent}", read, build, write))
     if not len(index.names):
         raise UserError(f"{files[0]} holds no images; give a file that has some.")
-    return TarImages(files, index, version)
+    members = Members(index.files, index.offsets, index.lengths, index.names, version)
+    return ImageFiles.in_archives(files, members), np.char.decode(index.labels, "utf-8", "surrogateescape")
 
 
-def _as_arrays(number: int, members: list[Member]) -> _Index:
+def _as_arrays(number: int, images: list[TarImage]) -> _Index:
     return _Index(
-        np.full(len(members), number),
-        np.array([os.fsencode(member.name) for member in members], dtype=bytes),
-        np.array([member.offset for member in members], dtype=np.int64),
-        np.array([member.length for member in members], dtype=np.int64),
-        np.array([member.label.encode(errors="surrogateescape") for member in members], dtype=bytes),
+        files=np.full(len(images), number),
+        offsets=np.array([image.offset for image in images], dtype=np.int64),
+        lengths=np.array([image.length for image in images], dtype=np.int64),
+        names=np.array([os.fsencode(image.name) for image in images], dtype=bytes),
+        labels=np.array([image.label.encode(errors="surrogateescape") for image in images], dtype=bytes),
     )
 
 

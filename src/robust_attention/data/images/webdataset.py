@@ -2,7 +2,6 @@
 
 import tarfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ import numpy as np
 from robust_attention.data.hub import DatasetSplits
 from robust_attention.data.images.classes import from_label_column, ids_in_file_names
 from robust_attention.data.images.dataset import LabelledImages
-from robust_attention.data.images.tars import Member, TarImages, files_in, index_tars, opened_tar
+from robust_attention.data.images.sources import ImageFiles
+from robust_attention.data.images.tars import TarImage, files_in, index_tars, opened_tar
 from robust_attention.data.listing import IMAGE_SUFFIXES
 from robust_attention.errors import UserError
 
@@ -21,41 +21,31 @@ _IMAGE_KEYS = tuple(dict.fromkeys(["image", "img", "jpg", "jpeg", "png", *(one[1
 _LONGEST_LABEL = 200
 
 
-@dataclass(frozen=True, eq=False)
-class _Shards(TarImages):
-    splits: DatasetSplits
-    split: str
-
-    def old_stamp(self, positions: np.ndarray) -> str | None:
-        return self.splits.stamp_if_converted(self.split)
-
-
 class WebDatasetReader:
     def __init__(self, root: Path, train_split: str) -> None:
         self._splits, self._train_split = DatasetSplits(str(root)), train_split
 
     def read(self, names: Sequence[str]) -> LabelledImages:
         split = self._splits.find(names, "train_split" if self._train_split in names else "val_split")
-        shards, labels = self._open(split)
-        return from_label_column(shards, labels, None, partial(self._training_ids, split))
+        images, labels = self._open(split)
+        return from_label_column(images, labels, None, partial(self._training_ids, split))
 
     def _training_ids(self, split: str) -> dict[Any, str]:
         if split == self._train_split or not self._splits.has(self._train_split):
             return {}
-        shards, labels = self._open(self._train_split)
-        return ids_in_file_names(shards.file_names(), labels.tolist())
+        images, labels = self._open(self._train_split)
+        return ids_in_file_names(images.file_names(), labels.tolist())
 
-    def _open(self, split: str) -> tuple[_Shards, np.ndarray]:
-        images = index_tars(self._splits.checked_shards(split), _samples)
-        labels = images.labels
+    def _open(self, split: str) -> tuple[ImageFiles, np.ndarray]:
+        images, labels = index_tars(self._splits.checked_shards(split), _samples)
         if np.char.isdecimal(np.char.lstrip(labels, "-")).all():
             labels = labels.astype(np.int64)
             if labels.min() < 0:
                 raise UserError(f"{self._splits.origin(split)} has images without a label; choose a labelled split.")
-        return _Shards(images.files, images.index, images.version, self._splits, split), labels
+        return images, labels
 
 
-def _samples(shard: Path) -> list[Member]:
+def _samples(shard: Path) -> list[TarImage]:
     samples: list[dict[str, tarfile.TarInfo]] = []
     latest: dict[str, dict[str, tarfile.TarInfo]] = {}  # by key
     with opened_tar(shard) as archive:
@@ -68,10 +58,10 @@ def _samples(shard: Path) -> list[Member]:
                 samples.append(latest[key])
             latest[key][suffix] = member
         found = (_sample(parts, archive, shard) for parts in samples)
-        return [member for member in found if member is not None]
+        return [image for image in found if image is not None]
 
 
-def _sample(parts: dict[str, tarfile.TarInfo], archive: tarfile.TarFile, shard: Path) -> Member | None:
+def _sample(parts: dict[str, tarfile.TarInfo], archive: tarfile.TarFile, shard: Path) -> TarImage | None:
     """None for files that belong to no sample, such as a README."""
     image = next((parts[key] for key in _IMAGE_KEYS if key in parts), None)
     if image is None and "cls" not in parts:
@@ -85,4 +75,4 @@ def _sample(parts: dict[str, tarfile.TarInfo], archive: tarfile.TarFile, shard: 
             f"{image.name} in {shard} has no class; a shard needs a <key>.cls file for each image. "
             "Unpack any other archive, and give its folder."
         )
-    return Member(image.name, image.offset_data, image.size, label)
+    return TarImage(image.name, image.offset_data, image.size, label)

@@ -5,21 +5,28 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from robust_attention.caching import once
-from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, DatasetSplits, find_shards, pick_column, split_name
-from robust_attention.data.images.dataset import ImageSource
-from robust_attention.data.images.folders import ImageFiles
+from robust_attention.data.hub import (
+    HUB_PREFIX,
+    VALIDATION_NAMES,
+    DatasetSplits,
+    Name,
+    find_shards,
+    pick_column,
+    split_name,
+)
 from robust_attention.data.images.hub import ImageRows
+from robust_attention.data.images.sources import ImageFiles, ImageSource
 from robust_attention.data.listing import list_images, subfolders
 from robust_attention.data.sampling import fixed_order
 from robust_attention.data.segmentation.classes import MaskClasses, UnknownClasses, find_class_list
 from robust_attention.data.segmentation.dataset import SegmentationDataset, mmseg
 from robust_attention.errors import GETTING_THE_DATA, UserError, some_of
-from robust_attention.options import require_integer
+from robust_attention.options import Count, CountOrZero, Options
 
 log = logging.getLogger(__name__)
 
@@ -28,25 +35,24 @@ _INNER_FOLDERS = ("ADEChallengeData2016", "scene_parsing")
 # Its main branch is a script, which `datasets` no longer runs.
 _HUB_OPTIONS = {"zhoubolei/scene_parse_150": {"revision": "refs/convert/parquet", "data_dir": "scene_parsing"}}
 _FULL_RELEASE = "the full ADE20K release, with thousands of classes; give the benchmark, ADEChallengeData2016"
+_Classes = Annotated[
+    Sequence[Any] | Mapping[Any, Any] | str | None, "[background,car], {0:sky,255:car}, a file of names, or ade20k"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentationData:
-    root: str | None = None
-    train_split: str = "training"
-    val_split: str | None = None
-    images: int | str | None = None  # at most so many of each split, or "all"
-    classes: Sequence[str] | Mapping[Any, str] | str | None = None
-    ignore_label: int | None = None
+class SegmentationData(Options):
+    group = "data"
 
-    def __post_init__(self) -> None:
-        if self.limit is not None:
-            require_integer("data.images (a number, or all)", self.images)
-        if self.ignore_label is not None:
-            require_integer("data.ignore_label", self.ignore_label, minimum=0)
+    root: str | None = None
+    train_split: Name = "training"
+    val_split: Name | None = None
+    images: Count | Literal["all"] | None = None  # at most so many of each split
+    classes: _Classes = None
+    ignore_label: CountOrZero | None = None
 
     @property
-    def limit(self) -> Any:
+    def limit(self) -> int | None:
         return None if self.images == "all" else self.images
 
     def train(self) -> SegmentationDataset:
@@ -59,10 +65,10 @@ class SegmentationData:
     def validates_on_training_split(self) -> bool:
         return bool({*_spellings(self.train_split)} & {*_spellings(self.val_split)})
 
-    def _read(self, split: str | None, key: str) -> SegmentationDataset:
+    def _read(self, split: Name | None, key: str) -> SegmentationDataset:
         return once((repr(self), split), lambda: self._open(split, key))
 
-    def _open(self, split: str | None, key: str) -> SegmentationDataset:
+    def _open(self, split: Name | None, key: str) -> SegmentationDataset:
         mmseg()  # A missing extra is named before missing data.
         if self.root is None:
             raise UserError(
@@ -104,7 +110,7 @@ def _is_ade20k(root: Path | str, images: ImageSource) -> bool:
     return isinstance(images, ImageRows) and (str(root).endswith("scene_parsing") or "/scene_parse_150" in str(root))
 
 
-def _spellings(split: str | None) -> Sequence[str]:
+def _spellings(split: Name | None) -> Sequence[str]:
     if split_name(split) == "validation":
         return sorted(VALIDATION_NAMES, key=lambda name: name != (split or "validation"))
     return sorted(_TRAINING_NAMES, key=lambda name: name != split) if split in _TRAINING_NAMES else [str(split)]

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from robust_attention.caching import cached_json
-from robust_attention.data.images.dataset import ImageSource
 from robust_attention.data.images.decoding import decode_image, exif_orientation, open_image
+from robust_attention.data.images.sources import ImageSource
 from robust_attention.data.reading import read_all, sample_hashes
 from robust_attention.data.segmentation.classes import IGNORED_IN_BYTES, MaskClasses
 from robust_attention.errors import UserError, first_line
@@ -117,13 +117,7 @@ class SegmentationDataset:
 
     def place(self) -> str:
         """Changes with the place and the names of the images and masks, and with the fingerprint."""
-        places = [source.place(self.positions) for source in (self.images, self.masks)]
-        return digest([self.positions.tolist(), *places, self.fingerprint()])
-
-    def old_stamp(self) -> str:
-        """What format version 1 stored in place of `place`. It asks about every file."""
-        stamps = [source.old_stamp(self.positions) for source in (self.images, self.masks)]
-        return digest([self.positions.tolist(), *stamps])
+        return digest([self.positions.tolist(), self.images.version, self.masks.version, self.fingerprint()])
 
     def _check(self, index: int, content: tuple[bytes, bytes], whole: bool = False) -> None:
         image_name, mask_name = (source.name(int(self.positions[index])) for source in (self.images, self.masks))

@@ -2,31 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Annotated
 
 import torch
+from annotated_types import Len
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.data import Dataset
 
 from robust_attention.data.segmentation.dataset import IGNORED, SegmentationDataset, as_targets, mmseg
-from robust_attention.options import require_flag, require_number, require_range
+from robust_attention.errors import UserError
+from robust_attention.options import Options, Positive, PositiveShare, Share
 from robust_attention.seeding import seed_all
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentationAugmentation:
+class SegmentationAugmentation(Options):
     """The `augment.*` options; the defaults are Segmenter's."""
 
-    scale: Sequence[float] = (0.5, 2.0)
-    largest_class_share: float = 0.75
-    flip: float = 0.5
+    group = "augment"
+
+    scale: Annotated[Sequence[Positive], Len(2, 2), "[least,most] above 0, such as [0.5,2]"] = (0.5, 2.0)
+    largest_class_share: PositiveShare = 0.75
+    flip: Share = 0.5
     photometric: bool = True
 
     def __post_init__(self) -> None:
-        require_range("augment.scale", self.scale, "(0, inf)", "[0.5,2]")
-        require_number("augment.largest_class_share", self.largest_class_share, "(0, 1]")
-        require_number("augment.flip", self.flip, "[0, 1]")
-        require_flag("augment.photometric", self.photometric)
+        super().__post_init__()
+        if self.scale[0] > self.scale[1]:
+            raise UserError(f"augment.scale is {self.scale}; give [least,most], such as [0.5,2].")
 
 
 @dataclass(frozen=True)

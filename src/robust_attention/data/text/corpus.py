@@ -12,12 +12,14 @@ from robust_attention.data.hub import (
     HUB_PREFIX,
     VALIDATION_NAMES,
     DatasetSplits,
+    Name,
     dataset_stamp,
     find_shards,
     pick_column,
 )
 from robust_attention.data.text.words import LinePart, split_lines
 from robust_attention.errors import GETTING_THE_DATA, UserError
+from robust_attention.options import Options
 
 _HUB_CONFIGS = dict.fromkeys(("Salesforce/wikitext", "wikitext"), "wikitext-103-v1")
 _FILE_NAMES = ("wiki.{}.tokens", "{}.txt", "wiki.{}.raw")
@@ -92,11 +94,13 @@ class _Rows:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Corpus:
+class Corpus(Options):
+    group = "data"
+
     root: str | None = None
-    train_split: str = "train"
-    val_split: str | None = None
-    test_split: str = "test"
+    train_split: Name = "train"
+    val_split: Name | None = None
+    test_split: Name = "test"
 
     def train(self) -> Text:
         return self._split([self.train_split], "train_split")
@@ -107,12 +111,12 @@ class Corpus:
     def test(self) -> Text:
         return self._split([self.test_split], "test_split")
 
-    def _split(self, names: Sequence[str], key: str) -> Text:
+    def _split(self, spellings: Sequence[Name], key: str) -> Text:
         if self.root is None:
             raise UserError(
                 f"data.root is not set; give the text's folder, or set DATA_ROOT to its parent. {GETTING_THE_DATA}"
             )
-        root, names = self.root, [str(name) for name in names]
+        root, names = self.root, [str(name) for name in spellings]
         if not HUB_PREFIX.match(root):
             folder = Path(root).expanduser()
             if not folder.is_dir():

@@ -8,16 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from robust_attention.caching import once
-from robust_attention.data.hub import VALIDATION_NAMES
+from robust_attention.data.hub import VALIDATION_NAMES, Name
 from robust_attention.data.text.tables import TOTAL, Row, open_split
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
-from robust_attention.options import as_list, require_integer
+from robust_attention.options import Count, OneOrMore, Options, as_list
 from robust_attention.runs.identity import hashes_of
 
 _VALIDATION_NAMES = ("dev", *VALIDATION_NAMES)
@@ -95,20 +95,21 @@ class LabelledTexts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextData:
+class TextData(Options):
     """The `data.*` options."""
 
+    group = "data"
+
     root: str | None = None
-    train_split: str = "train"
-    val_split: str | None = None
-    text_columns: Sequence[str] | str | None = None
-    label_column: str | None = None
-    labels: Sequence[Any] | None = None
-    max_tokens: int | None = None
+    train_split: Name = "train"
+    val_split: Name | None = None
+    text_columns: OneOrMore[Name] | None = None
+    label_column: Name | None = None
+    labels: Annotated[Sequence[Any] | None, "a list of two labels or more, such as [neg,pos]"] = None
+    max_tokens: Count | None = None
 
     def __post_init__(self) -> None:
-        if self.max_tokens is not None:
-            require_integer("data.max_tokens", self.max_tokens)
+        super().__post_init__()
         if self.text_columns is not None and len(as_list(self.text_columns)) not in (1, 2):
             raise UserError("data.text_columns takes one column, or two for a pair; write it as [premise,hypothesis].")
         if self.labels is not None:
@@ -156,7 +157,7 @@ def from_rows(
     rows: Iterator[Row],
     label_names: Mapping[str, Sequence[str]],
     text_columns: Sequence[str] | None = None,
-    label_column: str | None = None,
+    label_column: Name | None = None,
     given_labels: Sequence[Any] | None = None,
 ) -> LabelledTexts:
     """Rows without a label are left out, as are totals at the end."""
@@ -277,7 +278,7 @@ def _find_text_columns(columns: list[str], text_columns: Sequence[str] | None) -
 
 
 def _choose_columns(
-    origin: str, columns: list[str], text_columns: Sequence[str] | None, label_column: str | None
+    origin: str, columns: list[str], text_columns: Sequence[str] | None, label_column: Name | None
 ) -> list[str]:
     """Those of the text, and then that of the label. Their case does not matter."""
     known, listed = {name.casefold(): name for name in columns}, some_of([name[:30] for name in columns], 6)

@@ -2,17 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from robust_attention.data.images.cifar import CIFAR_SETS, SIDE, CifarSet, as_ppm
-from robust_attention.data.images.dataset import ImageSource, LabelledImages, Naming
-from robust_attention.data.images.tars import archive_stamp
+from robust_attention.data.images.cifar import CIFAR_SETS, PPM_HEADER, SIDE, CifarSet
+from robust_attention.data.images.dataset import LabelledImages, Naming
+from robust_attention.data.images.sources import ImageArray
 from robust_attention.errors import GETTING_THE_DATA, UserError, first_line, some_of
-from robust_attention.hashing import digest
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
 from robust_attention.robustness.suites.grid import EXTRA, SEVERITIES, STANDARD, GridSuite, absent_cells, grid_protocol
@@ -29,32 +27,6 @@ def _open_array(file: Path) -> np.ndarray:
         raise UserError(
             f"{file} is cut short, or is no array of numbers ({first_line(error)}); unpack the archive again."
         ) from error
-
-
-@dataclass(frozen=True, eq=False)
-class _ArrayFile(ImageSource):
-    file: Path
-
-    @cached_property
-    def pixels(self) -> np.ndarray:
-        return _open_array(self.file)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A loader's worker maps the file itself, and gets no copy."""
-        return {"file": self.file}
-
-    def read(self, position: int) -> bytes:
-        return as_ppm(self.pixels[position])
-
-    def name(self, position: int) -> str:
-        return f"Row {position} of {self.file}"
-
-    def stamp(self, positions: np.ndarray) -> str:
-        return digest(archive_stamp(self.file))
-
-    def place(self, positions: np.ndarray) -> str:
-        status = self.file.stat()
-        return digest([str(self.file), status.st_size, status.st_mtime_ns])
 
 
 @register_suite("cifar_c")
@@ -131,18 +103,19 @@ class CifarC(GridSuite):
             )
         return first.astype(np.int64)
 
-    def _arrays(self, folder: Path, corruptions: list[str], count: int) -> dict[str, _ArrayFile]:
+    def _arrays(self, folder: Path, corruptions: list[str], count: int) -> dict[str, ImageArray]:
         for file in folder.glob("[!.]*.npy"):
             if file.stem not in ("labels", *STANDARD, *EXTRA):
                 raise UserError(f"{file} is no published corruption; move it away, or mend its name.")
-        arrays = {name: _ArrayFile(file) for name in corruptions if (file := folder / f"{name}.npy").is_file()}
+        files = {name: file for name in corruptions if (file := folder / f"{name}.npy").is_file()}
+        arrays = {name: ImageArray(_open_array(file), PPM_HEADER, str(file)) for name, file in files.items()}
         if not arrays:
             raise UserError(f"{folder} has none of the chosen corruptions; it should hold <corruption>.npy.")
         shape = (count * len(SEVERITIES), SIDE, SIDE, 3)
         for array in arrays.values():
             if (array.pixels.shape, array.pixels.dtype) != (shape, np.uint8):
                 raise UserError(
-                    f"{array.file} holds {array.pixels.dtype} {list(array.pixels.shape)}, where labels.npy calls for "
+                    f"{array.origin} holds {array.pixels.dtype} {list(array.pixels.shape)}, where labels.npy calls for "
                     f"uint8 {list(shape)}; unpack the archive again."
                 )
         return arrays
