@@ -6,8 +6,8 @@ python benchmarks/rpc_operator.py [--shape 256 3 197 64]
 import argparse
 
 from robust_attention.console import quieten_libraries
-from robust_attention.diagnostics.bench import setting_here
-from robust_attention.diagnostics.operators import Case, rpc_at, task_cases
+from robust_attention.diagnostics.operators import OperatorShape, rpc_at, task_shapes
+from robust_attention.diagnostics.setting import setting_here
 from robust_attention.diagnostics.showing import comparison_table
 
 
@@ -17,8 +17,8 @@ def main() -> None:
     shapes = parser.parse_args().shape or ()
     quieten_libraries()
     with setting_here() as (_, setting):
-        for case in [Case(*shape) for shape in shapes] or task_cases(setting).values():
-            for comparison in rpc_at(case, "operator", setting):
+        for shape in [OperatorShape(*sizes) for sizes in shapes] or task_shapes(setting).values():
+            for comparison in rpc_at(shape, "operator", setting):
                 print(comparison_table(comparison.as_data()), end="\n\n")
 
 

@@ -5,7 +5,7 @@ import torch
 
 from robust_attention.cli import main
 from robust_attention.diagnostics import commands, cpu_time, operators, published
-from robust_attention.diagnostics.bench import setting_here
+from robust_attention.diagnostics.setting import setting_here
 from robust_attention.diagnostics.targets import ratios
 from robust_attention.diagnostics.timing import Implementation, compare, repeated
 from tests.commands import CHECKOUT, mistake, read, run

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from robust_attention.diagnostics import commands, operators
-from robust_attention.diagnostics.bench import setting_here
+from robust_attention.diagnostics.setting import setting_here
 from tests.commands import read
 
 pytestmark = pytest.mark.slow

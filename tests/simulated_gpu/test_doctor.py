@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from robust_attention.diagnostics import collectives, operators
+from robust_attention.diagnostics import machine, operators
 from robust_attention.diagnostics.setting import SIZES
 from robust_attention.diagnostics.timing import Implementation, agreed
 from robust_attention.ops.kernel_check import cache as kernel_cache
@@ -44,12 +44,12 @@ def test_two_ranks_check_their_links_kernels_and_steps(simulated_gpu):
 
 
 def break_nccl(monkeypatch):
-    all_reduce = collectives.distributed.all_reduce
+    all_reduce = machine.distributed.all_reduce
 
     def lossy(tensor, *arguments, **options):
         return None if tensor.is_cuda else all_reduce(tensor, *arguments, **options)
 
-    monkeypatch.setattr(collectives.distributed, "all_reduce", lossy)
+    monkeypatch.setattr(machine.distributed, "all_reduce", lossy)
 
 
 def test_a_wrong_sum_fails_with_nccls_variables(simulated_gpu):
@@ -85,14 +85,14 @@ def test_an_old_driver_or_gpu_is_one_line_with_the_fix(simulated_gpu):
 def set_clocks(monkeypatch):
     """In bfloat16 a backward pass with 128 rows wins, and in float32 the reference."""
 
-    def implementation(trial, name, operator, backward):
+    def implementation(inputs, name, operator, backward):
         if name.startswith(operators.REFERENCE):
-            seconds = 1.0 if trial.dtype == torch.float32 else 4.0
+            seconds = 1.0 if inputs.dtype == torch.float32 else 4.0
         else:
             seconds = 2.0 if schedules.schedule_for(()).backward.rows == 128 else 3.0
         return Implementation(itertools.repeat(seconds).__next__, lambda: None)
 
-    monkeypatch.setattr(operators.Trial, "implementation", implementation)
+    monkeypatch.setattr(operators.OperatorInputs, "implementation", implementation)
 
 
 def set_clocks_at_full_size(monkeypatch):
@@ -127,12 +127,12 @@ def test_timings_of_tiny_shapes_decide_nothing(simulated_gpu, tmp_path):
 
 
 def fail_one_schedule(monkeypatch):
-    def implementation(trial, name, operator, backward):
+    def implementation(inputs, name, operator, backward):
         if not name.startswith(operators.REFERENCE) and schedules.schedule_for(()).resident:
             agreed(name, [torch.zeros(1)], [torch.ones(1)], 0.1)
         return Implementation(itertools.repeat(1.0).__next__, lambda: None)
 
-    monkeypatch.setattr(operators.Trial, "implementation", implementation)
+    monkeypatch.setattr(operators.OperatorInputs, "implementation", implementation)
 
 
 def test_a_kernel_that_is_wrong_only_at_full_size_is_not_used(simulated_gpu):
@@ -158,13 +158,13 @@ def test_a_crash_is_in_the_file_and_ends_the_checks(simulated_gpu):
 
 
 def hang_nccl(monkeypatch):
-    all_reduce = collectives.distributed.all_reduce
+    all_reduce = machine.distributed.all_reduce
 
     def hanging(tensor, *arguments, **options):
         return time.sleep(100) if tensor.is_cuda else all_reduce(tensor, *arguments, **options)
 
-    monkeypatch.setattr(collectives.distributed, "all_reduce", hanging)
-    monkeypatch.setattr(collectives, "_HEAD_START_SECONDS", 1)
+    monkeypatch.setattr(machine.distributed, "all_reduce", hanging)
+    monkeypatch.setattr(machine, "_HEAD_START_SECONDS", 1)
     monkeypatch.setenv("ROBUST_ATTENTION_CONNECT_TIMEOUT", "4")
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from robust_attention.attention import variant_names
-from robust_attention.diagnostics.bench import setting_here
+from robust_attention.diagnostics.setting import setting_here
 from robust_attention.diagnostics.steps import batch_for, network_for
 from robust_attention.models.blocks import set_activation_checkpointing
 from robust_attention.tasks.classification import ClassificationModule

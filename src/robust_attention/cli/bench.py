@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"out is {out}; give a new file that ends in .json.")
     from robust_attention.console import quieten_libraries
     from robust_attention.diagnostics.bench import USUAL_PARTS, run_benchmarks
-    from robust_attention.diagnostics.timing import FAILED
+    from robust_attention.diagnostics.timing import FAILURE_PREFIX
 
     quieten_libraries()
     options = {key: given[key] for key in timing} | {key: paths.get(key) for key in ("images", "scenes")}
@@ -67,7 +67,7 @@ def main(argv: Sequence[str]) -> None:
     _conclude(results, out.with_suffix(".png"), None)
     print(f"The figures are in {out}.")
     reasons = [row["not_run"] or "" for comparison in results["comparisons"] for row in comparison["rows"]]
-    if failed := [reason for reason in reasons if reason.startswith(FAILED)]:
+    if failed := [reason for reason in reasons if reason.startswith(FAILURE_PREFIX)]:
         raise UserError(f"{len(failed)} implementation(s) were not timed. The first {failed[0]}")
 
 
@@ -90,8 +90,7 @@ def _show(file: Path, plot: Path, keys: list[str]) -> None:
 
 
 def _conclude(results: dict[str, Any], plot: Path, keys: list[str] | None) -> None:
-    from robust_attention.diagnostics.bench import draw
-    from robust_attention.diagnostics.showing import ratio_table
+    from robust_attention.diagnostics.showing import draw, ratio_table
 
     if results["ratios"]:
         print(f"\n{ratio_table(results['ratios'])}")

@@ -4,11 +4,12 @@ import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from robust_attention.cli.arguments import parse_arguments
 from robust_attention.distributed.env import DistributedEnv
 from robust_attention.errors import ReportedElsewhere, UserError, some_of
-from robust_attention.options import require_choice
+from robust_attention.options import require, require_choice
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str]) -> None:
     leads = env is None or env.rank == 0
     if out.suffix != ".json" or (leads and out.exists()):
         raise UserError(f"out is {out}; give a new file that ends in .json.")
-    require_choice("size", given["size"], ("auto", "full", "smoke"))
+    require("size", given["size"], Literal["auto", "full", "smoke"])
     from robust_attention.console import quieten_libraries
     from robust_attention.diagnostics.doctor import PARTS, run_doctor
     from robust_attention.diagnostics.findings import FAILED

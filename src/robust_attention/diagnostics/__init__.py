@@ -1,1 +1,1 @@
-"""Times implementations side by side, after checking that they agree."""
+"""`bench` times implementations side by side. `doctor` checks a machine, in part with the same cases."""

@@ -1,4 +1,4 @@
-"""The commands as users run them, beside bare loops."""
+"""The commands as users run them, beside bare loops: `train`, `eval` on a cell of ImageNet-C, and starting up."""
 
 import csv
 import gc
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import partial
@@ -17,11 +17,21 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
+from robust_attention.data.images.folders import read_class_folders
 from robust_attention.diagnostics import dataloading, steps, synthetic
 from robust_attention.diagnostics.setting import Setting
-from robust_attention.diagnostics.timing import Comparison, Implementation, compare, looped
+from robust_attention.diagnostics.timing import Benchmark, Implementation, agreed, compare, looped
+from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import UserError
+from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
+from robust_attention.robustness.image_cells import ImageCell
+from robust_attention.robustness.suites.imagenet_c import AsPublished
+from robust_attention.robustness.trials import EvalContext
 from robust_attention.runs.folder import RunFolder
 from robust_attention.runs.settings import spell
 from robust_attention.tasks import ImageClassification
@@ -32,6 +42,7 @@ from robust_attention.training.trainer import TrainerConfig
 
 TIMM_FASTEST, ON_DEVICE = "timm's fastest settings, softmax", "bare loop: data on the device"
 LIGHTNING = "train.py's loop: data on the device"
+PLAIN_LOOP, EVAL = "a plain ImageFolder loop", "eval"
 
 
 def _run(*words: str, succeeds: bool = True) -> float:
@@ -101,7 +112,7 @@ def _loop(
     return looped(batches, lambda batch: step(*batch), setting, error)
 
 
-def training(setting: Setting) -> Iterator[Comparison]:
+def training(setting: Setting) -> Iterator[Benchmark]:
     def other(name: str, batches: dataloading.Batches) -> Implementation:
         step, error = steps.baseline_step(name, setting)
         return _loop(step, batches, setting, error)
@@ -120,13 +131,61 @@ def training(setting: Setting) -> Iterator[Comparison]:
             implementations[f"train.py: {title}"] = partial(Implementation, partial(_train, *choice, setting))
     batch = setting.size.images[1]
     title = f"Training the ViT at batch {batch}, with {setting.trainer.workers} worker(s)"
-    yield Comparison("train", title, batch, compare(implementations, setting, whole_loops=True))
+    yield Benchmark("train", title, batch, compare(implementations, setting, whole_loops=True))
 
 
-def startup(setting: Setting) -> Iterator[Comparison]:
+def _score_plainly(network: torch.nn.Module, view: Preprocessing, setting: Setting) -> Tensor:
+    resize = transforms.Resize(view.image_size, transforms.InterpolationMode.BICUBIC)
+    transform = transforms.Compose([resize, transforms.ToTensor(), transforms.Normalize(view.mean, view.std)])
+    images, confidence = ImageFolder(synthetic.corruption_cell(setting), transform), []
+    for batch, _ in DataLoader(
+        images, EvalContext.batch_size, num_workers=setting.trainer.workers, pin_memory=setting.on_gpu
+    ):
+        with torch.no_grad():
+            confidence.append(network(batch.to(setting.device)).softmax(1).amax(1).cpu())
+    return torch.cat(confidence)
+
+
+def _score_as_eval(model: ImageClassifier, dtype: torch.dtype, setting: Setting) -> Tensor:
+    images, crop = read_class_folders(synthetic.corruption_cell(setting)), AsPublished(model.preprocessing.image_size)
+    cell = ImageCell(name="cell", images=lambda: images, crop=crop, keep_confidence=True)
+    context = EvalContext(Ranks(setting.device), workers=setting.trainer.workers, dtype=dtype)
+    return torch.tensor(cell.score(model, context, "cell").confidence)
+
+
+def scoring(setting: Setting) -> Iterator[Benchmark]:
+    torch.manual_seed(0)
+    shape, classes = setting.size.images[0], synthetic.CLASSES
+    network, view = VisionTransformer(shape, len(classes), {"name": "rpc"}), Preprocessing(shape.image_size)
+    model = ImageClassifier(network, classes, view).to(setting.device).eval()
+    loops = {
+        PLAIN_LOOP: partial(_score_plainly, network, view, setting),
+        EVAL: partial(_score_as_eval, model, torch.float32, setting),
+    }
+    if setting.dtype != torch.float32:
+        loops[f"{setting.trainer.devices.precision} {EVAL}"] = partial(_score_as_eval, model, setting.dtype, setting)
+    expected = loops[PLAIN_LOOP]()
+
+    def implementation(name: str, loop: Callable[[], Tensor]) -> Implementation:
+        def clock() -> float:
+            start = time.perf_counter()
+            loop()
+            return time.perf_counter() - start
+
+        # An untrained model's confidence is near chance for every image; what it has above that tells.
+        above_chance = [[found - 1 / len(classes)] for found in (loop(), expected)]
+        return Implementation(clock, error=agreed(name, above_chance[0], above_chance[1], 0.15))
+
+    rows = compare(
+        {name: partial(implementation, name, loop) for name, loop in loops.items()}, setting, whole_loops=True
+    )
+    yield Benchmark("eval", f"Scoring {len(expected):,} files of ImageNet-C's kind with RPC", len(expected), rows)
+
+
+def startup(setting: Setting) -> Iterator[Benchmark]:
     clocks = {
         "train --help": partial(_run, "train", "--help"),
         "an unknown key": partial(_run, "train", "no_such_key=1", succeeds=False),
     }
     implementations = {name: partial(Implementation, clock) for name, clock in clocks.items()}
-    yield Comparison("startup", "Until a command answers", None, compare(implementations, setting))
+    yield Benchmark("startup", "Until a command answers", None, compare(implementations, setting))

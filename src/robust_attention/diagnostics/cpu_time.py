@@ -24,7 +24,7 @@ from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
 from robust_attention.diagnostics import operators, steps, synthetic
 from robust_attention.diagnostics.setting import Setting
-from robust_attention.diagnostics.timing import CannotRun, Comparison, Implementation, compare
+from robust_attention.diagnostics.timing import Benchmark, CannotRun, Implementation, compare
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier, Preprocessing, VisionTransformer
@@ -54,16 +54,16 @@ ONE, SIX = "one model", "six models"
 AUTO = "backend=auto"
 
 _RECIPE = Augmentation()
-_RPC_CASES = (operators.Case(64, 3, 65, 32), operators.Case(32, 3, 197, 64), operators.Case(1, 3, 1025, 64))
+_RPC_SHAPES = (
+    operators.OperatorShape(64, 3, 65, 32),
+    operators.OperatorShape(32, 3, 197, 64),
+    operators.OperatorShape(1, 3, 1025, 64),
+)
 # The small study's model, and the same at ImageNet's size.
 _SMALL_MODELS = [
     ViTConfig(image_size=size, patch_size=patch, width=48, depth=2, mlp_ratio=2.0)
     for size, patch in ((64, 8), (224, 16))
 ]
-
-
-def _is_smoke(setting: Setting) -> bool:
-    return setting.size.operator_shape is not None
 
 
 def _timed(work: Callable[[], object]) -> Implementation:
@@ -120,9 +120,9 @@ def _dali_loader(root: Path, size: int, images: int) -> Implementation:
     return _timed(lambda: pipeline.run()[0].as_array())
 
 
-def _loading(setting: Setting) -> Comparison:
+def _loading(setting: Setting) -> Benchmark:
     files, prepared = synthetic.photographs(setting), synthetic.prepared(setting)
-    size, images = setting.size.images[0].image_size, 2 if _is_smoke(setting) else 96
+    size, images = setting.size.images[0].image_size, 2 if setting.is_smoke else 96
     loaders = {
         TIMM: partial(_timm_loader, files),
         DALI: partial(_dali_loader, files),
@@ -132,7 +132,7 @@ def _loading(setting: Setting) -> Comparison:
         "the workers' part of pipeline=hybrid": partial(_own_loader, "hybrid", files),
     }
     rows = compare({name: partial(loader, size, images) for name, loader in loaders.items()}, setting)
-    return Comparison("cpu/loading", "DeiT's augmentation, from files to a uint8 batch", images * _RECIPE.repeats, rows)
+    return Benchmark("cpu/loading", "DeiT's augmentation, from files to a uint8 batch", images * _RECIPE.repeats, rows)
 
 
 def _corrupt(batches: Sequence[Tensor], severities: Sequence[int], in_torch: bool) -> None:
@@ -145,8 +145,8 @@ def _corrupt(batches: Sequence[Tensor], severities: Sequence[int], in_torch: boo
                     torch.stack([Corrupt(name, severity, 0)(image, at) for at, image in enumerate(batch)])
 
 
-def _generators(setting: Setting) -> Iterator[Comparison]:
-    smoke, view = _is_smoke(setting), Preprocessing(setting.size.images[0].image_size)
+def _generators(setting: Setting) -> Iterator[Benchmark]:
+    smoke, view = setting.is_smoke, Preprocessing(setting.size.images[0].image_size)
     crop = evaluation_crop(view.image_size, view.crop_fraction, view.interpolation, view.crop_mode)
     crops = [crop(Image.open(file).convert("RGB")) for file in synthetic.originals(setting)[: 1 if smoke else 8]]
     scenes = [pil_to_tensor(image)[None] for image in synthetic.scenes(setting, 1 if smoke else 3)]
@@ -155,7 +155,7 @@ def _generators(setting: Setting) -> Iterator[Comparison]:
         works = {name: partial(_corrupt, batches, severities, name == TORCH) for name in (LIBRARY, TORCH)}
         rows = compare({name: partial(_timed, work) for name, work in works.items()}, setting, whole_loops=True)
         cells = len(STANDARD + EXTRA) * len(severities)
-        yield Comparison(f"cpu/corruptions/{key}", f"{cells} corruptions of {title}", sum(map(len, batches)), rows)
+        yield Benchmark(f"cpu/corruptions/{key}", f"{cells} corruptions of {title}", sum(map(len, batches)), rows)
 
 
 def _score(shape: ViTConfig, models: int, root: Path, options: dict[str, Any], setting: Setting) -> None:
@@ -173,8 +173,8 @@ def _score(shape: ViTConfig, models: int, root: Path, options: dict[str, Any], s
             evaluator.finish()
 
 
-def _sweeps(setting: Setting) -> Iterator[Comparison]:
-    smoke = _is_smoke(setting)
+def _sweeps(setting: Setting) -> Iterator[Benchmark]:
+    smoke = setting.is_smoke
     for shape in [setting.size.images[0]] if smoke else _SMALL_MODELS:
         images = 2 if smoke else 2048 // shape.image_size
         root, options = synthetic.validation_set(setting, images), {"corruptions": "contrast"} if smoke else {}
@@ -182,7 +182,7 @@ def _sweeps(setting: Setting) -> Iterator[Comparison]:
         with _without_news():
             rows = compare({name: partial(_timed, work) for name, work in works.items()}, setting, whole_loops=True)
         title = f"suite=corruptions, for ViTs of width {shape.width} and depth {shape.depth} at {shape.image_size} px"
-        yield Comparison(f"cpu/sweep/{shape.image_size}", title, images, rows)
+        yield Benchmark(f"cpu/sweep/{shape.image_size}", title, images, rows)
 
 
 @contextmanager
@@ -194,18 +194,18 @@ def _without_news() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _rpc(setting: Setting) -> Iterator[Comparison]:
+def _rpc(setting: Setting) -> Iterator[Benchmark]:
     known = operators.rpc_implementations(causal=False)
     names = operators.PUBLISHED, operators.COMPILED_LOOP, operators.REFERENCE
     chosen = {name: known[name] for name in names} | {AUTO: rpc_attention}
     for dtype, key in ((torch.float32, "cpu/rpc"), (torch.bfloat16, "cpu/rpc-bfloat16")):
-        for case in [operators.task_case("images", setting)] if _is_smoke(setting) else _RPC_CASES:
+        for shape in [operators.task_shape("images", setting)] if setting.is_smoke else _RPC_SHAPES:
             if dtype == torch.float32 or cpu.HAS_BFLOAT16:
-                trial = operators.Trial(case, chosen[operators.REFERENCE], setting, dtype)
-                yield trial.comparison(f"{key}/{case.tokens}", f"RPC in {str(dtype).removeprefix('torch.')}", chosen)
+                inputs = operators.OperatorInputs(shape, chosen[operators.REFERENCE], setting, dtype)
+                yield inputs.benchmark(f"{key}/{shape.tokens}", f"RPC in {str(dtype).removeprefix('torch.')}", chosen)
 
 
-def _steps(setting: Setting) -> Comparison:
+def _steps(setting: Setting) -> Benchmark:
     implementations = {}
     for precision in ("32-true", "bf16-mixed") if cpu.HAS_BFLOAT16 else ("32-true",):
         own = setting.on_a_cpu(precision)
@@ -214,7 +214,7 @@ def _steps(setting: Setting) -> Comparison:
             steps.own_implementation, "images", "rpc", own, own.trainer.compilation
         )
     count = setting.size.images[1]
-    return Comparison("cpu/step", f"The ViT's step at batch {count}", count, compare(implementations, setting))
+    return Benchmark("cpu/step", f"The ViT's step at batch {count}", count, compare(implementations, setting))
 
 
 @contextmanager
@@ -227,14 +227,14 @@ def _on_one_thread(setting: Setting) -> Iterator[Setting]:
         torch.set_num_threads(threads)
 
 
-def cpu_time(setting: Setting) -> Iterator[Comparison]:
+def cpu_time(setting: Setting) -> Iterator[Benchmark]:
     with _on_one_thread(setting) as setting:
         yield _loading(setting)
         yield from _generators(setting)
         yield from _sweeps(setting)
 
 
-def attention_on_a_cpu(setting: Setting) -> Iterator[Comparison]:
+def attention_on_a_cpu(setting: Setting) -> Iterator[Benchmark]:
     if not cpu.HAS_BFLOAT16:
         log.info("This CPU has neither avx512_bf16 nor amx_bf16, so only float32 is timed.")
     with _on_one_thread(setting) as setting:

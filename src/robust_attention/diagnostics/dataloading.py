@@ -20,7 +20,7 @@ from robust_attention.data.loading import make_loader
 from robust_attention.diagnostics import synthetic
 from robust_attention.diagnostics.setting import Setting
 from robust_attention.diagnostics.steps import CLASSES
-from robust_attention.diagnostics.timing import Comparison, Implementation, agreed, compare, looped
+from robust_attention.diagnostics.timing import Benchmark, Implementation, agreed, compare, looped
 from robust_attention.models import Preprocessing
 from robust_attention.seeding import seed_all
 
@@ -98,18 +98,18 @@ def own_choices(setting: Setting) -> dict[str, tuple[str, Path]]:
     return {f"{kind}, pipeline={name}": (name, root) for kind, root in roots.items() for name in STREAMING_PIPELINES}
 
 
-def pipelines(setting: Setting) -> Iterator[Comparison]:
+def pipelines(setting: Setting) -> Iterator[Benchmark]:
     implementations = {
         "JPEGs, published style": partial(looped, partial(published_batches, setting), len, setting),
         "JPEGs, timm's fastest": partial(looped, partial(timm_batches, setting), len, setting),
         **{title: partial(_own, *choice, setting) for title, choice in own_choices(setting).items()},
     }
     title = f"The input pipeline alone, with {setting.trainer.workers} worker(s)"
-    yield Comparison("pipeline/whole", title, setting.size.images[1], compare(implementations, setting))
+    yield Benchmark("pipeline/whole", title, setting.size.images[1], compare(implementations, setting))
 
     # What a fast enough device would be left waiting for.
     shares = {
         title: partial(looped, partial(_loader, *_pipeline(*choice, setting), setting), id, setting)
         for title, choice in own_choices(setting).items()
     }
-    yield Comparison("pipeline/workers", "The workers' part of it", setting.size.images[1], compare(shares, setting))
+    yield Benchmark("pipeline/workers", "The workers' part of it", setting.size.images[1], compare(shares, setting))

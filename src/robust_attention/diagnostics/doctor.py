@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from robust_attention.diagnostics import collectives, kernels, machine, step_checks
-from robust_attention.diagnostics.bench import setting_here
-from robust_attention.diagnostics.findings import FAILED, SKIPPED, Finding, worst
+from robust_attention.diagnostics import checks, machine
+from robust_attention.diagnostics.findings import FAILED, SKIPPED, STATUSES, Finding
+from robust_attention.diagnostics.setting import setting_here
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.distributed.env import DistributedEnv
 from robust_attention.distributed.process_group import joined
@@ -23,7 +23,7 @@ from robust_attention.runs.folder import write_versioned
 
 log = logging.getLogger(__name__)
 
-_ON_THE_DEVICE = {"kernels": kernels.check_kernels, "speed": kernels.time_kernels, "steps": step_checks.check_steps}
+_ON_THE_DEVICE = {"kernels": checks.check_kernels, "speed": checks.time_kernels, "steps": checks.check_steps}
 PARTS = ("system", "ranks", *_ON_THE_DEVICE)
 _ROUNDS = 3
 _REST_SKIPPED = Finding("the other checks", SKIPPED, "mend what failed above, and run this again")
@@ -33,7 +33,7 @@ _VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_", "TORCH_NCCL_", "PYTORCH_
 
 def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: bool | str = "auto") -> list[Finding]:
     """Under a launcher every rank checks its own GPU, and rank 0 reports the worst finding of each line."""
-    report: dict[str, Any] = {"started": now(), "machine": _machine(), "findings": []}
+    report: dict[str, Any] = {"started": now(), "machine": _describe_machine(), "findings": []}
     findings: list[Finding] = []
     env, clock = DistributedEnv.given(), time.monotonic()
 
@@ -64,11 +64,18 @@ def run_doctor(parts: Sequence[str], out: Path, size: str = "auto", compile: boo
         ranks = Ranks.of_job()
         for own in _check(parts, ranks, size, compile, record_and_exit):
             of_ranks = ranks.all_gather(lambda own=own: own)  # type: ignore[misc]
-            record(worst(of_ranks))
+            record(_worst(of_ranks))
             if any(finding.fatal for finding in of_ranks):
                 record(_REST_SKIPPED)
                 break
     return findings
+
+
+def _worst(of_ranks: Sequence[Finding]) -> Finding:
+    """The finding that stands for all ranks: the first of the worst status."""
+    rank = max(range(len(of_ranks)), key=lambda index: STATUSES.index(of_ranks[index].status))
+    finding = of_ranks[rank]
+    return finding._replace(detail=f"on rank {rank}, {finding.detail}") if rank else finding
 
 
 def _check(
@@ -86,13 +93,13 @@ def _check(
     env = DistributedEnv.given()
     with setting_here(size, compile, rounds=_ROUNDS, gpu=env.local_rank if env else 0) as (_, setting):
         if "ranks" in parts:
-            yield from collectives.check_collectives(Ranks.current(setting.device), on_hang)
+            yield from machine.check_collectives(Ranks.current(setting.device), on_hang)
         for part, check in _ON_THE_DEVICE.items():
             if part in parts:
                 yield from check(setting)
 
 
-def _machine() -> dict[str, Any]:
+def _describe_machine() -> dict[str, Any]:
     versions = environment(torch.device("cpu"))
     versions["versions"] |= {"triton": triton_version(), "cuda": torch.version.cuda, "driver": machine.driver_version()}
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}

@@ -1,6 +1,5 @@
-"""One line of the doctor's report."""
+"""One line of `doctor`'s report."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 OK, SKIPPED, WARNING, FAILED = STATUSES = "ok", "skipped", "warning", "FAILED"
@@ -15,10 +14,3 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.status:8}{self.name}: {self.detail}"
-
-
-def worst(of_ranks: Sequence[Finding]) -> Finding:
-    """The finding that stands for all ranks: the first of the worst status."""
-    rank = max(range(len(of_ranks)), key=lambda index: STATUSES.index(of_ranks[index].status))
-    finding = of_ranks[rank]
-    return finding._replace(detail=f"on rank {rank}, {finding.detail}") if rank else finding

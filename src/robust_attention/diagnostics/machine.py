@@ -1,17 +1,21 @@
-"""Checks of the machine: the driver, the GPUs, the compiler, cores, shared memory and the cache folders."""
+"""`doctor`'s checks of the machine: the driver, GPUs, compiler, cores, shared memory, caches, and the ranks' links."""
 
 import os
 import shutil
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import distributed
 
 from robust_attention.diagnostics.findings import FAILED, OK, SKIPPED, WARNING, Finding
-from robust_attention.distributed.env import DistributedEnv, cores_per_rank
+from robust_attention.distributed.collectives import Ranks, cpu_group
+from robust_attention.distributed.env import CONNECT_TIMEOUT, DistributedEnv, cores_per_rank
 from robust_attention.errors import first_line
 from robust_attention.files import cache_folder
 from robust_attention.hardware import architecture_problem, compiler_problem, driver_problem
@@ -22,6 +26,8 @@ _CORES_FOR_A_GPU = 8
 _SHARED_BYTES_FOR_A_GPU = 8 * 2 * 2 * 256 * 3 * 224 * 224
 _CACHE_BYTES = _GIB
 _SHARED_MEMORY = Path("/dev/shm")
+_REDUCED_ELEMENTS = 2**22  # about a bucket of DDP's gradients
+_HEAD_START_SECONDS = 5  # for rank 0 to report, since a launcher ends all ranks when one exits
 
 
 def check_system() -> Iterator[Finding]:
@@ -128,3 +134,37 @@ def _cache(gpus: int) -> Finding:
         if (free := shutil.disk_usage(folder).free) < _CACHE_BYTES:
             return Finding("cache", WARNING, f"{folder} has only {free / _GIB:.1f} GiB free; {fix}")
     return Finding("cache", OK, " and ".join(map(str, folders.values())))
+
+
+def check_collectives(ranks: Ranks, on_hang: Callable[[Finding], None]) -> Iterator[Finding]:
+    """`on_hang` is called from another thread, and must end the process: nothing interrupts a call into NCCL."""
+    if ranks.count == 1:
+        how = "torchrun --nproc-per-node=gpu -m robust_attention doctor"
+        yield Finding("Gloo and NCCL", SKIPPED, f"this is one process; for several, run `{how}`, or use srun")
+        return
+    yield _all_reduce("Gloo", ranks, torch.device("cpu"), cpu_group(), "set GLOO_SOCKET_IFNAME to the nodes' network")
+    if ranks.device.type != "cuda":
+        yield Finding("NCCL", SKIPPED, "the ranks run on CPUs")
+        return
+    fix = "run with NCCL_DEBUG=INFO, and set NCCL_SOCKET_IFNAME to the nodes' network or try NCCL_P2P_DISABLE=1"
+    seconds = CONNECT_TIMEOUT.read().total_seconds()
+    hung = Finding("NCCL", FAILED, f"an all-reduce has not ended after {seconds:.0f} s; {fix}")
+    watchdog = threading.Timer(seconds + (_HEAD_START_SECONDS if ranks.index else 0), on_hang, [hung])
+    watchdog.start()
+    try:
+        finding = _all_reduce("NCCL", ranks, ranks.device, None, fix)
+    finally:
+        watchdog.cancel()
+    yield finding
+
+
+def _all_reduce(name: str, ranks: Ranks, device: torch.device, group: Any, fix: str) -> Finding:
+    total = torch.full((_REDUCED_ELEMENTS,), ranks.index + 1.0, device=device)
+    try:
+        distributed.all_reduce(total, group=group)
+        right = bool((total == ranks.count * (ranks.count + 1) / 2).all())
+    except RuntimeError as error:
+        return Finding(name, FAILED, f"an all-reduce fails ({first_line(error)}); {fix}")
+    if not right:
+        return Finding(name, FAILED, f"an all-reduce gives a wrong sum; {fix}")
+    return Finding(name, OK, f"an all-reduce over {ranks.count} ranks gives the right sum")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robust_attention.diagnostics.published import ITERATIONS, library, pursuit, written_out
 from robust_attention.diagnostics.setting import Setting
-from robust_attention.diagnostics.timing import CannotRun, Comparison, Implementation, agreed, compare, repeated
+from robust_attention.diagnostics.timing import Benchmark, CannotRun, Implementation, agreed, compare, repeated
 from robust_attention.hardware import allowing_tf32
 from robust_attention.ops import fourier_attention, rpc_attention
 from robust_attention.ops.kernels.backends import choose_backend
@@ -28,7 +28,7 @@ _FOURIER_R = 0.5
 _MOST_CPU_BYTES = 4 * 2**30
 
 
-class Case(NamedTuple):
+class OperatorShape(NamedTuple):
     batch: int
     heads: int
     tokens: int
@@ -39,24 +39,26 @@ class Case(NamedTuple):
         return "×".join(map(str, self[:4])) + (", causal" if self.causal else "")
 
 
-def task_case(task: str, setting: Setting) -> Case:
-    shape, batch = getattr(setting.size, task)
-    site = shape.site(0)
+def task_shape(task: str, setting: Setting) -> OperatorShape:
+    model, batch = getattr(setting.size, task)
+    site = model.site(0)
     batch, heads, tokens, width = setting.size.operator_shape or (batch, site.heads, site.tokens, site.head_dim)
-    return Case(batch, heads, tokens, width, site.causal)
+    return OperatorShape(batch, heads, tokens, width, site.causal)
 
 
-def task_cases(setting: Setting) -> dict[str, Case]:
-    return {task: task_case(task, setting) for task in setting.tasks}
+def task_shapes(setting: Setting) -> dict[str, OperatorShape]:
+    return {task: task_shape(task, setting) for task in setting.tasks}
 
 
-class Trial:
-    """One case's inputs, and what a wider type makes of them."""
+class OperatorInputs:
+    """Random inputs of one shape. An operator is timed on them once it agrees with the reference in a wider type."""
 
-    def __init__(self, case: Case, reference: Operator, setting: Setting, dtype: torch.dtype | None = None) -> None:
-        self.case, self._reference, self._setting, self.dtype = case, reference, setting, dtype or setting.dtype
+    def __init__(
+        self, shape: OperatorShape, reference: Operator, setting: Setting, dtype: torch.dtype | None = None
+    ) -> None:
+        self.shape, self._reference, self._setting, self.dtype = shape, reference, setting, dtype or setting.dtype
         generator = torch.Generator().manual_seed(0)
-        drawn = (std * torch.randn(case[:4], generator=generator) for std in (_KEY_STD, 1, 1))
+        drawn = (std * torch.randn(shape[:4], generator=generator) for std in (_KEY_STD, 1, 1))
         self._inputs = [x.to(setting.device, self.dtype) for x in drawn]
 
     @cached_property
@@ -72,7 +74,7 @@ class Trial:
             if setting.compile is False:
                 raise CannotRun("compile=false")
             operator = torch.compile(operator, dynamic=False)
-        kept = 4 * (ITERATIONS + 2) * self.case.batch * self.case.heads * self.case.tokens**2
+        kept = 4 * (ITERATIONS + 2) * self.shape.batch * self.shape.heads * self.shape.tokens**2
         if name == PUBLISHED and not setting.on_gpu and kept > _MOST_CPU_BYTES:
             raise CannotRun(f"it would take about {kept / 2**30:.0f} GiB")
 
@@ -83,12 +85,12 @@ class Trial:
         error = None if name == ONE_CALL else agreed(name, found, self._expected[: len(found)], tolerance)
         return repeated(work, setting, error, graphed=True)
 
-    def comparison(self, key: str, title: str, operators: Mapping[str, Operator], backward: bool = True) -> Comparison:
+    def benchmark(self, key: str, title: str, operators: Mapping[str, Operator], backward: bool = True) -> Benchmark:
         implementations = {
             name: partial(self.implementation, name, operator, backward) for name, operator in operators.items()
         }
         passes = "forward and backward" if backward else "forward"
-        return Comparison(key, f"{title} at {self.case}: {passes}", None, compare(implementations, self._setting))
+        return Benchmark(key, f"{title} at {self.shape}: {passes}", None, compare(implementations, self._setting))
 
 
 def _both_ways(operator: Operator, k: Tensor, v: Tensor, upstream: Tensor) -> list[Tensor]:
@@ -115,33 +117,33 @@ def fourier_implementations(causal: bool) -> dict[str, Operator]:
     return {REFERENCE: on("reference"), f"the reference, {COMPILED}": on("reference"), KERNEL: on("triton")}
 
 
-def rpc(setting: Setting) -> Iterator[Comparison]:
-    for task, case in task_cases(setting).items():
-        yield from rpc_at(case, f"operator/{task}", setting)
+def rpc(setting: Setting) -> Iterator[Benchmark]:
+    for task, shape in task_shapes(setting).items():
+        yield from rpc_at(shape, f"operator/{task}", setting)
 
 
-def rpc_at(case: Case, key: str, setting: Setting) -> Iterator[Comparison]:
-    operators = rpc_implementations(case.causal)
-    trial = Trial(case, operators[REFERENCE], setting)
-    yield trial.comparison(f"{key}/forward", "RPC", operators, backward=False)
-    yield trial.comparison(f"{key}/both", "RPC", operators)
+def rpc_at(shape: OperatorShape, key: str, setting: Setting) -> Iterator[Benchmark]:
+    operators = rpc_implementations(shape.causal)
+    inputs = OperatorInputs(shape, operators[REFERENCE], setting)
+    yield inputs.benchmark(f"{key}/forward", "RPC", operators, backward=False)
+    yield inputs.benchmark(f"{key}/both", "RPC", operators)
     if setting.on_gpu:  # The types of scoring and of attacks, which run eagerly.
-        trial = Trial(case, operators[REFERENCE], setting, torch.float32)
+        inputs = OperatorInputs(shape, operators[REFERENCE], setting, torch.float32)
         backends = {name: operators[name] for name in (REFERENCE, KERNEL)}
         for precision in ("float32", "tf32"):
             with allowing_tf32(precision == "tf32"):
-                comparison = trial.comparison(f"{key}/{precision}", f"RPC in {precision}", backends)
-            yield comparison
+                benchmark = inputs.benchmark(f"{key}/{precision}", f"RPC in {precision}", backends)
+            yield benchmark
 
 
-def scaling(setting: Setting) -> Iterator[Comparison]:
-    operators, like = rpc_implementations(causal=False), task_case("scenes", setting)
+def scaling(setting: Setting) -> Iterator[Benchmark]:
+    operators, like = rpc_implementations(causal=False), task_shape("scenes", setting)
     for tokens in setting.size.token_counts:
-        trial = Trial(like._replace(tokens=tokens), operators[REFERENCE], setting)
-        yield trial.comparison(f"scaling/{tokens}", "RPC", operators)
+        inputs = OperatorInputs(like._replace(tokens=tokens), operators[REFERENCE], setting)
+        yield inputs.benchmark(f"scaling/{tokens}", "RPC", operators)
 
 
-def fourier(setting: Setting) -> Iterator[Comparison]:
-    for task, case in task_cases(setting).items():
-        operators = fourier_implementations(case.causal)
-        yield Trial(case, operators[REFERENCE], setting).comparison(f"fourier/{task}", "Fourier", operators)
+def fourier(setting: Setting) -> Iterator[Benchmark]:
+    for task, shape in task_shapes(setting).items():
+        operators = fourier_implementations(shape.causal)
+        yield OperatorInputs(shape, operators[REFERENCE], setting).benchmark(f"fourier/{task}", "Fourier", operators)

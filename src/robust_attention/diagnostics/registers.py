@@ -13,11 +13,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from robust_attention.diagnostics.operators import (
+    OperatorShape,
+    task_shape,
+)
+from robust_attention.diagnostics.schedules import shipped_for
+from robust_attention.diagnostics.setting import Setting
 from robust_attention.errors import UserError
+from robust_attention.ops.fourier import fused as fourier_fused
 from robust_attention.ops.fourier import launch as fourier_launch
 from robust_attention.ops.kernels import launching
+from robust_attention.ops.kernels.schedules import forced
+from robust_attention.ops.rpc import fused as rpc_fused
 from robust_attention.ops.rpc import launch as rpc_launch
 
+_CAPABILITIES = (80, 90)
 _POINTERS = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -27,7 +37,7 @@ _POINTERS = {
 }
 
 
-class Resources(NamedTuple):
+class KernelUsage(NamedTuple):
     kernel: str
     registers: int  # of each thread, which has at most 255
     spilled_bytes: int
@@ -37,7 +47,7 @@ class Resources(NamedTuple):
 class _Compiler:
     """Stands in for a kernel, so that the real launcher supplies its arguments."""
 
-    def __init__(self, kernel: Any, capability: int, found: list[Resources]) -> None:
+    def __init__(self, kernel: Any, capability: int, found: list[KernelUsage]) -> None:
         self._kernel, self._target, self._found = kernel, GPUTarget("cuda", capability, 32), found
 
     def __getitem__(self, grid: object) -> Callable[..., None]:
@@ -62,7 +72,7 @@ class _Compiler:
         source = ASTSource(self._kernel, signature, constants, aligned)
         compiled = triton.compile(source, target=self._target, options=options)
         usage = _usage(compiled.asm["cubin"])
-        self._found.append(Resources(self._kernel.__name__, usage["REG"], usage["STACK"], compiled.metadata.shared))
+        self._found.append(KernelUsage(self._kernel.__name__, usage["REG"], usage["STACK"], compiled.metadata.shared))
 
 
 def _is_one(value: object) -> bool:
@@ -79,11 +89,11 @@ def _usage(cubin: bytes) -> dict[str, int]:
 
 
 @contextmanager
-def compiling_for(capability: int) -> Iterator[list[Resources]]:
+def compiling_for(capability: int) -> Iterator[list[KernelUsage]]:
     """Every launch is then compiled and listed, and none is run."""
     if triton.knobs.runtime.interpret:
         raise UserError("Triton's interpreter compiles nothing; unset TRITON_INTERPRET.")
-    found: list[Resources] = []
+    found: list[KernelUsage] = []
 
     def launch(kernel: Any, *arguments: Any, **settings: Any) -> None:
         launching.launch(_Compiler(kernel, capability, found), *arguments, **settings)
@@ -92,3 +102,33 @@ def compiling_for(capability: int) -> Iterator[list[Resources]]:
         for launcher in (rpc_launch, fourier_launch):
             stack.enter_context(mock.patch.object(launcher, "launch", launch))
         yield found
+
+
+def _launch_rpc(x: torch.Tensor, shape: OperatorShape) -> None:
+    masks = shape.causal, None, 0.0, None
+    out, _, *saved = rpc_fused.rpc_forward(x, x, torch.ones(x.shape[:3]), 4, True, *masks)
+    rpc_fused.rpc_backward(out, x, *saved, *masks)
+
+
+def _launch_fourier(x: torch.Tensor, shape: OperatorShape) -> None:
+    masks, wide = (shape.causal, None, 0.0, None), x.float()
+    out, normalisers = fourier_fused.fourier_forward(wide, wide, x, 0.0, *masks)
+    fourier_fused.fourier_backward(out, wide, wide, x, out, normalisers, *masks)
+
+
+def resources(setting: Setting) -> Iterator[dict[str, Any]]:
+    """The most that any launch of a pass takes, in bfloat16 at the image model's shape."""
+    shape = task_shape("images", setting)._replace(batch=1)
+    x = torch.zeros(shape[:4], dtype=torch.bfloat16)
+    for name, schedule, launch in (
+        ("RPC", shipped_for("RPC", x.dtype, shape), _launch_rpc),
+        ("RPC, resident", shipped_for("RPC", x.dtype, shape)._replace(resident=True), _launch_rpc),
+        ("Fourier", shipped_for("Fourier", x.dtype, shape), _launch_fourier),
+    ):
+        for capability in _CAPABILITIES:
+            with forced(schedule), compiling_for(capability) as launches:
+                launch(x, shape)
+            for direction in ("forward", "backward"):
+                own = [one._asdict() for one in launches if one.kernel.endswith(direction)]
+                most = {key: max(one[key] for one in own) for key in ("registers", "spilled_bytes", "shared_bytes")}
+                yield {"kernel": name, "pass": direction, "gpu": f"sm_{capability}", **most}

@@ -1,17 +1,21 @@
 """Where a benchmark runs, and at what size."""
 
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
+from robust_attention.attention import variant_names
 from robust_attention.models.decoder import DecoderConfig
 from robust_attention.models.segmenter import SegmenterConfig
 from robust_attention.models.vit import ViTConfig
+from robust_attention.options import Count, OneOrMore, as_list, require, require_choice
+from robust_attention.plugins.loading import load_plugins
 from robust_attention.training.trainer import TrainerConfig
 
 
@@ -30,7 +34,8 @@ class Size:
     operator_shape: tuple[int, int, int, int] | None = None  # in place of the models'
 
 
-TASKS = ("images", "scenes", "text")
+_TaskName = Literal["images", "scenes", "text"]
+TASKS: tuple[str, ...] = get_args(_TaskName)
 
 _TINY: dict[str, Any] = {"width": 16, "depth": 2, "heads": 1}
 _TOKEN_COUNTS = tuple(2**power for power in range(7, 15))
@@ -65,9 +70,13 @@ class Setting:
     scenes: Path | None = None  # a folder of the user's, in place of made-up scenes
     clock: Callable[[], float] = time.perf_counter
 
+    @property
+    def is_smoke(self) -> bool:
+        return self.size.operator_shape is not None
+
     def in_cpu_time(self) -> "Setting":
         """The same on a CPU at the small size, whatever the machine, with this process's CPU time as the clock."""
-        size = SIZES["small"] if self.size.operator_shape is None else self.size
+        size = self.size if self.is_smoke else SIZES["small"]
         scratch = self.scratch / "cpu"
         scratch.mkdir(exist_ok=True)
         size = replace(size, rounds=self.size.rounds)
@@ -108,3 +117,35 @@ class Setting:
     def wait(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
+
+
+@contextmanager
+def setting_here(
+    size: str = "auto",
+    compile: bool | str = "auto",
+    workers: int | str = "auto",
+    images: Path | None = None,
+    *,
+    rounds: int | None = None,
+    tasks: Sequence[str] | str | None = None,
+    variants: Sequence[str] | str | None = None,
+    scenes: Path | None = None,
+    plugins: Sequence[str] | str | None = None,
+    gpu: int = 0,
+) -> Iterator[tuple[str, Setting]]:
+    """The name of the size, and a setting for this machine. The options are those of `bench`."""
+    require("size", size, Literal["auto", "full", "small", "smoke"])
+    require("rounds", rounds, Count | None)
+    tasks = tuple(as_list(require("tasks", tasks or TASKS, OneOrMore[_TaskName])))
+    load_plugins(as_list(plugins or []))
+    on_gpu = torch.cuda.is_available()
+    if size == "auto":
+        size = "full" if on_gpu else "small"
+    trainer = {"max_steps": 1, "devices": [gpu] if on_gpu else 1, "accelerator": "cuda" if on_gpu else "cpu"}
+    config = TrainerConfig(trainer, seed=0, batch_size=SIZES[size].images[1], workers=workers, compile=compile)
+    config.devices.make_current()
+    sizes = SIZES[size] if rounds is None else replace(SIZES[size], rounds=rounds)
+    if variants is not None:
+        variants = tuple(require_choice("Each of variants", name, variant_names()) for name in as_list(variants))
+    with tempfile.TemporaryDirectory() as scratch:
+        yield size, Setting(sizes, config, compile, Path(scratch), images, tasks, variants, scenes)

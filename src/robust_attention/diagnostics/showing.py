@@ -1,12 +1,13 @@
 """A benchmark's stored results as tables and as a picture."""
 
-import io
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from robust_attention.files import atomic_write
 from robust_attention.printing import aligned
 
 Data = dict[str, Any]
@@ -75,14 +76,14 @@ def _curves(axes: Axes, comparisons: list[Data]) -> None:
     axes.legend(fontsize=7, frameon=False)
 
 
-def picture(results: Data, keys: list[str] | None = None) -> bytes | None:
-    """A PNG of the comparisons whose keys start with one of `keys`; None if nothing was timed."""
+def draw(results: Data, file: Path, keys: list[str] | None = None) -> bool:
+    """Writes a PNG of the comparisons whose keys start with one of `keys`. False if none of them was timed."""
     timed = [one for one in results["comparisons"] if any(row["seconds"] for row in one["rows"])]
     timed = [one for one in timed if keys is None or one["key"].startswith(tuple(keys))]
     scaling = [one for one in timed if one["key"].startswith("scaling/")]
     single = [one for one in timed if one not in scaling]
     if not (panels := len(single) + bool(scaling)):
-        return None
+        return False
     columns = min(panels, 2)
     rows = -(-panels // columns)
     figure = Figure(figsize=(7 * columns, 2.9 * rows + 0.4), layout="constrained")
@@ -95,5 +96,6 @@ def picture(results: Data, keys: list[str] | None = None) -> bytes | None:
             _bars(axes, single[place])
         else:
             _curves(axes, scaling)
-    figure.savefig(content := io.BytesIO(), format="png", dpi=100)
-    return content.getvalue()
+    with atomic_write(file) as stream:
+        figure.savefig(stream, format="png", dpi=100)
+    return True

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from robust_attention.attention import variant_names
 from robust_attention.diagnostics.published import timm_twin
 from robust_attention.diagnostics.setting import Setting
-from robust_attention.diagnostics.timing import Comparison, Implementation, agreed, compare, repeated
+from robust_attention.diagnostics.timing import Benchmark, Implementation, agreed, compare, repeated
 from robust_attention.models import ImageClassifier, Preprocessing, Segmenter, VisionTransformer
 from robust_attention.models.adaptive_softmax import mark_tails_dynamic, tail_rows
 from robust_attention.models.decoder import Decoder
@@ -38,7 +38,7 @@ _OTHER_FORMS: dict[str, dict[str, Any]] = {
 }
 _SCENE_CLASSES = 150
 _TITLES = {"images": "The ViT's", "scenes": "Segmenter's", "text": "The language model's"}
-OBJECTIVES: dict[str, Any] = {"images": ClassificationModule, "scenes": SegmentationModule, "text": LanguageModule}
+_MODULES: dict[str, Any] = {"images": ClassificationModule, "scenes": SegmentationModule, "text": LanguageModule}
 
 
 def network_for(task: str, variant: str, setting: Setting) -> Any:
@@ -93,7 +93,7 @@ def own_step(task: str, network: Any, setting: Setting, compilation: Compilation
     """What a run does, without Lightning."""
     config, options = setting.trainer, OptimiserConfig(name="sgd" if task == "scenes" else "adamw").resolved()
     optimiser = options.build(network, network.no_weight_decay(), config.batch.size, fused=config.fuses_optimiser)
-    return _step(network, compiled(OBJECTIVES[task].objective, compilation or config.compilation), optimiser, setting)
+    return _step(network, compiled(_MODULES[task].objective, compilation or config.compilation), optimiser, setting)
 
 
 def _timm_objective(network: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, None]:
@@ -113,12 +113,29 @@ def baseline_step(name: str, setting: Setting) -> tuple[Step, float]:
     return _step(twin.train(), objective, optimiser, setting, waits=published), error
 
 
+class StepCase:
+    """A task's network with one variant, on made-up batches. `bench` times its step, and `doctor` checks its losses."""
+
+    def __init__(self, task: str, variant: str, setting: Setting, compilation: Compilation | None = None) -> None:
+        self.network = network_for(task, variant, setting)
+        self._task, self._setting = task, setting
+        self._step = own_step(task, self.network, setting, compilation)
+        # A text's batches differ in their shapes, which a compiled step has to follow.
+        self._batches = [batch_for(task, self.network, setting, seed) for seed in range(2 if task == "text" else 1)]
+        self._upcoming = cycle(self._batches)
+
+    def step(self) -> Tensor:
+        """Trains on the next batch, and returns the loss."""
+        return self._step(*next(self._upcoming))
+
+    def eager_loss(self) -> float:
+        """The loss on the first batch, without compiling or training."""
+        with torch.no_grad(), self._setting.autocast():
+            return _MODULES[self._task].objective(self.network, *self._batches[0])[0].item()
+
+
 def own_implementation(task: str, variant: str, setting: Setting, compilation: Compilation) -> Implementation:
-    network = network_for(task, variant, setting)
-    step = own_step(task, network, setting, compilation)
-    # A text's batches differ in their shapes, which a compiled step has to follow.
-    batches = cycle([batch_for(task, network, setting, seed) for seed in range(2 if task == "text" else 1)])
-    return _with_memory(repeated(lambda: step(*next(batches)), setting), compilation)
+    return _with_memory(repeated(StepCase(task, variant, setting, compilation).step, setting), compilation)
 
 
 def _with_memory(implementation: Implementation, compilation: Compilation) -> Implementation:
@@ -132,7 +149,7 @@ def baseline_implementation(name: str, setting: Setting) -> Implementation:
     return _with_memory(implementation, setting.trainer.compilation) if name == TIMM else implementation
 
 
-def steps(setting: Setting) -> Iterator[Comparison]:
+def steps(setting: Setting) -> Iterator[Benchmark]:
     variants = setting.variants or [*variant_names(), *_OTHER_FORMS]
     for task in setting.tasks:
         implementations = {
@@ -151,7 +168,7 @@ def steps(setting: Setting) -> Iterator[Comparison]:
         count = getattr(setting.size, task)[1]
         with torch._dynamo.config.patch(recompile_limit=4 * len(implementations)):  # The variants share one function.
             rows = compare(implementations, setting)
-        yield Comparison(f"step/{task}", f"{_TITLES[task]} step at batch {count}", count, rows)
+        yield Benchmark(f"step/{task}", f"{_TITLES[task]} step at batch {count}", count, rows)
 
 
 PLAIN = "no attack"
@@ -169,10 +186,10 @@ def _adversarial(attack_steps: int, setting: Setting) -> Implementation:
     return repeated(lambda: step(adversary.for_training(images, targets, epochs_done=1), targets), setting)
 
 
-def adversarial_steps(setting: Setting) -> Iterator[Comparison]:
+def adversarial_steps(setting: Setting) -> Iterator[Benchmark]:
     if not setting.on_gpu:
         setting = replace(setting, clock=time.process_time)
     implementations = {PLAIN: partial(own_implementation, "images", "rpc", setting, setting.trainer.compilation)}
     implementations |= {f"adversarial.steps={count}": partial(_adversarial, count, setting) for count in ATTACK_STEPS}
     count = setting.size.images[1]
-    yield Comparison("adversarial", f"The RPC ViT's step at batch {count}", count, compare(implementations, setting))
+    yield Benchmark("adversarial", f"The RPC ViT's step at batch {count}", count, compare(implementations, setting))

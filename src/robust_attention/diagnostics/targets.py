@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from robust_attention.diagnostics import cpu_time
-from robust_attention.diagnostics.commands import LIGHTNING, ON_DEVICE, TIMM_FASTEST
+from robust_attention.diagnostics.commands import EVAL, LIGHTNING, ON_DEVICE, PLAIN_LOOP, TIMM_FASTEST
 from robust_attention.diagnostics.operators import COMPILED_LOOP, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
 from robust_attention.diagnostics.published import ITERATIONS
-from robust_attention.diagnostics.scoring import EVAL, PLAIN_LOOP
 from robust_attention.diagnostics.steps import ATTACK_STEPS, PLAIN, PUBLISHED_STYLE, RANDOM_METRIC, TIMM
 
 

@@ -1,6 +1,7 @@
 """Times implementations in turns, so that a machine's changing speed falls on all alike."""
 
 import gc
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,7 +18,7 @@ from robust_attention.errors import UserError, explain
 
 Work = Callable[[], object]
 
-FAILED = "failed: "
+FAILURE_PREFIX = "failed: "
 OFF_ITS_REFERENCE = "off its reference"
 
 # Fourier attention on a CPU takes so long for one step that it gets fewer rounds.
@@ -35,23 +36,37 @@ class CannotRun(Exception):
 
 
 @dataclass
-class Row:
+class Measurement:
+    """One implementation's row in a benchmark."""
+
     name: str
     seconds: list[float] = field(default_factory=list)  # one for each round
     peak_mib: float | None = None
     error: float | None = None
     not_run: str | None = None
 
+    @property
+    def median(self) -> float:
+        """Infinite if it was not timed."""
+        return float(np.median(self.seconds)) if self.seconds else math.inf
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it raised an error or disagreed with its reference. Lack of memory or of a library is no failure."""
+        return self.not_run is not None and self.not_run.startswith(FAILURE_PREFIX)
+
     def as_data(self) -> dict[str, Any]:
         spread = np.percentile(self.seconds, [50, 20, 80]).tolist() if self.seconds else [None] * 3
         return vars(self) | dict(zip(("median", "p20", "p80"), spread, strict=True))
 
 
-class Comparison(NamedTuple):
+class Benchmark(NamedTuple):
+    """Implementations that were timed in turns. The JSON file lists these under `comparisons`."""
+
     key: str  # the part first, as in "operator/images/both"
     title: str
     samples: int | None  # in one call, if a rate means something
-    rows: list[Row]
+    rows: list[Measurement]
 
     def as_data(self) -> dict[str, Any]:
         return self._asdict() | {"rows": [row.as_data() for row in self.rows]}
@@ -59,33 +74,38 @@ class Comparison(NamedTuple):
 
 def compare(
     implementations: Mapping[str, Callable[[], Implementation]], setting: Setting, *, whole_loops: bool = False
-) -> list[Row]:
+) -> list[Measurement]:
     """Every implementation is built, which checks its results, before any is timed."""
     torch.compiler.reset()  # A full cache would leave a "compiled" implementation eager.
-    rows = {name: Row(name) for name in implementations}
-    ready: dict[str, Implementation] = {}
+    rows = {name: Measurement(name) for name in implementations}
+    clocks: dict[str, Callable[[], float]] = {}
+
+    def build(name: str) -> None:
+        implementation = implementations[name]()
+        rows[name].error = implementation.error
+        if implementation.work is not None:
+            rows[name].peak_mib = _peak_mib(implementation.work, setting)
+        clocks[name] = implementation.clock
+
+    def time_once(name: str) -> None:
+        if whole_loops or sum(rows[name].seconds) < _ENOUGH_SECONDS:
+            rows[name].seconds.append(clocks[name]())
+
     rounds = min(setting.size.rounds, 3) if whole_loops else setting.size.rounds
-    for turn in range(-1, rounds):
-        for name, row in ((name, row) for name, row in rows.items() if row.not_run is None):
+    for stage in [build] + [time_once] * rounds:
+        for row in [row for row in rows.values() if row.not_run is None]:
             try:
-                if turn < 0:
-                    implementation = ready[name] = implementations[name]()
-                    row.error, row.peak_mib = (
-                        implementation.error,
-                        implementation.work and _peak_mib(implementation.work, setting),
-                    )
-                elif whole_loops or sum(row.seconds) < _ENOUGH_SECONDS:
-                    row.seconds.append(ready[name].clock())
+                stage(row.name)
             except Exception as cause:  # The others are still timed, and the command fails at its end.
                 row.seconds, row.not_run = [], _reason(cause)
-                ready.pop(name, None)
+                clocks.pop(row.name, None)
     return list(rows.values())
 
 
 def _reason(cause: Exception) -> str:
     if isinstance(cause, torch.OutOfMemoryError):
         return "out of memory"
-    return str(cause) if isinstance(cause, CannotRun) else FAILED + explain(cause)
+    return str(cause) if isinstance(cause, CannotRun) else FAILURE_PREFIX + explain(cause)
 
 
 def agreed(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:

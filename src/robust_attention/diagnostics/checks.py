@@ -1,24 +1,34 @@
-"""Checks each fused kernel in each type, and times RPC's against its reference."""
+"""`doctor`'s checks on the device: `bench`'s kernels, schedules and training steps, each held to a threshold."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from robust_attention.diagnostics import schedules
 from robust_attention.diagnostics.findings import FAILED, OK, SKIPPED, WARNING, Finding
-from robust_attention.diagnostics.operators import Case, task_case, task_cases
+from robust_attention.diagnostics.operators import OperatorShape, task_shape, task_shapes
 from robust_attention.diagnostics.setting import SIZES, Setting
-from robust_attention.diagnostics.timing import FAILED as FAILED_ROW
+from robust_attention.diagnostics.steps import StepCase
+from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import UserError, explain
 from robust_attention.hardware import PRECISIONS, allowing_tf32
+from robust_attention.models.blocks import describe_attention
+from robust_attention.models.kernel_choice import choose_for_calls
 from robust_attention.ops.kernel_check.cache import check_kernel, write_timings
 from robust_attention.ops.kernel_check.comparison import tolerance
-from robust_attention.ops.kernels.backends import choose_backend
+from robust_attention.ops.kernels.backends import choose_backend, recording_calls
 from robust_attention.ops.kernels.calls import KernelCall, case_of
+from robust_attention.training.failures import for_the_user
 
-TASK_NAMES = {"images": "ImageNet", "scenes": "ADE20K", "text": "WikiText-103"}
+_TASK_NAMES = {"images": "ImageNet", "scenes": "ADE20K", "text": "WikiText-103"}
 _USE_REFERENCE = "backend=auto takes the reference, and please report this"
+_STEPS = 3
+_LARGEST_BATCH = 8
+# Between the first step's loss and the eager reference's. They draw different dropout masks.
+_LOSS_TOLERANCE = 0.1
 
 
 def check_kernels(setting: Setting) -> Iterator[Finding]:
@@ -26,7 +36,7 @@ def check_kernels(setting: Setting) -> Iterator[Finding]:
     if (backend := choose_backend("auto", setting.device, torch.float32)).name != "triton":
         yield Finding("kernels", SKIPPED, backend.reason)
         return
-    _, heads, tokens, width, _ = task_case("images", setting)
+    _, heads, tokens, width, _ = task_shape("images", setting)
     for operator in ("RPC", "Fourier"):
         for precision, dtype in PRECISIONS.items():
             name = f"{operator} kernel in {precision}"
@@ -49,18 +59,18 @@ def time_kernels(setting: Setting) -> Iterator[Finding]:
     if (backend := choose_backend("auto", setting.device, torch.float32)).name != "triton":
         yield Finding("speed", SKIPPED, backend.reason)
         return
-    for task, shape in task_cases(setting).items():
+    for task, shape in task_shapes(setting).items():
         for dtype in dict.fromkeys([setting.dtype, torch.float32]):
-            name = f"RPC for {TASK_NAMES[task]} in {str(dtype).removeprefix('torch.')}"
+            name = f"RPC for {_TASK_NAMES[task]} in {str(dtype).removeprefix('torch.')}"
             with allowing_tf32(False):
                 finding = _time_kernel(name, shape, dtype, setting)
             yield finding
 
 
-def _time_kernel(name: str, shape: Case, dtype: torch.dtype, setting: Setting) -> Finding:
+def _time_kernel(name: str, shape: OperatorShape, dtype: torch.dtype, setting: Setting) -> Finding:
     timings, rows = schedules.find_fastest(shape, dtype, setting)
     data = {"schedule": str(timings.schedule), "rows": [row.as_data() for row in rows]}
-    problems = "; ".join(f"{row.name}: {row.not_run}" for row in rows if (row.not_run or "").startswith(FAILED_ROW))
+    problems = "; ".join(f"{row.name}: {row.not_run}" for row in rows if row.has_failed)
     if math.isinf(timings.reference):
         return Finding(name, WARNING, f"the reference does not run ({problems or 'out of memory'}); free the GPU", data)
     # A tiny shape says nothing about the speed of a real one.
@@ -83,3 +93,33 @@ def _time_kernel(name: str, shape: Case, dtype: torch.dtype, setting: Setting) -
     if problems:
         return Finding(name, WARNING, f"{figures}; {outcome}. Not timed were {problems}; please report this", data)
     return Finding(name, OK, f"{figures}; {outcome}", data)
+
+
+def check_steps(setting: Setting) -> Iterator[Finding]:
+    """A few training steps of each task, on a model of two layers."""
+    kind = "compiled" if setting.trainer.compilation.enabled else "eager"
+    for task, title in _TASK_NAMES.items():
+        model, batch = getattr(setting.size, task)
+        smaller: dict[str, Any] = {task: (replace(model, depth=2), min(batch, _LARGEST_BATCH))}
+        name = f"{kind} steps of {title}"
+        try:
+            yield _take_steps(name, task, replace(setting, size=replace(setting.size, **smaller)))
+        except Exception as error:
+            yield Finding(name, FAILED, explain(for_the_user(error, setting.device)))
+
+
+def _take_steps(name: str, task: str, setting: Setting) -> Finding:
+    case = StepCase(task, "rpc", setting)
+    with recording_calls() as calls:
+        expected = case.eager_loss()
+    choose_for_calls(calls, Ranks(setting.device), compiled=setting.trainer.compilation.enabled)
+    losses = torch.stack([case.step().clone() for _ in range(_STEPS)])
+
+    fix = "train with compile=false attention.backend=reference, and please report this"
+    if not losses.isfinite().all():
+        return Finding(name, FAILED, f"the loss is not finite; {fix}")
+    if abs(losses[0].item() - expected) > _LOSS_TOLERANCE * expected:
+        detail = f"the first loss is {losses[0]:.3f}, and plain PyTorch gives {expected:.3f}; {fix}"
+        return Finding(name, FAILED, detail)
+    backends = describe_attention(case.network, setting.device, setting.dtype)
+    return Finding(name, OK, "; ".join([f"{_STEPS} in {setting.trainer.devices.precision}", *backends]))
