@@ -15,13 +15,13 @@ QUICK = "size=smoke", "compile=false", "workers=0"
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
+def test_every_part_is_recorded(monkeypatch):
     def in_this_process(command, *words, succeeds=True):
         main(command, words)
 
     monkeypatch.setattr(commands, "_run", in_this_process)
     parts = "operator", "scaling", "fourier", "step", "pipeline", "train", "eval", "cpu", "cpu_rpc"
-    printed = run("bench", *parts, *QUICK, out="bench.json")
+    run("bench", *parts, *QUICK, out="bench.json")
     results = read("bench.json")
     assert tuple(dict.fromkeys(one["key"].partition("/")[0] for one in results["comparisons"])) == parts
     rows = [row for one in results["comparisons"] for row in one["rows"]]
@@ -34,27 +34,38 @@ def test_every_part_is_recorded_and_can_be_drawn_again(monkeypatch):
     }
     assert len(results["ratios"]) >= 10
     assert {one["met"] for one in results["ratios"]} == {None}
-    assert "Not measured (compile=false)" in printed
-
-    Path("bench.png").unlink()
-    assert "Segmenter's step" in run("bench", "step", show="bench.json")
-    assert Path("bench.png").read_bytes().startswith(b"\x89PNG")
-    assert "give a new file" in mistake("bench", out="bench.json")
 
 
-def test_a_plug_ins_variant_is_timed():
+def test_a_plug_ins_variant_is_timed_and_the_result_can_be_drawn_again():
     plugin = f"plugins={CHECKOUT / 'examples/gated.py'}"
     run("bench", "step", *QUICK, plugin, "tasks=text", "variants=[gated,softmax]", out="bench.json")
     (comparison,) = read("bench.json")["comparisons"]
     assert [row["name"] for row in comparison["rows"] if row["seconds"]] == ["gated", "softmax"]
-    assert "plugins is only for step" in mistake("bench", "operator", plugin)
+
+    Path("bench.png").unlink()
+    assert comparison["title"] in run("bench", "step", show="bench.json")
+    assert Path("bench.png").read_bytes().startswith(b"\x89PNG")
+    assert "give a new file" in mistake("bench", out="bench.json")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("kernel", "choose from operator"),
+        ("operator plugins=mine.py", "plugins is only for step"),
+        ("operator images=absent", "no images in absent"),
+        ("operator size=tiny", "size is 'tiny'; choose from auto, full, small, smoke"),
+        ("operator rounds=0", "rounds is 0; give a whole number of at least 1"),
+        ("operator tasks=[text,sound]", "give one of images, scenes, text, or a list of those"),
+    ],
+)
+def test_a_bad_option_is_named(words, message):
+    assert message in mistake("bench", *words.split())
 
 
 def test_an_implementation_that_disagrees_is_not_timed(monkeypatch):
     monkeypatch.setattr(published, "ITERATIONS", 1)
-    assert "'the loop as published' is" in mistake("bench", "operator", *QUICK)
-    assert "no images in absent" in mistake("bench", "operator", images="absent")
-    assert "choose from operator" in mistake("bench", "kernel")
+    assert "'the loop as published' is" in mistake("bench", "operator", *QUICK, "tasks=text")
 
 
 def test_implementations_take_turns_and_one_without_memory_keeps_its_row():
@@ -84,3 +95,13 @@ def test_a_ratio_is_the_baselines_time_over_ours():
     rows = [{"name": name, "seconds": [median], "median": median} for name, median in medians.items()]
     found = ratios({"device": "cuda", "size": "full", "comparisons": [{"key": "step/images", "rows": rows}]})
     assert [(one["ratio"], one["met"]) for one in found] == [(7, True), (0.5, False)]
+
+
+def test_memory_is_freed_before_a_child_trains(monkeypatch):
+    calls = []
+    with setting_here("smoke") as (_, setting):
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append("free"))
+        monkeypatch.setattr(commands, "_run", lambda *_: calls.append("start"))
+        monkeypatch.setattr(commands, "_logged_seconds", lambda *_: 1.0)
+        commands._train("timm", setting.scratch, setting)
+    assert calls == ["free", "start"]

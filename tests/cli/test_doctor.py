@@ -1,5 +1,6 @@
 """`doctor` on a CPU. tests/simulated_gpu has it on a GPU."""
 
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from robust_attention import hardware
+from robust_attention.diagnostics.steps import StepCase
 from tests.commands import mistake, read, run
 
 
@@ -26,6 +28,14 @@ def test_it_runs_what_applies_and_keeps_secrets_out(monkeypatch):
     assert "a-secret" not in Path("found.json").read_text()
     assert "give a new file" in mistake("doctor", out="found.json")
     assert "choose from system" in mistake("doctor", "gpu")
+
+
+@pytest.mark.parametrize(("factor", "message"), [(2, "plain PyTorch gives"), (math.nan, "not finite")])
+def test_a_step_with_a_wrong_loss_fails(monkeypatch, factor, message):
+    step = StepCase.step
+    monkeypatch.setattr(StepCase, "step", lambda case: factor * step(case))
+    assert "eager steps of ImageNet" in mistake("doctor", "steps", out="found.json")
+    assert [message in one["detail"] for one in findings("found.json").values()] == [True] * 3
 
 
 def test_a_cache_that_cannot_be_written_fails_with_the_fix(monkeypatch):

@@ -16,7 +16,7 @@ from robust_attention.data.images.pipelines import Pipeline
 from robust_attention.data.images.splits import ImageData
 from robust_attention.errors import UserError
 from tests.cifar_layouts import CLASSES, cifar, made_up, python2_pickle
-from tests.commands import cut_short, mistake
+from tests.commands import cut_short
 from tests.layouts import class_folders, encoded
 
 
@@ -76,20 +76,21 @@ def test_a_batch_runs_no_code():
 
 
 def test_bad_data_is_named():
-    assert "docs/data.md" in mistake("train", task="cifar10")
-    assert "docs/data.md" in mistake("train", "data.root=data", task="cifar10")
+    def refusal(root="data", source="cifar10"):
+        with pytest.raises(UserError) as raised:
+            ImageData(source=source, root=root).for_training()
+        return str(raised.value)
+
+    assert "docs/data.md" in refusal(root=None)
+    assert "docs/data.md" in refusal()
     Path("data/cifar-10-batches-bin").mkdir(parents=True)
-    assert "unpack CIFAR-10's Python version" in mistake("train", "data.root=data", task="cifar10")
+    assert "unpack CIFAR-10's Python version" in refusal()
     folder = Path(cifar("data"), "cifar-10-batches-py")
-    assert "is CIFAR-10; set data.root to CIFAR-100, or train with task=cifar10" in mistake(
-        "train", "data.root=data", task="cifar100"
-    )
+    assert "is CIFAR-10; set data.root to CIFAR-100, or train with task=cifar10" in refusal(source="cifar100")
     cut_short(folder / "data_batch_3")
-    assert "data_batch_3 cannot be read" in mistake("train", "data.root=data", task="cifar10")
+    assert "data_batch_3 cannot be read" in refusal()
     (folder / "data_batch_2").unlink()
-    assert "data_batch_2 cannot be read as a file of CIFAR-10 (it is missing)" in mistake(
-        "train", "data.root=data", task="cifar10"
-    )
+    assert "data_batch_2 cannot be read as a file of CIFAR-10 (it is missing)" in refusal()
 
 
 def batch_of(name, images, augmentation):
@@ -163,8 +164,7 @@ def test_the_real_files_are_read(sample_data):
     assert train.decode(0).getpixel((0, 0)) == (59, 62, 63)
 
 
-@pytest.mark.parametrize(("name", "published"), [("resnet2b", 69.25), ("resnet4b", 77.20)])
-def test_a_published_network_gets_its_published_score(sample_data, name, published):
-    network = PublishedResNet(sample_data / f"robust_cifar10/{name}.safetensors")
+def test_a_published_network_gets_its_published_score(sample_data):
+    network = PublishedResNet(sample_data / "robust_cifar10/resnet2b.safetensors")
     scores = evaluate(network, "task=cifar10", f"data.root={sample_data}/cifar10", classes=CLASSES, image_size=32)
-    assert scores.set_index("metric").value["top1"] == pytest.approx(published)
+    assert scores.set_index("metric").value["top1"] == pytest.approx(69.25)

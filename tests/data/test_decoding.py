@@ -7,7 +7,8 @@ import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
 from robust_attention.data.images.decoding import decode_image
-from tests.commands import TINY, mistake, read, records, run
+from robust_attention.data.images.splits import ImageData
+from robust_attention.errors import UserError
 from tests.layouts import encoded, picture, split_folders
 
 
@@ -67,20 +68,13 @@ def test_an_image_decodes_to_what_a_viewer_shows(content, pixel):
 @pytest.mark.parametrize("image", [flat(300.0, np.float32), flat(70_000, np.int32)], ids=["float", "integer"])
 def test_an_image_without_a_fixed_white_is_refused_by_name(image):
     image.save(split_folders(Path("data")) / "val/ant/deep.tif")
-    line = mistake("train", *TINY, "task=imagenet", "model=vit_digits", "batch_size=2", "data.root=data")
-    assert "deep.tif cannot be read" in line
-    assert "no fixed white" in line
+    with pytest.raises(UserError, match=r"deep\.tif cannot be read .*no fixed white"):
+        ImageData(root="data").validation().check_all()
 
 
 def test_exif_rotation_is_on_and_can_be_switched_off():
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
-    content = encoded(picture(0), "JPEG", exif=exif)
-    assert np.array_equal(decode_image(content, rotate=True), np.rot90(decode_image(content), -1))
-    for file in split_folders(Path("data")).glob("*/ant/*"):
-        file.write_bytes(content)
-    words = *TINY, "task=imagenet", "model=vit_digits", "batch_size=6", "trainer.max_steps=2", "data.root=data"
-    assert "scored as they are stored" in run("train", *words, "data.exif_rotation=false", run_dir="off")
-    assert "EXIF" not in run("train", *words, "data.exif_rotation=true", run_dir="on")
-    assert read("on/results.json")["settings"]["data"]["exif_rotation"] is True
-    assert "1 scored" in run("eval", "data.exif_rotation=true", checkpoint="off")
-    assert [record["protocol"].get("exif_rotation") for record in records("off")] == [None, True]
+    picture(0).save(split_folders(Path("data")) / "val/ant/0.JPEG", "JPEG", exif=exif)
+    default, on, off = (ImageData(root="data", exif_rotation=one).validation().decode(0) for one in (None, True, False))
+    assert default == on
+    assert np.array_equal(on, np.rot90(off, -1))

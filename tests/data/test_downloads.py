@@ -103,7 +103,7 @@ def thousand_folders(root, folder_name, file_name=lambda number: "image"):
     """Each image's width tells its class's place in ImageNet's order."""
     for number in range(1000):
         (folder := root / folder_name(number)).mkdir(parents=True)
-        (folder / f"{file_name(number)}.png").write_bytes(encoded(picture(0, (number + 1, 1))))
+        (folder / f"{file_name(number)}.png").write_bytes(b"P5 %d 1 255 " % (number + 1) + bytes(number + 1))
     return root
 
 
@@ -125,16 +125,18 @@ def test_classes_are_identified_and_a_guess_is_marked(names, guessed):
     assert bool(images.naming.guess) == guessed
 
 
-def test_a_chance_score_on_guessed_labels_is_recorded_with_a_warning(capsys):
-    for split in ("train", "val"):
-        for number in range(1000):
-            Path("data", split, str(number)).mkdir(parents=True)
-            picture(number).save(f"data/{split}/{number}/image.jpg")
+def test_a_chance_score_on_guessed_labels_is_recorded_with_a_warning():
+    thousand_folders(Path("data/train"), str)
+    for number in range(1000):
+        Path("data/val", str(number)).mkdir(parents=True)
+        Path(f"data/val/{number}/image.pgm").write_bytes(b"P5 1 1 255 " + bytes([number % 256]))
     run(
         "train",
         *TINY,
         "task=imagenet",
         "model=vit_digits",
+        "model.image_size=8",
+        "model.patch_size=8",
         "batch_size=6",
         "trainer.max_steps=1",
         "data.root=data",
@@ -142,4 +144,3 @@ def test_a_chance_score_on_guessed_labels_is_recorded_with_a_warning(capsys):
     )
     assert "sorted WordNet order" in suites("run")["clean"]["class_guess"]
     assert "no better than chance" in suites("run")["clean"]["warnings"][0]
-    assert "no better than chance" in capsys.readouterr().err

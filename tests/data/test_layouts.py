@@ -1,7 +1,9 @@
 import gzip
 import os
+import pickle
 import shutil
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,9 @@ from timm.data import ImageNetInfo
 from robust_attention.data import hub, listing
 from robust_attention.data.images import imagenet
 from robust_attention.data.images.classes import imagenet_classes
+from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.folders import read_class_folders
+from robust_attention.data.images.sources import ImageFiles
 from robust_attention.data.images.splits import ImageData
 from robust_attention.errors import UserError
 from tests import layouts
@@ -37,6 +41,36 @@ def test_every_layout_gives_the_same_labelled_images(layout, files, tmp_path):
     expected = [sorted((name, file.read_bytes()) for file, name in split) for split in files]
     assert [content(split) for split in ImageData(root=root).for_training()] == expected
     assert content(ImageData(root=root).validation()) == expected[1]
+
+
+@pytest.mark.parametrize("layout", [layouts.folders, layouts.kaggle, layouts.ilsvrc, layouts.webdataset])
+def test_an_edit_that_keeps_a_files_size_and_time_is_noticed(layout, files, tmp_path):
+    root = layout(tmp_path / "data", *files)
+    before = ImageData(root=str(root)).validation()
+    stamp, hashes, image = before.stamp(), before.hashes(), before.read(3)
+    for file in root.rglob("*"):
+        if file.is_file() and image in (stored := file.read_bytes()):
+            status = file.stat()
+            file.write_bytes(stored.replace(image, image[::-1]))
+            os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    after = ImageData(root=str(root)).validation()
+    assert after.stamp() != stamp
+    assert np.flatnonzero(after.hashes() != hashes).tolist() == [3]
+
+
+def test_a_folders_index_costs_a_worker_only_its_names_and_labels():
+    names = np.array([b"n01440764/n01440764_%05d.JPEG" % number for number in range(50_000)])
+    images, arrays = LabelledImages.of(ImageFiles(Path("train"), names), ["n01440764"] * len(names)), []
+    assert len(pickle.dumps(images, protocol=5, buffer_callback=arrays.append)) < 2000
+    assert sum(array.raw().nbytes for array in arrays) == names.nbytes + 2 * 8 * len(names)
+
+
+def test_threads_read_more_shards_than_are_kept_open():
+    for number in range(300):
+        layouts.write_tar(f"shards/val-{number}.tar", {f"{number}.jpg": b"%d" % number, f"{number}.cls": b"0"})
+    images, order = ImageData(root="shards").validation(), np.arange(300).repeat(4).tolist()
+    with ThreadPoolExecutor(8) as pool:
+        assert list(map(int, pool.map(images.read, order))) == order
 
 
 def test_a_hub_name_goes_to_the_datasets_library(files, tmp_path):

@@ -14,7 +14,7 @@ from robust_attention.data.images.splits import ImageData
 from robust_attention.data.segmentation.ade20k import SegmentationData
 from robust_attention.data.text.labelled import TextData
 from tests import layouts
-from tests.commands import TINY, TINY_SEGMENTER, mistake, run, suites
+from tests.commands import TINY, TINY_SEGMENTER, mistake, read, run, suites
 
 FOLDERS = (*TINY, "task=imagenet", "model=vit_digits", "augment=light", "batch_size=4", "trainer.max_steps=1")
 
@@ -44,7 +44,8 @@ def test_photographs_are_turned_and_imagenets_are_not(file, size):
 
 
 def test_a_protocol_names_rotation_only_if_an_image_was_turned():
-    run("train", *FOLDERS, f"data.root={layouts.split_folders(Path('data'))}", run_dir="run")
+    run("train", *FOLDERS, f"data.root={layouts.split_folders(Path('data'))}", "data.exif_rotation=true", run_dir="run")
+    assert read("run/results.json")["settings"]["data"]["exif_rotation"] is True
     assert "exif_rotation" not in suites("run")["clean"]["protocol"]
     sideways("data/val/ant/photo.jpg")
     run("eval", checkpoint="run")
@@ -63,6 +64,8 @@ def test_a_stored_run_keeps_the_rotation_that_it_was_trained_with():
     (folder,) = Path("runs").glob("*/*/seed0")
     assert "exif_rotation" not in suites(folder)["clean"]["protocol"]
     assert "scored as they are stored" in suites(folder)["clean"]["warnings"][0]
+    run("eval", "data.exif_rotation=true", checkpoint="runs", run_dir="again")
+    assert suites("again")["clean"]["protocol"]["exif_rotation"]
 
     run("train", *FOLDERS, "data.root=data", runs_root="turned")
     assert Path("turned", *folder.parts[1:]).is_dir()
@@ -124,7 +127,8 @@ def test_masks_of_unknown_classes_are_refused_with_the_key_that_names_them():
     own_masks((0, 1, 255))
     options = (*TINY_SEGMENTER, "data.root=own", "trainer.max_steps=1", "run_dir=run")
     assert "data.classes=[background,car,bus]" in mistake("train", *options)
-    assert "data.ignore_label=255" in mistake("train", *options, "data.classes=[road,tram]")
+    with pytest.raises(UserError, match=r"data\.ignore_label=255"):
+        SegmentationData(root="own", classes=["road", "tram"]).train()
     run("train", *options, "data.classes=[road,tram]", "data.ignore_label=255")
     assert list(suites("run")["clean"]["class_iou"]) == ["road", "tram"]
     assert "the model road, tram" in mistake("eval", "data.classes=[tram,road]", checkpoint="run")

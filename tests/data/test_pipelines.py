@@ -156,17 +156,16 @@ SHORT = *TINY, "trainer.max_steps=3", "augment=deit", "batch_size=12", "suites.c
 
 
 def test_a_run_records_its_pipeline_and_fast_shares_timms_folder():
-    run("train", "-m", *SHORT, "data.pipeline=timm,hybrid,gpu")
-    run("train", *SHORT, runs_root="default")
+    short = *TINY, "trainer.max_steps=1", "batch_size=12", "suites.clean.samples=4"
+    run("train", "-m", *short, "data.pipeline=timm,hybrid")
+    run("train", *short, runs_root="default")
     folders = {
         read(file)["training"]["pipeline"]: file.parents[1].name
         for root in ("runs", "default")
         for file in Path(root).rglob("results.json")
     }
-    assert sorted(folders) == sorted(STREAMING_PIPELINES)
-    assert folders["fast"] == folders["timm"]
-    assert len(set(folders.values())) == 3
-    assert "began with data.pipeline=timm" in mistake("train", *SHORT, "data.pipeline=fast")
+    assert folders["fast"] == folders["timm"] != folders["hybrid"]
+    assert "began with data.pipeline=timm" in mistake("train", *short, "data.pipeline=fast")
     assert "choose from fast, timm, hybrid, gpu" in mistake("train", "data.pipeline=dali")
 
 

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 import types
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import forkserver
 from pathlib import Path
 
@@ -16,12 +17,15 @@ import pytest
 import torch
 
 from robust_attention.data import workers
+from robust_attention.data.images.cropping import CroppedImages
+from robust_attention.data.images.splits import ImageData
 from robust_attention.data.loading import make_loader
 from robust_attention.data.worker_package import Package
 from robust_attention.data.workers import start_server
 from robust_attention.errors import UserError
 from robust_attention.plugins.loading import load_plugins
-from tests.commands import TINY, mistake, stored
+from tests.commands import TINY, mistake, run, stored
+from tests.layouts import split_folders
 
 pytestmark = pytest.mark.slow
 
@@ -148,6 +152,14 @@ def test_odd_tensors_arrive_and_a_mapped_file_is_not_copied():
     assert all(map(torch.equal, found, [*tensors, torch.tensor(mapped)]))
 
 
+def test_a_worker_reads_images_from_tar_files():
+    run("prepare", split_folders(Path("data")), "packed")
+    images = CroppedImages(ImageData(root="packed").validation(), np.array)
+    for index, (pixels, label) in enumerate(loaded(images, 6)):
+        assert np.array_equal(pixels, images[index][0])
+        assert label == index // 2
+
+
 class FailsToUnpickle:
     def __reduce__(self):
         return int, ("no number",)
@@ -211,16 +223,10 @@ def test_a_worker_that_delivers_nothing_is_named_after_a_save(monkeypatch):
     assert stored("run")["global_step"] == 2
 
 
-def _blocked_signals(found):
-    found.put(signal.pthread_sigmask(signal.SIG_BLOCK, []))
-
-
 def test_the_programs_own_fork_server_is_left_alone():
     start_server()
-    context = multiprocessing.get_context("forkserver")
-    found = context.SimpleQueue()
-    context.Process(target=_blocked_signals, args=(found,)).start()
-    assert found.get() == set()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        assert pool.submit(signal.pthread_sigmask, signal.SIG_BLOCK, []).result() == set()
 
 
 def test_a_server_that_starts_no_worker_is_given_up_on(monkeypatch):

@@ -1,12 +1,9 @@
 """`bench` on a GPU, where it runs in bf16 and has rows that a CPU lacks."""
 
-import subprocess
-
 import pytest
 import torch
 
-from robust_attention.diagnostics import commands, operators
-from robust_attention.diagnostics.setting import setting_here
+from robust_attention.diagnostics import operators
 from tests.commands import read
 
 pytestmark = pytest.mark.slow
@@ -28,17 +25,3 @@ def test_every_implementation_agrees_at_the_smoke_size(simulated_gpu):
         assert [row["name"] for row in found[f"operator/text/{precision}"]] == [operators.REFERENCE, operators.KERNEL]
     assert [row["name"] for row in found["step/text"]] == ["symmetric"]
     assert "step/scenes" not in found
-
-
-def order_of_freeing_and_starting():
-    calls = []
-    with pytest.MonkeyPatch.context() as patch, setting_here("smoke") as (_, setting):
-        patch.setattr(torch.cuda, "empty_cache", lambda: calls.append("free"))
-        patch.setattr(subprocess, "run", lambda *_, **__: calls.append("start") or subprocess.CompletedProcess([], 0))
-        patch.setattr(commands, "_logged_seconds", lambda *_: 1.0)
-        commands._train("timm", setting.scratch, setting)
-    return calls
-
-
-def test_memory_is_freed_before_a_child_trains(simulated_gpu):
-    assert simulated_gpu.call(order_of_freeing_and_starting).value == ["free", "start"]
