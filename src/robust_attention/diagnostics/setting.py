@@ -35,6 +35,7 @@ class Size:
 
 
 _TaskName = Literal["images", "scenes", "text"]
+_TaskNames = OneOrMore[_TaskName]
 TASKS: tuple[str, ...] = get_args(_TaskName)
 
 _TINY: dict[str, Any] = {"width": 16, "depth": 2, "heads": 1}
@@ -136,7 +137,7 @@ def setting_here(
     """The name of the size, and a setting for this machine. The options are those of `bench`."""
     require("size", size, Literal["auto", "full", "small", "smoke"])
     require("rounds", rounds, Count | None)
-    tasks = tuple(as_list(require("tasks", tasks or TASKS, OneOrMore[_TaskName])))
+    tasks = tuple(as_list(require("tasks", tasks or TASKS, _TaskNames)))
     load_plugins(as_list(plugins or []))
     on_gpu = torch.cuda.is_available()
     if size == "auto":
