@@ -23,7 +23,9 @@ def test_every_part_is_recorded(monkeypatch):
     parts = "operator", "scaling", "fourier", "step", "pipeline", "train", "eval", "cpu", "cpu_rpc"
     run("bench", *parts, *QUICK, out="bench.json")
     results = read("bench.json")
-    assert tuple(dict.fromkeys(one["key"].partition("/")[0] for one in results["comparisons"])) == parts
+    keys = [one["key"] for one in results["comparisons"]]
+    assert tuple(dict.fromkeys(key.partition("/")[0] for key in keys)) == parts[:-1]
+    assert keys[-1] == "cpu/step"  # the last of cpu_rpc
     rows = [row for one in results["comparisons"] for row in one["rows"]]
     assert all(row["not_run"] or row["p20"] <= row["median"] <= row["p80"] for row in rows)
     assert {row["name"] for row in rows if row["not_run"]} <= {
