@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
@@ -27,8 +28,8 @@ Share = Annotated[float, Interval(ge=0, le=1)]
 PositiveShare = Annotated[float, Interval(gt=0, le=1)]
 ShareBelowOne = Annotated[float, Interval(ge=0, lt=1)]
 InnerShare = Annotated[float, Interval(gt=0, lt=1)]
-# YAML and Hydra read a name such as 2024 as a number.
-Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value), "a name"]
+# A name or a path. YAML and Hydra read 2024 as a number and true as a flag, so use it through `str`.
+Name = Annotated[str, BeforeValidator(lambda one: str(one) if isinstance(one, int | float | Path) else one), "a name"]
 OneOrMore = Union[T, Annotated[Sequence[T], MinLen(1)]]  # noqa: UP007 (mypy takes `T | ...` for no alias)
 
 
@@ -39,7 +40,7 @@ class Options:
     A subclass's `__post_init__` adds the checks that concern several fields.
     """
 
-    group: ClassVar[str]  # on the command line, such as "optim"; empty for keys at the top
+    key_prefix: ClassVar[str] = ""  # its group on the command line, such as "optim"
 
     def __post_init__(self) -> None:
         for name, kind in _own_annotations(type(self)).items():
@@ -55,7 +56,7 @@ class Options:
 
     @classmethod
     def key(cls, option: str) -> str:
-        return f"{cls.group}.{option}" if cls.group else option
+        return f"{cls.key_prefix}.{option}" if cls.key_prefix else option
 
 
 def _own_annotations(options: type[Options]) -> dict[str, Any]:
@@ -158,41 +159,3 @@ def from_options(build: Callable[..., T], owner: str, options: object) -> T:
         if parameter.default is parameter.empty and name not in options:
             raise UserError(f"{owner}.{name} is not set; give it a value.")
     return build(**options)
-
-
-# TEMPORARY
-def require_integer(name: str, value: object, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
-        raise UserError(f"{name} is {value!r}; give a whole number of at least {minimum}.")
-    return value
-
-
-def require_number(name: str, value: object, interval: str) -> float:
-    """`interval` is written as in mathematics: "[0, 1)" or "(0, inf]"."""
-    low, high = (float(end) for end in interval[1:-1].split(","))
-    number = float(value) if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
-    above = number > low or (number == low and interval[0] == "[")
-    below = number < high or (number == high and interval[-1] == "]")
-    if not (above and below):
-        raise UserError(f"{name} is {value!r}; give a number in {interval}.")
-    return number
-
-
-def require_range(name: str, value: Any, interval: str, example: str) -> None:
-    ends = [require_number(f"An end of {name}", end, interval) for end in as_list(value)]
-    if len(ends) != 2 or ends[0] > ends[1]:
-        raise UserError(f"{name} is {value}; give [least,most], such as {example}.")
-
-
-def require_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise UserError(f"{name} is {value!r}; give true or false.")
-    return value
-
-
-def distinct(name: str, value: Any, check: Callable[[str, Any], T]) -> list[T]:
-    """One value or several, each checked and kept once."""
-    values = [check(name, one) for one in as_list(value)]
-    if not values:
-        raise UserError(f"{name} is empty; give one value or more.")
-    return list(dict.fromkeys(values))

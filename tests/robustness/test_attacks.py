@@ -13,9 +13,9 @@ from robust_attention.models import ImageClassifier
 from robust_attention.robustness.attacks import libraries, runner
 from robust_attention.robustness.attacks.runner import NORMS, AttackRunner, Target
 from robust_attention.robustness.cells.images import MaskedClassifier
-from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
+from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.trials import EvalContext
 from robust_attention.runs.folder import RunFolder

@@ -13,9 +13,9 @@ from robust_attention.jobs.suites import build_suites
 from robust_attention.models import ImageClassifier, Preprocessing
 from robust_attention.models.cost import model_cost
 from robust_attention.ops import rpc_attention
-from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
+from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.trials import EvalContext
 from robust_attention.runs.folder import RunFolder

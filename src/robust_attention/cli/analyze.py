@@ -65,7 +65,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _own_data(checkpoint: str, analyzed: "AnalyzedModel") -> "Samples":
     from robust_attention.analysis.samples import Samples
-    from robust_attention.robustness.checkpoint import LoadedCheckpoint
+    from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
     from robust_attention.tasks import task_class
 
     loaded = None if analyzed.model is None else LoadedCheckpoint.load(checkpoint)

@@ -57,9 +57,9 @@ def main(argv: Sequence[str]) -> None:
     out = paths.get("out") or Path("runs/bench", f"{time.strftime('%Y%m%d-%H%M%S')}.json")
     if out.suffix != ".json" or out.exists():
         raise UserError(f"out is {out}; give a new file that ends in .json.")
-    from robust_attention.benchmarks.suite import USUAL_PARTS, run_benchmarks
-    from robust_attention.benchmarks.timing import FAILED
     from robust_attention.console import quieten_libraries
+    from robust_attention.diagnostics.bench import USUAL_PARTS, run_benchmarks
+    from robust_attention.diagnostics.timing import FAILURE_PREFIX
 
     quieten_libraries()
     options = {key: given[key] for key in timing} | {key: paths.get(key) for key in ("images", "scenes")}
@@ -67,12 +67,12 @@ def main(argv: Sequence[str]) -> None:
     _conclude(results, out.with_suffix(".png"), None)
     print(f"The figures are in {out}.")
     reasons = [row["not_run"] or "" for comparison in results["comparisons"] for row in comparison["rows"]]
-    if failed := [reason for reason in reasons if reason.startswith(FAILED)]:
+    if failed := [reason for reason in reasons if reason.startswith(FAILURE_PREFIX)]:
         raise UserError(f"{len(failed)} implementation(s) were not timed. The first {failed[0]}")
 
 
 def _show(file: Path, plot: Path, keys: list[str]) -> None:
-    from robust_attention.benchmarks.showing import comparison_table, resource_table
+    from robust_attention.diagnostics.showing import comparison_table, resource_table
     from robust_attention.runs.folder import read_versioned
 
     results = read_versioned(file)
@@ -90,8 +90,7 @@ def _show(file: Path, plot: Path, keys: list[str]) -> None:
 
 
 def _conclude(results: dict[str, Any], plot: Path, keys: list[str] | None) -> None:
-    from robust_attention.benchmarks.showing import ratio_table
-    from robust_attention.benchmarks.suite import draw
+    from robust_attention.diagnostics.showing import draw, ratio_table
 
     if results["ratios"]:
         print(f"\n{ratio_table(results['ratios'])}")

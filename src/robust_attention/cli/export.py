@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
     given = parse_arguments(argv, _USAGE, ["checkpoint", "out"], {"weights": "raw", "plugins": []})
     from robust_attention.plugins.loading import load_plugins, source_files
     from robust_attention.report.card import model_card
-    from robust_attention.robustness.checkpoint import LoadedCheckpoint
+    from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
     from robust_attention.runs.checkpoints import read_checkpoint
     from robust_attention.runs.exports import write_export
     from robust_attention.runs.folder import RunFolder

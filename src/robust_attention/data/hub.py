@@ -157,17 +157,6 @@ class DatasetSplits:
             log.warning("Only %d of the %d shards of %s are there.", len(shards), int(total[1]), self.origin(split))
         return shards
 
-    def stamp_if_converted(self, split: str) -> str | None:
-        """The `dataset_stamp` of local shards, if `datasets` has them in its cache. It converts nothing."""
-        import datasets
-
-        arguments, options = _builder_arguments(self.shards(split))
-        with suppress(UserError):
-            builder = self._ask(datasets.load_dataset_builder, *arguments, **options)
-            if Path(builder.cache_dir, datasets.config.DATASET_INFO_FILENAME).is_file():
-                return dataset_stamp(self._ask(builder.as_dataset, "train"))
-        return None
-
     def _hub_split_names(self) -> list[str]:
         """Asks the Hub, and keeps the answer: offline, `datasets` knows only the splits of a set fetched whole."""
         import datasets

@@ -57,8 +57,6 @@ def require_groups(config: Mapping[str, Any]) -> None:
 class TrainConfig(Options):
     """`conf/train.yaml` explains the fields."""
 
-    group = ""
-
     task: str
     task_config: TaskConfig
     trainer: Mapping[str, Any]
@@ -121,8 +119,6 @@ class TrainConfig(Options):
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(Options):
     """`conf/eval.yaml` explains the fields."""
-
-    group = ""
 
     checkpoints: list[str]  # paths or globs
     weights: Literal["raw", "ema"]

@@ -19,9 +19,9 @@ from robust_attention.jobs.config import EvalConfig, JobResult
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models import Model
 from robust_attention.plugins.loading import load_plugins
-from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
+from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
 from robust_attention.robustness.suites import require_suite, trials_of
 from robust_attention.robustness.trials import EvalContext
 from robust_attention.runs.folder import RunFolder, expand, find_runs

@@ -22,9 +22,9 @@ from robust_attention.jobs.config import Config, JobResult, TrainConfig
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models.parents import Parent, choose_parent
 from robust_attention.plugins.loading import load_plugins
-from robust_attention.robustness.checkpoint import LoadedCheckpoint
 from robust_attention.robustness.evaluation import Evaluation
 from robust_attention.robustness.evaluator import Evaluator
+from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
 from robust_attention.robustness.suites import Suite, trials_of
 from robust_attention.robustness.trials import EvalContext, Trial
 from robust_attention.runs.checkpoints import stored_hashes

@@ -29,7 +29,7 @@ class BackboneConfig(Options):
     It has a field `depth` and a method `site`, or else overrides `plan` and `variants`.
     """
 
-    group = "model"
+    key_prefix = "model"
 
     def site(self, layer: int) -> Site:
         """The heads and tokens of that layer's attention."""

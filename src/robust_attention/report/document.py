@@ -34,14 +34,14 @@ _COSTS = {
 }
 
 
-class TextCell(NamedTuple):
+class CellText(NamedTuple):
     text: str
     bold: bool = False
 
 
 class TextRow(NamedTuple):
     name: str
-    cells: list[TextCell]
+    cells: list[CellText]
     cite: str = ""  # a BibTeX key
     source: str = ""  # of a quoted row: the letter under which the notes name its source
 
@@ -58,7 +58,7 @@ class TextTable:
 
     @classmethod
     def of(cls, title: str, head: Sequence[str], lines: Sequence[Sequence[str]]) -> Self:
-        rows = [TextRow(name, list(map(TextCell, texts))) for name, *texts in lines]
+        rows = [TextRow(name, list(map(CellText, texts))) for name, *texts in lines]
         return cls(title, head[0], list(head[1:]), [""] * len(head[1:]), rows)
 
     def with_columns(self, places: Sequence[int]) -> Self:
@@ -66,12 +66,12 @@ class TextTable:
         rows = [row._replace(cells=[row.cells[place] for place in places]) for row in self.rows]
         return replace(self, names=names, groups=groups, rows=rows)
 
-    def lines(self) -> list[list[TextCell]]:
+    def lines(self) -> list[list[CellText]]:
         """The head and the rows, for a format that has no headings over columns and no footnote marks."""
         titles = (f"{group}: {name}" if group else name for group, name in zip(self.groups, self.names, strict=True))
-        lines = [list(map(TextCell, [self.corner, *titles]))]
+        lines = [list(map(CellText, [self.corner, *titles]))]
         for row in self.rows:
-            lines.append([TextCell(f"{row.name} (quoted, {row.source})" if row.source else row.name), *row.cells])
+            lines.append([CellText(f"{row.name} (quoted, {row.source})" if row.source else row.name), *row.cells])
         return lines
 
 
@@ -160,7 +160,7 @@ def _means_and_differences(table: Table) -> list[TextTable]:
             differences.append(TextRow(row.name, [_difference_cell(table, *pair) for pair in pairs]))
     for quoted in spec.quoted_rows:
         values = (quoted.values.get(column.title) for column in table.columns)
-        cells = [TextCell(ABSENT if value is None else _number(value, spec)) for value in values]
+        cells = [CellText(ABSENT if value is None else _number(value, spec)) for value in values]
         means.append(TextRow(quoted.name, cells, quoted.cite, _source_letters(spec)[quoted.quoted]))
     groups = [column.group for column in spec.columns]
     names = [
@@ -198,9 +198,9 @@ def _line_by_line(table: Table) -> TextTable:
     return TextTable.of(table.spec.task, head, lines)
 
 
-def _mean_cell(table: Table, entry: Entry | None, column: Column) -> TextCell:
+def _mean_cell(table: Table, entry: Entry | None, column: Column) -> CellText:
     if entry is None:
-        return TextCell(ABSENT)
+        return CellText(ABSENT)
     spec, count = table.spec, len(entry.values)
     words = [_number(entry.mean.value, spec)]
     margin = {"ci95": entry.mean.margin, "std": statistics.deviation(entry.values), "none": None}[spec.spread]
@@ -217,12 +217,12 @@ def _mean_cell(table: Table, entry: Entry | None, column: Column) -> TextCell:
         words.append(f"({count} seeds)")
     if entry.winner and spec.is_plain:
         words.append("*")
-    return TextCell(" ".join(words + _doubts(entry.seeds)), bold=entry.winner)
+    return CellText(" ".join(words + _doubts(entry.seeds)), bold=entry.winner)
 
 
-def _difference_cell(table: Table, entry: Entry | None, column: Column) -> TextCell:
+def _difference_cell(table: Table, entry: Entry | None, column: Column) -> CellText:
     if entry is None or entry.difference is None:
-        return TextCell(ABSENT)
+        return CellText(ABSENT)
     words, margin = [_number(entry.difference.value, table.spec, sign="+")], entry.difference.margin
     if margin is None or (column.metric.in_percent and margin > _SCALE):
         words.append("(no interval)")
@@ -230,7 +230,7 @@ def _difference_cell(table: Table, entry: Entry | None, column: Column) -> TextC
         words.append(f"± {_number(margin, table.spec)}")
     marks = {f"(n = {entry.pairs})": entry.pairs, "*": entry.significant, "‡": entry.over_samples}
     words += [mark for mark, applies in marks.items() if applies]
-    return TextCell(" ".join(words + _doubts(entry.seeds)))
+    return CellText(" ".join(words + _doubts(entry.seeds)))
 
 
 def _number(value: float, spec: TableSpec, sign: str = "") -> str:

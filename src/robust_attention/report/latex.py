@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from robust_attention.report.document import Report, TextCell, TextTable
+from robust_attention.report.document import CellText, Report, TextTable
 
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
@@ -122,7 +122,7 @@ def _tabular(table: TextTable) -> Iterator[str]:
             first += len(places)
         yield " & ".join(heads) + r" \\"
         yield " ".join(rules)
-    yield _line(escape(table.corner), list(map(TextCell, table.names)), escape)
+    yield _line(escape(table.corner), list(map(CellText, table.names)), escape)
     for is_quoted, rows in groupby(table.rows, lambda row: bool(row.source)):
         yield r"\midrule"
         if is_quoted:
@@ -135,7 +135,7 @@ def _tabular(table: TextTable) -> Iterator[str]:
     yield r"\end{tabular}"
 
 
-def _line(first: str, cells: Sequence[TextCell], spell: Callable[[str], str]) -> str:
+def _line(first: str, cells: Sequence[CellText], spell: Callable[[str], str]) -> str:
     texts = (rf"\textbf{{{spell(text)}}}" if bold else spell(text) for text, bold in cells)
     return " & ".join([first, *texts]) + r" \\"
 

@@ -24,7 +24,7 @@ _NOT_IN_A_FILE = ("experiment_id", "protocol_hash", "quoted_rows", "task", "base
 
 @dataclass(frozen=True, kw_only=True)
 class RowSpec(Options):
-    group = ""
+    key_prefix = ""
 
     name: Words
     where: Where
@@ -34,7 +34,7 @@ class RowSpec(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class QuotedRowSpec(Options):
-    group = ""
+    key_prefix = ""
 
     name: Words
     quoted: Words  # the source
@@ -48,7 +48,7 @@ class ColumnSpec(Options):
     suite: Words
     metric: Words = ""  # by default the suite's main one
     where: Where = field(default_factory=dict)
-    group: Words = ""  # type: ignore[misc]  # a heading; its default also serves as `Options.group`
+    group: Words = ""  # a heading
     protocol_hash: str = ""  # a generated column names its score, and needs no `where`
 
     @property
@@ -58,7 +58,7 @@ class ColumnSpec(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TableSpec(Options):
-    group = ""
+    key_prefix = ""
 
     rows: list[RowSpec]
     columns: list[ColumnSpec]

@@ -18,7 +18,7 @@ from robust_attention.models.blocks import describe_attention
 from robust_attention.models.cost import model_cost
 from robust_attention.models.kernel_choice import choose_kernels
 from robust_attention.robustness.attacks.comparison import peers_of, with_warnings, worst_cases
-from robust_attention.robustness.checkpoint import LoadedCheckpoint
+from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
 from robust_attention.robustness.trials import Cell, EvalContext, Outcome, Trial
 from robust_attention.runs.metrics import declarations
 from robust_attention.runs.records import (

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
-from robust_attention.data.images.transforms import distorted
+from robust_attention.data.images.cropping import distorted
 from robust_attention.data.loading import make_loader
 from robust_attention.errors import UserError
 from robust_attention.hardware import allowing_tf32, autocast

@@ -43,7 +43,7 @@ class _Validation(TypedDict):
     epoch: float
 
 
-class _Training(TypedDict):
+class _Progress(TypedDict):
     step: int
     total_steps: int
     samples: int
@@ -77,7 +77,7 @@ class Results(TypedDict):
     seed: int | None
     settings: _Settings | _PretrainedSettings
     cost: _Cost
-    training: NotRequired[_Training]
+    training: NotRequired[_Progress]
     changed_attention: NotRequired[list[str]]
     suites: dict[str, _Summary]
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -26,6 +26,7 @@ from robust_attention.runs.folder import default_root
 from robust_attention.runs.settings import canonical
 from robust_attention.runs.weight_source import absolute
 from robust_attention.seeding import seed_all
+from robust_attention.tasks.run_settings import run_settings
 from robust_attention.training.config import TaskConfig
 from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.instantiate import UserCallbacks
@@ -127,12 +128,12 @@ class Task:
             attention = parent.keeping_queries(self.shape.plan(attention), attention)
         with wrap_plugin_errors(type(self)):
             data = self.datamodule(trainer, parent)
-            settings = self._settings(data) | {"callbacks": callbacks.settings()}
             seed_all(derive_seed("weights", trainer.seed))
             model = self.model(self.backbone_class(self.shape, data.outputs, attention), data)
-            module = self.module_class(model, data, self.optimiser, self.config.ema, settings, parent)
+            module = self.module_class(model, data, self.optimiser, self.config.ema, parent)
+            module.settings = run_settings(self, module, parent, callbacks)
         module.plugin_helpers |= helpers_of(type(self)) | callbacks.helpers()
-        data.files_stamp = partial(self._files_stamp, [settings, module.plugin_helpers])
+        data.files_stamp = partial(self._files_stamp, [module.settings, module.plugin_helpers])
         variants = (choice.variant for choice in module.network.plan.choices)
         module.plugin_files = source_files([*variants, self.backbone_class, type(self), *callbacks.own_classes()])
         return module
@@ -144,20 +145,6 @@ class Task:
             return None
         files = sorted(os.fsencode(file.relative_to(root)) for file in visible_files(root))
         return [canonical(code), files_stamp(root, np.array(files, dtype=bytes), np.arange(len(files)))]
-
-    def _settings(self, data: TaskDataModule) -> dict[str, Any]:
-        settings = {"task": self.name, **data.settings()}
-        if self.augmentation is not None:
-            settings["augment"] = asdict(self.augmentation)
-        if self.backbone_class.architecture != self.backbone:
-            settings["backbone"] = self.backbone_class.architecture
-        for key, definition in (("task_source", type(self)), ("backbone_source", self.backbone_class)):
-            if plugin := plugin_of(definition):
-                settings[key] = plugin["source"]
-        if plugin_of(self.data_config):  # Any of a user's options may change the samples.
-            options = {key: value for key, value in asdict(self.data).items() if key != "root"}
-            settings["data"] = options | settings.get("data", {})
-        return settings
 
 
 TASKS = Registry[Task]("task", "register_task", "task")

@@ -74,7 +74,7 @@ def checked_trainer_options(given: Mapping[str, Any]) -> dict[str, Any]:
 class EmaConfig(Options):
     """The `ema.*` options, for a moving average of the weights."""
 
-    group = "ema"
+    key_prefix = "ema"
 
     enabled: bool = False
     decay: InnerShare = 0.99996
@@ -89,7 +89,7 @@ class EmaConfig(Options):
 class AdversarialConfig(Options):
     """The `adversarial.*` options, for training on attacked images."""
 
-    group = "adversarial"
+    key_prefix = "adversarial"
 
     eps: float
     steps: Count = 2
@@ -116,16 +116,14 @@ class AdversarialConfig(Options):
 class LoggerConfig(Options):
     """The `logger.*` options. `project`, `entity`, `group` and `offline` are W&B's."""
 
+    key_prefix = "logger"
+
     name: Literal["csv", "tensorboard", "wandb"] = "csv"
     project: Name | None = None
     entity: Name | None = None
-    group: Name | None = None  # type: ignore[assignment, misc]
+    group: Name | None = None
     offline: bool = False
     others: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Lightning loggers, by their config keys
-
-    @classmethod
-    def key(cls, option: str) -> str:
-        return f"logger.{option}"  # Its field `group` is W&B's.
 
     def __post_init__(self) -> None:
         super().__post_init__()

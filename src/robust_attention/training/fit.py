@@ -277,7 +277,7 @@ def _backends(module: TaskModule) -> list[str]:
 
 
 def _announce(module: TaskModule, folder: RunFolder, step: int) -> None:
-    config, order, optimiser = module.config, module.data.order, module.optimiser_config
+    config, order, optimiser = module.config, module.data.order, module.optimizer_config
     devices = config.devices
     parameters = sum(weight.numel() for weight in module.network.parameters())
     warmup = optimiser.count_warmup_steps(order.steps_per_epoch)

@@ -39,7 +39,6 @@ class TaskModule(LightningModule):
     """A task's subclass sets `monitored`, and defines `objective` and `validation_step`.
 
     Args:
-        settings: what the task and the callbacks add to the run's hash.
         parent: the model that `init_from` names.
     """
 
@@ -47,6 +46,7 @@ class TaskModule(LightningModule):
     lower_is_better: ClassVar[bool] = True
     # A static method, from the network and a batch's tensors to the loss and the network's extras. It is compiled.
     objective: Callable[..., tuple[Tensor, Extras]]
+    settings: dict[str, Any]  # which `Task.build` sets: see `tasks/run_settings.py`
     start: str | None = None  # a line on the first weights
 
     def __init__(
@@ -55,11 +55,10 @@ class TaskModule(LightningModule):
         data: TaskDataModule,
         optimiser: OptimizerConfig,
         ema: EmaConfig,
-        settings: Mapping[str, Any],
         parent: Parent | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.data, self.config, self.optimiser_config = model, data, data.config, optimiser
+        self.model, self.data, self.config, self.optimizer_config = model, data, data.config, optimiser
         self.total_steps = self.config.total_steps(data.steps_per_epoch)
         self.parent_record: dict[str, Any] | None = None
         self.parent_state = parent.state if parent else None
@@ -76,18 +75,6 @@ class TaskModule(LightningModule):
         self.plugin_helpers = self.network.plugin_helpers()
         self.plugin_files: dict[str, str] = {}  # their code, for the run to keep
         self._validation_sums: dict[str, Tensor] = {}
-        # All that affects training, the seed aside.
-        self.settings: dict[str, Any] = {
-            "attention": self.network.plan.hashed_settings(),
-            "plugin_source": self.network.plan.plugin_source(),
-            **({"others_source": others.plugin_source()} if (others := self.network.plan.others) else {}),
-            "model": self.network.shape.settings(),
-            "optim": optimiser.settings(),
-            "ema": {"decay": ema.decay} if ema.enabled else None,
-            "init_from": parent and parent.settings,
-            **self.config.settings(data.steps_per_epoch),
-            **settings,
-        }
 
     @property
     def network(self) -> Backbone:
@@ -136,15 +123,15 @@ class TaskModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         return [self.diagnostics] if self.diagnostics else []
 
-    def build_optimiser(self) -> torch.optim.Optimizer:
+    def build_optimizer(self) -> torch.optim.Optimizer:
         network, config = self.network, self.config
-        return self.optimiser_config.build(
-            network, network.no_weight_decay(), config.batch.size, fused=config.fuses_optimiser
+        return self.optimizer_config.build(
+            network, network.no_weight_decay(), config.batch.size, fused=config.fuses_optimizer
         )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimiser = self.build_optimiser()
-        self._schedule = self.optimiser_config.build_schedule(optimiser, self.data.steps_per_epoch, self.total_steps)
+        optimiser = self.build_optimizer()
+        self._schedule = self.optimizer_config.build_schedule(optimiser, self.data.steps_per_epoch, self.total_steps)
         return optimiser
 
     def configure_gradient_clipping(
@@ -200,7 +187,7 @@ class TaskModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Override the saved `fused` flag, so that this run's `compile` setting applies.
-        defaults = self.build_optimiser().defaults
+        defaults = self.build_optimizer().defaults
         if "fused" in defaults:
             for group in checkpoint["optimizer_states"][0]["param_groups"]:
                 group["fused"] = defaults["fused"]

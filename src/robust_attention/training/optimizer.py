@@ -43,7 +43,7 @@ _WITHOUT_MIN_LR = ("step", "multistep", "constant")
 class OptimizerConfig(Options):
     """The `optim.*` options, which `conf/optim/deit.yaml` explains. The defaults are DeiT's."""
 
-    group = "optim"
+    key_prefix = "optim"
 
     name: str | None = None
     schedule: Literal["cosine", "tanh", "poly", "step", "multistep", "constant", "wsd", "rsqrt"] | None = None
@@ -79,13 +79,13 @@ class OptimizerConfig(Options):
         """
         name = self.name or "adamw"
         schedule: Any = self.schedule or _usual_schedule(name)
-        config = replace(self, name=name, schedule=schedule, **self._optimiser_options(name))
+        config = replace(self, name=name, schedule=schedule, **self._optimizer_options(name))
         config = replace(config, **self._schedule_options(schedule))
         if name not in _FUSABLE or self.kwargs:
             config._try_out()
         return config
 
-    def _optimiser_options(self, name: str) -> dict[str, Any]:
+    def _optimizer_options(self, name: str) -> dict[str, Any]:
         from timm.optim import get_optimizer_info, list_optimizers
 
         if name not in list_optimizers():

@@ -49,7 +49,7 @@ def branch_state(module: TaskModule) -> dict[str, Any] | None:
     # Its cost counts; its validations do not compete for this run's `best.ckpt`.
     progress.total_steps, progress.history, progress.validation_due = module.total_steps, [], False
     progress.planned_steps = None
-    fresh = module.build_optimiser()
+    fresh = module.build_optimizer()
     return {
         WEIGHTS_KEYS["ema"]: parent["state_dict"],
         **parent,

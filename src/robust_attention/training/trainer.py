@@ -146,7 +146,7 @@ class TrainerConfig:
         self.workers = count_workers(workers, self.devices.device, self.devices.per_node)
 
     @property
-    def fuses_optimiser(self) -> bool:
+    def fuses_optimizer(self) -> bool:
         """A fused optimiser undoes float16's loss scaling itself, which is too late for clipping."""
         devices = self.devices
         return self.compilation.enabled and devices.device.type in ("cpu", "cuda") and devices.precision != "16-mixed"

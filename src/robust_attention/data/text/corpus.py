@@ -18,6 +18,7 @@ from robust_attention.data.hub import (
 )
 from robust_attention.data.text.words import LinePart, split_lines
 from robust_attention.errors import GETTING_THE_DATA, UserError
+from robust_attention.options import Name, Options
 
 _HUB_CONFIGS = dict.fromkeys(("Salesforce/wikitext", "wikitext"), "wikitext-103-v1")
 _FILE_NAMES = ("wiki.{}.tokens", "{}.txt", "wiki.{}.raw")
@@ -35,7 +36,7 @@ class Text(Protocol):
 
 
 @dataclass(frozen=True)
-class _File:
+class _TextFile:
     path: Path
 
     @property
@@ -92,11 +93,13 @@ class _Rows:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Corpus:
-    root: str | None = None
-    train_split: str = "train"
-    val_split: str | None = None
-    test_split: str = "test"
+class Corpus(Options):
+    key_prefix = "data"
+
+    root: Name | None = None
+    train_split: Name = "train"
+    val_split: Name | None = None
+    test_split: Name = "test"
 
     def train(self) -> Text:
         return self._split([self.train_split], "train_split")
@@ -107,12 +110,12 @@ class Corpus:
     def test(self) -> Text:
         return self._split([self.test_split], "test_split")
 
-    def _split(self, names: Sequence[str], key: str) -> Text:
+    def _split(self, spellings: Sequence[Name], key: str) -> Text:
         if self.root is None:
             raise UserError(
                 f"data.root is not set; give the text's folder, or set DATA_ROOT to its parent. {GETTING_THE_DATA}"
             )
-        root, names = self.root, [str(name) for name in names]
+        root, names = self.root, [str(name) for name in spellings]
         if not HUB_PREFIX.match(root):
             folder = Path(root).expanduser()
             if not folder.is_dir():
@@ -122,7 +125,7 @@ class Corpus:
                 )
             files = [place / form.format(name) for place in _places(folder) for name in names for form in _FILE_NAMES]
             if file := next((file for file in files if file.is_file()), None):
-                return _File(file)
+                return _TextFile(file)
             if not find_shards(folder):
                 raise UserError(
                     f"{folder} has no split '{names[0]}' ({files[0].name}, {files[1].name} or parquet files); "

@@ -44,7 +44,7 @@ _MEMORY_REQUESTS = (
 
 @dataclass(frozen=True, kw_only=True)
 class SlurmOptions(Options):
-    group = "hydra.launcher"
+    key_prefix = "hydra.launcher"
 
     wait: bool = True
     dry_run: bool = False

@@ -1,1 +1,0 @@
-"""Times implementations side by side, after checking that they agree."""
