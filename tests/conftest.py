@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ _HAS_GPU = torch.cuda.is_available()
 
 
 def pytest_configure():
+    gc.set_threshold(100_000)  # As the commands do. Each collection would go through the millions of imported objects.
     if _HAS_GPU:
         torch.cuda.init()  # CUDA reads CUDA_VISIBLE_DEVICES once, which must not be while a test has the GPU hidden.
 
@@ -36,6 +38,10 @@ def pytest_collection_modifyitems(items):
             rehearsed = REHEARSAL and item.path.parent.name == "gpu"
             if item.get_closest_marker("gpu") and not rehearsed:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _may_use_gpu(item):

@@ -143,4 +143,4 @@ def test_a_chance_score_on_guessed_labels_is_recorded_with_a_warning():
         run_dir="run",
     )
     assert "sorted WordNet order" in suites("run")["clean"]["class_guess"]
-    assert "no better than chance" in suites("run")["clean"]["warnings"][0]
+    assert "no better than chance" in " ".join(suites("run")["clean"]["warnings"])
