@@ -10,7 +10,7 @@ quickstart: .venv/installed
 	$(BIN)/python train.py task=digits attention=rpc
 
 # Two processes of one thread each finish sooner than one process of two.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test: lint pytest
 

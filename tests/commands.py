@@ -14,6 +14,9 @@ import pytest
 import torch
 
 from robust_attention.cli import main
+from tests import config_cache
+
+config_cache.install()
 
 CHECKOUT = Path(__file__).parents[1]
 SAMPLES = Path(folder).resolve() if (folder := os.environ.get("ROBUST_ATTENTION_SAMPLES")) else None
@@ -42,6 +45,19 @@ WHOLE_RECIPE = (
     "checkpoint_minutes=0",
     "trainer.enable_progress_bar=false",
 )
+
+
+def only_in_ci(cases, everyday):
+    """Parameters of a cross product. Those that are not `everyday` are left to `make test-long`."""
+    values = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [
+        pytest.param(*one, marks=() if case in everyday else pytest.mark.long)
+        for case, one in zip(cases, values, strict=True)
+    ]
+
+
+def first_in_ci(cases):
+    return only_in_ci(list(cases), list(cases)[:1])
 
 
 def to_argv(words, keys):

@@ -17,13 +17,15 @@ from typing import NamedTuple
 from robust_attention.distributed.env import RENDEZVOUS_FILE, DistributedEnv
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["robust_attention.jobs.planning", "sklearn.datasets", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    ["robust_attention.jobs.planning", "sklearn.datasets", "torch._dynamo", "tests.warm_up"]
+)
 
 
 class Blow(NamedTuple):
     """At `place`, when the run has taken `step` steps: a signal to the rank and its workers, or else an error."""
 
-    place: str  # "batch", "validation" or "save"; or "nan", which spoils the loss instead
+    place: str  # "batch", "validation" or "save"; "cell", where `step` counts saved cells; "nan" spoils the loss
     step: int
     signal: int | None = signal.SIGKILL
     rank: int | None = None  # None: every rank
@@ -35,6 +37,7 @@ class Ended(NamedTuple):
 
 
 def _arm(blow):
+    from robust_attention.robustness.evaluation import Evaluation
     from robust_attention.tasks.classification import ClassificationModule
     from robust_attention.training.callbacks import checkpointing
 
@@ -67,7 +70,14 @@ def _arm(blow):
         value, extras = loss(module, batch)
         return value + (math.nan if module.global_step == blow.step else 0), extras
 
-    if blow.place == "nan":
+    def save_cell(evaluation, *arguments, save=Evaluation.save_cell):
+        if evaluation.cells_scored == blow.step:
+            strike()
+        save(evaluation, *arguments)
+
+    if blow.place == "cell":
+        Evaluation.save_cell = save_cell
+    elif blow.place == "nan":
         ClassificationModule.loss = spoilt
     elif blow.place == "save":
         checkpointing.write_checkpoint = save

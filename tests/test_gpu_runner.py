@@ -9,6 +9,7 @@ from tests.gpu import __main__ as runner
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_saves_each_result_goes_on_past_a_failure_and_skips_what_lacks_a_library(monkeypatch, tmp_path, capsys):
     Path("test_fails.py").write_text("def test_it():\n    assert False\n")
     summary = tmp_path / "summary.json"

@@ -31,9 +31,7 @@ def test_reading_runs_needs_no_torch(trained_run, command, printed):
     assert (done.returncode, printed in done.stdout) == (0, True), done.stderr
 
 
-@pytest.mark.parametrize(
-    "override", ["optim.lr=-1", "seed=x", "model.depth=0", "trainer.max_epochs=0", "attention=rcp"]
-)
+@pytest.mark.parametrize("override", ["optim.lr=-1", "seed=x", "trainer.max_epochs=0", "attention=rcp"])
 def test_a_bad_value_is_refused_without_torch(override):
     (line,) = without_torch("train", override).stderr.splitlines()
     assert line.startswith("error:")

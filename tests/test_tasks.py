@@ -89,7 +89,7 @@ def test_a_users_images_get_their_own_task_with_the_image_suites(monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('register_task("majority")', 'register_task("digits")', "The task 'digits' is already registered"),
+        ('register_task("majority")', 'register_task("digits")', "The task 'digits' is built in"),
         ("    module_class = MajorityModule\n", "", "has no module_class"),
         ("    config_class = EncoderConfig\n", "", "needs a config_class"),
         ('tasks = ("majority",)', 'tasks = ("other",)', 'register one for it, with tasks = ("majority",)'),

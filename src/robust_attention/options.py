@@ -7,6 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -31,6 +32,7 @@ InnerShare = Annotated[float, Interval(gt=0, lt=1)]
 # A name or a path. YAML and Hydra read 2024 as a number and true as a flag, so use it through `str`.
 Name = Annotated[str, BeforeValidator(lambda one: str(one) if isinstance(one, int | float | Path) else one), "a name"]
 OneOrMore = Union[T, Annotated[Sequence[T], MinLen(1)]]  # noqa: UP007 (mypy takes `T | ...` for no alias)
+Budget = Annotated[float | str, "a budget such as 4/255"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +124,8 @@ def _describe_range(kind: type, limits: Interval) -> str:
     if kind is int:
         ends = f"of at least {limits.ge}" if limits.le is None else f"from {limits.ge} to {limits.le}"
         return f"a whole number {ends}"
-    low = f"({limits.gt}" if limits.ge is None else f"[{limits.ge}"
-    high = f"{limits.lt})" if limits.le is None else f"{limits.le}]"
+    low = f"({limits.gt:g}" if limits.ge is None else f"[{limits.ge:g}"
+    high = f"{limits.lt:g})" if limits.le is None else f"{limits.le:g}]"
     return f"a number in {low}, {high}"
 
 
@@ -142,6 +144,20 @@ def require_known(owner: str, given: Iterable[str], known: Collection[str]) -> N
     for name in given:
         if name not in known:
             raise UserError(f"{owner} has no option '{name}'; its options are {', '.join(known)}.")
+
+
+def parse_budget(name: str, value: object) -> float:
+    try:
+        budget = float(Fraction(str(value).replace(" ", "")))
+    except (ValueError, ZeroDivisionError):
+        raise UserError(f"{name} is {value!r}; give a budget such as 4/255.") from None
+    if budget < 0:
+        raise UserError(f"{name} is {value}; give a budget that is not negative, such as 4/255.")
+    if budget >= 1:
+        raise UserError(
+            f"{name} is {value}, but pixels range from 0 to 1; for {budget:g} grey levels write {budget:g}/255."
+        )
+    return budget
 
 
 def as_list(value: Any) -> list[Any]:

@@ -77,7 +77,7 @@ def test_the_wishart_closed_form_is_the_mean_over_covariances():
         ("wishart=4 spike=0", "tied at 0.5"),
         ("step=0.06", "less than 0.05556"),
         ("step=1e6 prompt_length=8", "too large to converge"),
-        ("spectrum=[3,-1]", "Each of spectrum"),
+        ("spectrum=[3,-1]", "give a number in"),
         ("prompt_length=2.5", "a number, or inf"),
         ("spike=3", "give wishart="),
     ],

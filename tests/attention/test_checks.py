@@ -3,15 +3,10 @@ import torch
 from torch import nn
 
 from robust_attention import register
-from robust_attention.attention import Attended, Variant, checks, registry, variant_names
+from robust_attention.attention import Attended, Variant, checks, variant_names
 from robust_attention.attention.checks import check_variant
 from robust_attention.ops import attention_weights, softmax_attention
 from tests.commands import CHECKOUT, mistake, run
-
-
-@pytest.fixture(autouse=True)
-def _own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_variants", dict(registry._variants))
 
 
 def faults(name, **options):
@@ -51,13 +46,13 @@ def keeps_values(self, q, k, v, attend, context):
     ("name", "options"),
     [
         *(
-            pytest.param(name, {}, marks=pytest.mark.long if name in ("fourier", "pid", "pro", "rkde") else ())
+            pytest.param(name, {}, marks=() if name in ("rpc", "softmax", "elliptical") else pytest.mark.long)
             for name in variant_names()
         ),
-        ("scaled", {"form": "matrix"}),
         *(
             pytest.param(*case, marks=pytest.mark.long)
             for case in [
+                ("scaled", {"form": "matrix"}),
                 ("rpc", {"queries": True}),
                 ("elliptical", {"metric": "random"}),
                 ("rkde", {"loss": "hampel"}),

@@ -58,8 +58,7 @@ def test_a_variant_gets_the_input_the_first_values_and_its_own_last_state(host):
 
 
 @pytest.mark.parametrize("host", [ours, swapped])
-@pytest.mark.parametrize("name", ["pid", "pro"])
-@pytest.mark.long
+@pytest.mark.parametrize("name", ["pid", pytest.param("pro", marks=pytest.mark.long)])
 def test_checkpointing_and_compiling_change_no_gradient(host, name):
     model, recompute = host({"name": name, "layers": [1, 3], "others": "quest"})
 
@@ -191,7 +190,7 @@ def test_a_plug_in_keeps_a_name_that_is_now_built_in(forget_plugins, capsys):
     run(
         "train", *SHORT, "--config-dir=configs", "plugins=mine.py", "attention=pro", "attention.others=2", run_dir="run"
     )
-    assert "attention=pro is your own variant here" in capsys.readouterr().err
+    assert "'pro' is your own attention variant here" in capsys.readouterr().err
     expected = {"name": "pro", "layers": "all", "share_qk": False, "others": 2, "gamma": "from_my_file"}
     assert read("run/results.json")["settings"]["attention"].items() >= expected.items()
     with pytest.raises(UserError, match="trained with the built-in variant 'pro'"):

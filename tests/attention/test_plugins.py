@@ -83,15 +83,21 @@ def test_a_suites_options_and_code_keep_its_scores_apart(forget_plugins, trained
     [
         ("gated.py", "import math", "import maths", "gated.py fails to import, at line 7 (ModuleNotFoundError"),
         ("gated.py", "import math", "import (", "gated.py fails to import (SyntaxError"),
-        ("gated.py", '"gated"', '"rpc"', "'rpc' is already registered by robust_attention.attention.rpc; rename one"),
+        ("gated.py", '"gated"', '"rpc"', "conf/attention/rpc.yaml would set the options of yours"),
         ("gated.py", "temperature: float = 1.0", "**options", "name each option"),
         ("faded.py", "@dataclass(frozen=True, kw_only=True)", "", "need @dataclass"),
-        ("faded.py", 'suite("faded")', 'suite("pgd")', "The suite 'pgd' is already registered"),
     ],
 )
 def test_a_broken_plug_in_is_named(file, old, new, message):
     edit(file, old, new)
     assert message in mistake("train", *SHORT, plugins=file)
+
+
+def test_a_plug_in_takes_a_built_in_suites_name_with_a_notice(trained_run, capsys):
+    edit("faded.py", 'suite("faded")', 'suite("pgd")')
+    run("eval", "suites.pgd.samples=4", checkpoint=trained_run, plugins="faded.py", suite="pgd", run_dir="run")
+    assert "'pgd' is your own suite here" in capsys.readouterr().err
+    assert list(suites("run")["pgd"]["cells"]) == ["faded"]
 
 
 def test_an_error_in_a_variants_constructor_is_one_line():

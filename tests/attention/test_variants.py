@@ -20,9 +20,7 @@ SHAPE = ViTConfig(image_size=16, patch_size=8, width=16, depth=3, heads=2)
 
 
 @pytest.fixture
-def own_variant(monkeypatch):
-    monkeypatch.setattr(registry, "_variants", dict(registry._variants))
-
+def own_variant():
     @register("own")
     class Own(Variant):
         def __init__(self, site, pull: float = 1.0):
@@ -122,7 +120,7 @@ def test_a_registered_variant_trains_with_its_options_statistics_and_loss(own_va
 def test_a_variants_source_is_part_of_its_runs_hash(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     for factor in ("1", "100"):
-        monkeypatch.setattr(registry, "_variants", {})
+        monkeypatch.setattr(registry.VARIANTS, "classes", {})
         (tmp_path / "plugin.py").write_text(
             "from robust_attention.attention import Variant, register\n"
             "@register('scaled_values')\n"
@@ -136,5 +134,5 @@ def test_a_variants_source_is_part_of_its_runs_hash(monkeypatch, tmp_path):
 
 
 def test_a_name_is_registered_once(own_variant):
-    with pytest.raises(UserError, match="already registered"):
-        register("rpc")(own_variant)
+    with pytest.raises(UserError, match="'own' is already registered"):
+        register("own")(type("Other", (Variant,), {"__module__": "robust_attention.other"}))

@@ -52,7 +52,14 @@ def test_a_file_that_would_have_no_effect_is_refused(name, text, message):
     assert message in mistake("train", *SHORT, "experiment=own", *OWN)
 
 
-@pytest.mark.parametrize("name", ["optim/small.yaml", "suites/clean.yaml"])
+def test_a_file_takes_the_place_of_a_shipped_one_with_a_notice(capsys):
+    write("optim/small.yaml", "lr: 0.123")
+    assert "lr: 0.123" in run("train", *OWN, "--cfg", "job")
+    assert compose("train", OWN)[0].config["optim"] == {"lr": 0.123}
+    assert "is used in place of the shipped file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["train.yaml", "suites/clean.yaml"])
 def test_a_file_that_a_shipped_one_hides_is_refused(name):
     write(name, "seed: 7")
     assert f"{name} would have no effect" in mistake("train", *SHORT, *OWN)
@@ -76,7 +83,7 @@ def test_a_value_past_its_limit_is_one_line(words, message):
 
 @pytest.mark.parametrize("run_dir", ["${attention.name}-${seed}", "${hydra:job.num}"])
 def test_a_sweeps_jobs_are_those_that_hydra_composes(run_dir):
-    words = "-m", "attention=rpc,scaled", "attention.layers=[0],[1]", "seed=range(2)", "+optim.extra=1", "~ema.decay"
+    words = "-m", "attention=rpc,scaled", "seed=range(2)", "+optim.extra=1", "~ema.decay"
     ours = compose("train", [*words, f"run_dir={run_dir}"])
     hydras = compose("train", [*words, f"run_dir={run_dir}", "--config-name=train"])  # A flag leaves it to Hydra.
     assert len({job.config["run_dir"] for job in ours}) >= 4

@@ -12,12 +12,11 @@ import pytest
 from robust_attention import load_model
 from robust_attention.data.images.classes import imagenet_classes
 from tests import layouts
-from tests.commands import CHECKOUT, TINY, read, run, run_process, same_scores, suites
+from tests.commands import CHECKOUT, TINY, first_in_ci, read, run, run_process, same_scores, suites
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.long
 def test_the_quickstart_learns_the_digits_and_its_last_line_repeats_the_score():
     printed = run_process("train")
     (folder,) = Path("runs/digits").glob("rpc-*/seed0")
@@ -42,7 +41,7 @@ def test_the_small_imagenet_recipe_learns_and_eval_repeats_its_score(sample_data
     assert (suites("alone-scores")["clean"]["metrics"], trained["samples"]) == (same_scores(trained["metrics"]), 500)
 
 
-@pytest.mark.parametrize("layout", layouts.LAYOUTS)
+@pytest.mark.parametrize("layout", first_in_ci(layouts.LAYOUTS))
 def test_deit_tiny_steps_on_a_thousand_classes_in_every_layout(sample_data, tmp_path, layout):
     files = layouts.labelled_files(sample_data / "imagenet_samples")
     root = layout(tmp_path / "data", files, files)

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from robust_attention.launch.local import on_a_free_gpu
-from tests.commands import TINY, mistake, read, run, run_process
+from tests.commands import TINY, first_in_ci, mistake, read, run, run_process
 
 SHORT = *TINY, "trainer.max_steps=3", "suites.clean.samples=4"
 
@@ -43,8 +43,9 @@ def test_a_search_whose_trials_all_fail_says_so(capsys):
 
 
 @pytest.mark.slow
-def test_joblib_runs_a_sweeps_jobs_side_by_side():
-    options = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "data.workers=1"
+@pytest.mark.parametrize("workers", first_in_ci([0, 1]))
+def test_joblib_runs_a_sweeps_jobs_side_by_side(workers):
+    options = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", f"data.workers={workers}"
     run_process("train", "-m", *SHORT, *options, "seed=0,1")
     assert "2 done" in run("status")
 

@@ -146,8 +146,10 @@ def test_odd_tensors_arrive_and_a_mapped_file_is_not_copied():
     mapped = np.load("tokens.npy", mmap_mode="r")[10::2, 1:3]
     tensors = [torch.arange(2000.0)[None].t(), torch.ones(1, 3)[:, 0], torch.from_numpy(np.zeros(0))]
     with tempfile.TemporaryFile() as file:
+        Package([], file)
+        empty = file.tell()  # It has the global variables of the tests' modules.
         Package([mapped], file)
-        assert file.tell() < mapped.nbytes / 2
+        assert file.tell() - 2 * empty < mapped.nbytes / 2
     found = loaded([*tensors, mapped], 4)
     assert all(map(torch.equal, found, [*tensors, torch.tensor(mapped)]))
 

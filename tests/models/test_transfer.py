@@ -11,6 +11,7 @@ from robust_attention.models import ImageClassifier, Preprocessing, Segmenter, V
 from robust_attention.models.segmenter import SegmenterConfig
 from robust_attention.models.timm.pretrained import load_timm_vit
 from robust_attention.models.transfer import transfer_model, transfer_weights
+from robust_attention.runs.weight_source import WeightSource
 from tests.commands import TINY, TINY_SEGMENTER, mistake, read, run
 from tests.layouts import scene_folders
 
@@ -97,7 +98,7 @@ def test_timm_weights_bring_their_normalisation(small_timm_models):
 )
 def test_timm_weights_that_do_not_fit_are_refused(small_timm_models, name, cause):
     with pytest.raises(UserError, match=cause):
-        load_timm_vit(f"timm/{name}")
+        load_timm_vit(WeightSource.parse(f"timm/{name}"))
 
 
 @pytest.mark.parametrize("form", ["matrix", "scalar"])

@@ -11,6 +11,7 @@ from robust_attention.ops import rpc_attention_with_shrinkage
 from robust_attention.ops.kernels.schedules import Schedule, Tiles, forced
 from robust_attention.ops.rpc import fused as rpc_fused
 from robust_attention.ops.rpc import threshold as rpc_threshold
+from tests.commands import only_in_ci
 from tests.ops.accuracy import assert_accurate, draw, kernel, reference, with_gradients
 
 pytest.importorskip("triton")
@@ -20,8 +21,17 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 SEEDS = range(8)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("std", "threshold", "lam"), [(0.3, "pcp", 0.4), (0.6, "released", 1.5), (0.8, "pcp", 0.3)])
+ACTING = [(0.3, "pcp", 0.4), (0.6, "released", 1.5), (0.8, "pcp", 0.3)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "std", "threshold", "lam"),
+    only_in_ci(
+        [(dtype, *case) for dtype in DTYPES for case in ACTING],
+        [(dtype, *case) for dtype, case in zip(DTYPES, ACTING, strict=True)],
+    ),
+    ids=str,
+)
 def test_accuracy_with_shrinkage_acting(dtype, std, threshold, lam):
     inputs = draw((1, 1, 17, 48), std, SEEDS, dtype, DEVICE)
     options = {"iterations": 3, "lam": lam, "threshold": threshold}

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from robust_attention.ops import rpc_attention_with_shrinkage
+from tests.commands import only_in_ci
 from tests.ops.accuracy import assert_accurate, draw, kernel, reference, with_gradients
 
 pytest.importorskip("triton")
@@ -76,7 +77,9 @@ def test_a_row_with_nothing_to_attend_to_gives_zeros(attend):
     assert all(torch.equal(gradient[:, 0].any(-1), ~padding) and gradient.isfinite().all() for gradient in gradients)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", only_in_ci([torch.float32, torch.float16, torch.bfloat16], [torch.float32, torch.bfloat16]), ids=str
+)
 def test_accuracy_with_both_masks(dtype):
     tokens = 37 if dtype == torch.float32 else 70
     padding = torch.arange(tokens, device=DEVICE) < torch.arange(8, device=DEVICE)[:, None]

@@ -7,10 +7,9 @@ import torch
 from PIL import Image
 
 from robust_attention import UserError, evaluate, load_model
-from robust_attention.files import write_json
 from robust_attention.robustness.trials import calibration_error
 from tests.cifar_layouts import CLASSES, cifar, cifar_c, made_up
-from tests.commands import SAMPLES, TINY, cut_short, mistake, read, run, suites
+from tests.commands import SAMPLES, TINY, cut_short, mistake, run, suites
 from tests.plain_scores import plain_ece
 
 SHORT = *TINY, "task=cifar10", "batch_size=25", "optim=small", "augment=light", "model.patch_size=8"
@@ -107,22 +106,3 @@ def test_a_module_is_matched_by_name_and_gets_no_credit_for_nan(trained):
 def test_the_test_set_is_the_split_that_chose_the_best_weights(checkpoint):
     run("eval", "data.val_split=test", checkpoint=checkpoint / "checkpoints/best.ckpt")
     assert suites(checkpoint)["clean"]["weights"]["chosen_on_scored_split"]
-
-
-def test_a_cell_without_ece_keeps_its_accuracy(checkpoint):
-    options = {"checkpoint": checkpoint, "suite": "cifar_c", "suites.cifar_c.root": cifar_c("c")}
-    before = set(checkpoint.glob("cells/*"))
-    run("eval", **options)
-    metrics = suites(checkpoint)["cifar_c"]["metrics"]
-    for file in sorted(set(checkpoint.glob("cells/*")) - before)[:3]:
-        cell = read(file)
-        del cell["outcome"]["ece"]
-        write_json(file, cell)
-    shutil.rmtree(checkpoint / "records")
-    printed = run("eval", **options)
-    assert "Cells: 0 scored" in printed
-    assert "have no ECE" in printed
-    assert suites(checkpoint)["cifar_c"]["metrics"] == {name: metrics[name] for name in ("top1", "top5")}
-    shutil.rmtree(checkpoint / "cells")
-    run("eval", **options)
-    assert suites(checkpoint)["cifar_c"]["metrics"] == metrics

@@ -10,7 +10,7 @@ from robust_attention.models import VisionTransformer
 from robust_attention.robustness import evaluator
 from robust_attention.robustness.cells import images as image_cells
 from robust_attention.robustness.corruptions.generators import Corrupt
-from tests.commands import TINY, TINY_SEGMENTER, records, run
+from tests.commands import TINY, TINY_SEGMENTER, first_in_ci, records, run
 from tests.layouts import scene_folders
 from tests.processes import succeed
 
@@ -87,8 +87,9 @@ def test_a_long_evaluation_says_once_how_long_it_will_take(sweep, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_sweep_shares_its_pass_on_two_ranks_with_workers(sweep):
-    succeed("eval", *DIGITS, "data.workers=1", "batch_size=4", checkpoint=Path(sweep).absolute(), ranks=2)
+@pytest.mark.parametrize("workers", first_in_ci([0, 1]))
+def test_a_sweep_shares_its_pass_on_two_ranks(sweep, workers):
+    succeed("eval", *DIGITS, f"data.workers={workers}", "batch_size=4", checkpoint=Path(sweep).absolute(), ranks=2)
     assert_scored_as_alone("ab", *DIGITS)
 
 

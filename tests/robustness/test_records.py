@@ -1,6 +1,5 @@
 import shutil
-import subprocess
-import time
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,8 +19,9 @@ from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.trials import EvalContext
 from robust_attention.runs.folder import RunFolder
 from robust_attention.runs.records import ResultStore
-from tests.commands import TINY, command_line, mistake, read, records, run, run_process, same_scores, suites
+from tests.commands import TINY, mistake, read, records, run, same_scores, suites
 from tests.layouts import picture, split_folders
+from tests.processes import Blow, launch, succeed
 
 
 def test_no_score_replaces_another_and_results_show_the_latest(trained_run):
@@ -125,16 +125,12 @@ def test_evaluations_at_the_same_time_lose_nothing(trained_run, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_killed_evaluation_goes_on_where_it_was(trained_run):
-    kinds = "[contrast,gaussian_noise,shot_noise,zoom_blur]"  # The slow one comes in the second pass.
-    words = "suite=corruptions", f"suites.corruptions.corruptions={kinds}", f"checkpoint={trained_run}"
-    with subprocess.Popen(command_line("eval", *words, run_dir="killed"), stdout=subprocess.DEVNULL) as process:
-        while len(list(Path("killed/cells").glob("*.json"))) < 3 and process.poll() is None:
-            time.sleep(0.02)
-        process.kill()
+    words = "suite=corruptions", "suites.corruptions.corruptions=[contrast,gaussian_noise,shot_noise,pixelate]"
+    words += "suites.corruptions.samples=20", "data.workers=0", f"checkpoint={trained_run}"
+    assert launch("eval", *words, blow=Blow("cell", 3), run_dir="killed").codes == [-signal.SIGKILL]
     done = {file: file.stat().st_mtime_ns for file in Path("killed/cells").glob("*.json")}
-    assert 3 <= len(done) < 21
+    assert len(done) == 3
     assert f"Cells: {21 - len(done)} scored, {len(done)} already done" in run("eval", *words, run_dir="killed")
     assert done == {file: file.stat().st_mtime_ns for file in done}
     run("eval", *words, run_dir="unbroken")
@@ -143,11 +139,10 @@ def test_a_killed_evaluation_goes_on_where_it_was(trained_run):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_three_ranks_score_each_image_once(trained_run):
     words = "suite=[clean,noise]", "suites.noise.samples=2", "trainer.accelerator=cpu", f"checkpoint={trained_run}"
     run("eval", *words, run_dir="one")
-    run_process("eval", *words, "trainer.devices=3", batch_size=50, run_dir="three")
+    succeed("eval", *words, "data.workers=0", ranks=3, batch_size=50, run_dir="three")
     for one, three in zip(records("one"), records("three"), strict=True):
         assert all(one[key] == three[key] for key in ("samples", "per_sample", "protocol"))
         assert three["metrics"] == same_scores(one["metrics"])

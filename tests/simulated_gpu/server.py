@@ -4,9 +4,7 @@ Usage: python -m tests.simulated_gpu.server FD, where FD is a connection to a `S
 """
 
 import contextlib
-import gc
 import importlib
-import io
 import multiprocessing
 import os
 import pickle
@@ -15,7 +13,6 @@ from multiprocessing.connection import Connection
 
 import pytest
 
-from robust_attention.cli import main
 from robust_attention.distributed.env import RENDEZVOUS_FILE, DistributedEnv
 from robust_attention.errors import UserError
 from tests.simulated_gpu import fake_cuda, fake_nccl, fake_triton
@@ -26,6 +23,7 @@ _PRELOADED = (
     "robust_attention.openmmlab.pipeline",
     "sklearn.datasets",
     "tests.commands",
+    "tests.warm_up",
 )
 _HANG_SECONDS = 600
 
@@ -43,13 +41,9 @@ def serve(connection):
 
 
 def _warm_up():
-    """Does once what would cost each job a second or more."""
     for name in _PRELOADED:
         with contextlib.suppress(ImportError, UserError):  # An extra may be missing.
             importlib.import_module(name)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(SystemExit):
-        main("train", ["--cfg", "job"])  # Hydra's parser builds its tables on first use.
-    gc.freeze()  # Or each child's first collection would copy all of this process's memory.
 
 
 def _run_ranks(job):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from robust_attention.training.module import TaskModule
-from tests.commands import read, stored, suites
+from tests.commands import first_in_ci, read, stored, suites
 from tests.layouts import link_folders
 from tests.simulated_gpu.client import Result
 from tests.simulated_gpu.fake_cuda import GPU_NAME
@@ -34,7 +34,7 @@ def link_photos(samples, root):
     return root
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one_rank", "two_ranks"])
+@pytest.fixture(scope="module", params=first_in_ci([2, 1]), ids=["two_ranks", "one_rank"])
 def uninterrupted(request, simulated_gpu, tmp_path_factory):
     ranks, folder = request.param, tmp_path_factory.mktemp("main_job")
     with contextlib.chdir(folder):

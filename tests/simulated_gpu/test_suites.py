@@ -9,7 +9,7 @@ import pytest
 from robust_attention.data.images.classes import imagenet_classes
 from robust_attention.robustness.suites.base import suite_class, suite_names
 from tests.cifar_layouts import cifar_c
-from tests.commands import run, suites
+from tests.commands import only_in_ci, run, suites
 from tests.layouts import class_folders
 from tests.simulated_gpu.fake_cuda import GPU_NAME
 from tests.simulated_gpu.tiny_tasks import CLASSES, REFERENCE, TASKS, tiny_task
@@ -102,7 +102,14 @@ def assert_scores_as_on_the_cpu(simulated_gpu, checkpoint, suite, options, **sim
     return found
 
 
-@pytest.mark.parametrize(("task", "suite"), each_suite_once())
+# One suite for each kind of cell, and each attack or distortion with tensor code of its own.
+EVERYDAY = [
+    *(("digits", name) for name in ("clean", "pgd", "spsa", "square", "sld", "patch_fool", "patch_corruption")),
+    *(("ade20k", "fgsm"), ("imagenet", "imagenet_o"), ("wikitext103", "clean"), ("text_classification", "deepwordbug")),
+]
+
+
+@pytest.mark.parametrize(("task", "suite"), only_in_ci(each_suite_once(), EVERYDAY))
 def test_a_suite_scores_as_on_the_cpu(simulated_gpu, checkpoint_of, monkeypatch, task, suite):
     patch = None
     if suite == "autoattack":

@@ -10,7 +10,7 @@ from robust_attention.attention import variant_names
 from robust_attention.attention.registry import variant_class, variant_options
 from robust_attention.data.images import STREAMING_PIPELINES
 from robust_attention.training.module import TaskModule
-from tests.commands import curves, stored, suites
+from tests.commands import curves, first_in_ci, stored, suites
 from tests.simulated_gpu.fake_cuda import GPU_NAME
 from tests.simulated_gpu.fake_tensors import state
 from tests.simulated_gpu.tiny_tasks import REFERENCE, TASKS, tiny_task
@@ -50,7 +50,7 @@ def all_tasks(long):
     return [pytest.param(task, marks=pytest.mark.long if task in long else ()) for task in TASKS]
 
 
-@pytest.mark.parametrize("task", all_tasks(long=["ade20k", "cifar10", "text_classification"]))
+@pytest.mark.parametrize("task", all_tasks(long=["ade20k", "cifar10", "digits", "text_classification"]))
 def test_a_tasks_default_step_takes_the_kernel_in_bf16_and_never_syncs(simulated_gpu, task):
     # Segmenter's decoder has a token for each class, which would take the interpreter half a minute.
     only_encoder = ["attention.decoder_layers=[]"] if task == "ade20k" else []
@@ -77,7 +77,7 @@ def test_a_planted_sync_is_found(simulated_gpu):
     assert sync.startswith(f"_local_scalar_dense at {__name__}:")
 
 
-@pytest.mark.parametrize("task", all_tasks(long=["digits", "imagenet"]))
+@pytest.mark.parametrize("task", all_tasks(long=["digits", "imagenet", "cifar10"]))
 def test_a_step_on_two_gpus_never_syncs(simulated_gpu, task):
     assert syncs_of_a_step(train(simulated_gpu, task, REFERENCE, ranks=2)) == []
 
@@ -94,7 +94,7 @@ def has_kernel(variant):
     return "backend" in variant_options(variant_class(variant))
 
 
-@pytest.mark.parametrize("task", ["imagenet", "wikitext103"])
+@pytest.mark.parametrize("task", first_in_ci(["wikitext103", "imagenet"]))
 @pytest.mark.parametrize("variant", variant_names())
 def test_a_variant_trains_without_a_sync(simulated_gpu, variant, task):
     backend = [REFERENCE] if has_kernel(variant) else []
@@ -111,9 +111,11 @@ def test_a_variant_takes_its_kernel_without_a_sync(simulated_gpu, variant):
     assert syncs_of_a_step(result) == []
 
 
+@pytest.mark.parametrize("workers", first_in_ci([0, 1]))
 @pytest.mark.parametrize("pipeline", STREAMING_PIPELINES)
-def test_a_pipeline_feeds_the_gpu_from_a_worker(simulated_gpu, pipeline):
-    result = train(simulated_gpu, "imagenet", REFERENCE, f"data.pipeline={pipeline}", "data.workers=1", "batch_size=4")
+def test_a_pipeline_feeds_the_gpu(simulated_gpu, pipeline, workers):
+    options = f"data.pipeline={pipeline}", f"data.workers={workers}", "batch_size=4"
+    result = train(simulated_gpu, "imagenet", REFERENCE, *options)
     assert stored("run")["progress"]["pipeline"] == pipeline
     assert "Pillow decodes" not in result.stderr  # That fallback would hide an error in decoding on the device.
     # The JPEG decoder has a stream of its own, for which the pipeline waits on purpose.

@@ -170,7 +170,6 @@ def test_a_local_sweep_on_two_ranks_has_one_folder_for_each_job():
     assert sorted(path.parent.name for path in Path().rglob("results.json")) == ["seed0", "seed1"]
 
 
-@pytest.mark.long
 def test_torchrun_starts_the_ranks():
     torchrun = [
         sys.executable,
@@ -186,9 +185,12 @@ def test_torchrun_starts_the_ranks():
     assert (done.returncode, done.stdout.count("2 device(s) × 3")) == (0, 1), done.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
-def test_a_signal_to_the_command_reaches_its_ranks(number):
-    words = *TINY, "trainer.devices=2", "trainer.max_epochs=1000", "data.workers=1"
+@pytest.mark.parametrize(
+    ("number", "workers"),
+    [(signal.SIGTERM, 0), *(pytest.param(one, 1, marks=pytest.mark.long) for one in (signal.SIGTERM, signal.SIGKILL))],
+)
+def test_a_signal_to_the_command_reaches_its_ranks(number, workers):
+    words = *TINY, "trainer.devices=2", "trainer.max_epochs=1000", f"data.workers={workers}"
     run_folder = RunFolder(Path("run"))
     with subprocess.Popen(
         command_line("train", *words, run_dir="run"), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True

@@ -76,8 +76,8 @@ def assert_same_run(found, expected):
 )
 def test_a_run_that_is_stopped_again_and_again_ends_as_an_unbroken_one(unbroken, ranks, blows):
     for blow, saved in blows:
-        # A worker's fork server takes ten seconds to start, so only one blow of each kind meets one.
-        workers = int(blow in (Blow("batch", 4), Blow("batch", 2, signal.SIGTERM), Blow("save", 3, signal.SIGUSR1)))
+        # A worker's fork server takes ten seconds to start, so only a kill and a signal meet one.
+        workers = int(blow in (Blow("batch", 4), Blow("batch", 2, signal.SIGTERM)))
         codes, printed = launch("train", *RECIPE, f"data.workers={workers}", ranks=ranks, blow=blow, run_dir="run")
         assert stored("run")["global_step"] == saved, printed
         if blow.signal != signal.SIGKILL:

@@ -1,5 +1,6 @@
 """What makes a step fast, as far as that shows without a clock."""
 
+import itertools
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,15 +18,20 @@ from robust_attention.tasks.language import LanguageModule
 from robust_attention.tasks.segmentation import SegmentationModule
 from robust_attention.training.callbacks import cost
 from robust_attention.training.callbacks.monitor import Monitor
-from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, WHOLE_RECIPE, curves, mistake, run, stored
+from tests.commands import TINY, TINY_LM, TINY_SEGMENTER, WHOLE_RECIPE, curves, mistake, only_in_ci, run, stored
 from tests.layouts import corpus, scene_folders
 from tests.processes import Blow, launch, succeed
 
 MODULES = {"images": ClassificationModule, "scenes": SegmentationModule, "text": LanguageModule}
 
 
-@pytest.mark.parametrize("variant", ["softmax", "symmetric", "rpc", "elliptical", "fourier", "scaled"])
-@pytest.mark.parametrize("task", MODULES)
+@pytest.mark.parametrize(
+    ("task", "variant"),
+    only_in_ci(
+        list(itertools.product(MODULES, ["softmax", "symmetric", "rpc", "elliptical", "fourier", "scaled"])),
+        [*((task, "rpc") for task in MODULES), ("images", "softmax"), ("text", "elliptical")],
+    ),
+)
 def test_the_loss_is_one_graph(task, variant):
     assert variant in variant_names()
     with setting_here("smoke") as (_, setting):
@@ -128,7 +134,7 @@ def test_a_compiled_run_keeps_its_keys_and_resumes_to_the_bit_on_two_ranks():
 def test_a_run_logs_its_speed_and_refuses_what_it_cannot_compile(trained_run):
     rows = [row for row in curves(trained_run) if row["train/loss"]]
     assert all(float(row["speed/samples_per_second"]) > 0 < float(row["speed/data_wait_share"]) <= 1 for row in rows)
-    assert "choose from auto" in mistake("train", *TINY, compile="max")
+    assert "one of auto, graphs" in mistake("train", *TINY, compile="max")
     assert "needs CUDA" in mistake("train", *TINY, compile="graphs")
 
 

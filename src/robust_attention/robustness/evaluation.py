@@ -151,7 +151,7 @@ class Evaluation:
 
         def write() -> None:
             with self.store.updating(self._head):
-                self.store.write_record(record)
+                self.store.add_record(record)
                 if "threat" in record["protocol"]:
                     for peer in with_warnings(peers_of(record, self.store.records())):
                         self.store.write_record(peer)

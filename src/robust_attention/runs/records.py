@@ -154,6 +154,17 @@ class ResultStore:
     def write_record(self, record: Record) -> None:
         write_versioned(self.folder.path / self.record_name(record), dict(record))
 
+    def add_record(self, record: Record) -> None:
+        """The same score asked for again becomes the latest, and loses no metric that it had.
+
+        For example, relative mCE needs the validation split, which may since have been moved.
+        """
+        file = self.folder.path / self.record_name(record)
+        earlier = unless_damaged(partial(self._read_record, file)) if file.is_file() else None
+        if earlier is not None and earlier["metrics"].keys() > record["metrics"].keys():
+            record = earlier | {"requested": record["requested"]}
+        self.write_record(record)
+
     @staticmethod
     def record_name(record: Record) -> str:
         weights = record["weights"]

@@ -23,7 +23,7 @@ class WeightSource:
     @classmethod
     def parse(cls, path: str | os.PathLike[str]) -> Self:
         """A downloaded folder is known by its config.json, and needs no prefix. A path that exists is no Hub name."""
-        text = str(path)
+        text = os.fspath(path)
         for folder in (Path(name).expanduser() for name in (text, text.removeprefix("hf/"))):
             if (folder / _ADAPTER).is_file():
                 raise adapter_error(folder)

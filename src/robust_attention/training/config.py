@@ -14,10 +14,10 @@ from robust_attention.options import (
     Options,
     Positive,
     PositiveShare,
+    parse_budget,
     require,
     require_known,
 )
-from robust_attention.robustness.attacks.runner import parse_budget
 from robust_attention.training.optimizer import OptimizerConfig
 
 NOT_OFFERED = {

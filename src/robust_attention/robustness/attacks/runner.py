@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 from robust_attention.models.classifier import ImageModel
 
@@ -77,23 +75,6 @@ def pgd(target: Target, eps: float, *, steps: int, step_size: float, random_star
 def patch_sums(values: Tensor, patch_size: int) -> Tensor:
     """From [B, C, H, W] to [B, patches], row by row."""
     return values.sum(1).unfold(1, patch_size, patch_size).unfold(2, patch_size, patch_size).sum((3, 4)).flatten(1)
-
-
-Budget = Annotated[float | str, "a budget such as 4/255"]
-
-
-def parse_budget(name: str, value: object) -> float:
-    try:
-        budget = float(Fraction(str(value).replace(" ", "")))
-    except (ValueError, ZeroDivisionError):
-        raise UserError(f"{name} is {value!r}; give a budget such as 4/255.") from None
-    if budget < 0:
-        raise UserError(f"{name} is {value}; give a budget that is not negative, such as 4/255.")
-    if budget >= 1:
-        raise UserError(
-            f"{name} is {value}, but pixels range from 0 to 1; for {budget:g} grey levels write {budget:g}/255."
-        )
-    return budget
 
 
 NORMS = {"L1": 1.0, "L2": 2.0, "Linf": torch.inf}

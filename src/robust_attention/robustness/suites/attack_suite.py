@@ -9,11 +9,13 @@ from robust_attention.errors import UserError, some_of
 from robust_attention.models import ImageClassifier, SegmentationModel, load_model
 from robust_attention.models.loading import model_hash
 from robust_attention.options import (
+    Budget,
     Name,
     OneOrMore,
     as_list,
+    parse_budget,
 )
-from robust_attention.robustness.attacks.runner import AttackRunner, Budget, Target, parse_budget
+from robust_attention.robustness.attacks.runner import AttackRunner, Target
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
