@@ -62,11 +62,13 @@ class Options:
 
 
 def _own_annotations(options: type[Options]) -> dict[str, Any]:
-    """A plug-in's fields are left out, since its annotations may be only hints."""
+    """A plug-in's new fields are not checked, since its annotations may be only hints."""
     kinds: dict[str, Any] = {}
     for base in reversed(options.__mro__):
         is_own = base.__module__.startswith("robust_attention.")
-        kinds |= {name: kind if is_own else Any for name, kind in inspect.get_annotations(base).items()}
+        kinds |= {
+            name: kind if is_own else kinds.get(name, Any) for name, kind in inspect.get_annotations(base).items()
+        }
     return {field.name: kinds[field.name] for field in fields(options)}
 
 

@@ -100,6 +100,12 @@ def test_a_plug_in_takes_a_built_in_suites_name_with_a_notice(trained_run, capsy
     assert list(suites("run")["pgd"]["cells"]) == ["faded"]
 
 
+def test_a_plug_in_that_changes_the_default_of_samples_keeps_its_check():
+    edit("faded.py", "    share: float = 1.0", "    share: float = 1.0\n    samples: int | None = 100")
+    words = "plugins=faded.py", "suite=faded", "suites.faded.samples=-5"
+    assert "suites.faded.samples is -5" in mistake("train", *SHORT, *words)
+
+
 def test_an_error_in_a_variants_constructor_is_one_line():
     assert "gated.py fails at line 21 (ValueError" in mistake("train", *SHORT, *GATED, "attention.temperature=0")
 

@@ -81,7 +81,7 @@ def test_a_value_past_its_limit_is_one_line(words, message):
     assert message in mistake("train", *words)
 
 
-@pytest.mark.parametrize("run_dir", ["${attention.name}-${seed}", "${hydra:job.num}"])
+@pytest.mark.parametrize("run_dir", ["${attention.name}-${seed}", "${hydra:mode}${hydra:job.num}"])
 def test_a_sweeps_jobs_are_those_that_hydra_composes(run_dir):
     words = "-m", "attention=rpc,scaled", "seed=range(2)", "+optim.extra=1", "~ema.decay"
     ours = compose("train", [*words, f"run_dir={run_dir}"])
@@ -135,3 +135,24 @@ def test_a_variants_own_file_may_extend_a_shipped_one():
     Path("mine/attention").mkdir(parents=True)
     Path("mine/attention/own.yaml").write_text("defaults: [rpc, _self_]")
     assert "name: own" in run("train", "--config-dir", "mine", "attention=own", "--cfg", "job")
+
+
+def test_one_experiments_own_sweep_does_not_spread_to_another():
+    write("experiment/a.yaml", "hydra: {sweeper: {params: {seed: '1,2'}}}")
+    write("experiment/b.yaml", "seed: 7")
+    assert [job.config["seed"] for job in compose("train", ["-m", *OWN, "experiment=a,b"])] == [0, 7]
+    assert [job.config["seed"] for job in compose("train", ["-m", *OWN, "experiment=a"])] == [1, 2]
+    assert [job.config["seed"] for job in compose("train", ["-m", "hydra.sweeper.params={seed:'3,4'}"])] == [3, 4]
+
+
+def test_a_glob_sweeps_a_group_of_the_users_beside_a_search_path():
+    for name in "pq":
+        write(f"callbacks/{name}.yaml", f"{name}: {{}}")
+    jobs = compose("train", ["-m", *OWN, f"hydra.searchpath=[file://{Path.cwd()}]", "+callbacks=glob(*)"])
+    assert [list(job.config["callbacks"]) for job in jobs] == [["p"], ["q"]]
+
+
+def test_a_job_knows_hydras_folder_and_hydras_settings_are_not_swept():
+    (job,) = compose("train", ["run_dir=${hydra:runtime.output_dir}"])
+    assert job.config["run_dir"] == str(Path.cwd())
+    assert "cannot be swept" in mistake("train", "-m", "hydra/launcher=slurm", "hydra.launcher.partition=a,b")

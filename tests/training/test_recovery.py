@@ -157,3 +157,11 @@ def test_an_edit_to_a_fingerprinted_image_names_the_run_that_it_leaves_behind(mo
     run("train", *OWN_IMAGES)
     assert f"add init_from={stopped} init_state=all" in capsys.readouterr().err
     assert "resuming from step 1" in run("train", *OWN_IMAGES, f"init_from={stopped}", "init_state=all")
+
+
+def test_a_limited_score_does_not_stand_for_a_whole_one_once_the_weights_are_gone():
+    words = *TINY, "trainer.max_steps=1", "run_dir=run"
+    run("train", *words, "suites.clean.samples=4")
+    Path("run/checkpoints/last.ckpt").unlink()
+    assert "Its scores are kept" in run("train", *words, "suites.clean.samples=4")
+    assert "last.ckpt is missing" in mistake("train", *words)

@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from robust_attention import limits
-from robust_attention.config.files import own_hydra, require_not_hidden
+from robust_attention.config.files import FileConfigSource, own_hydra, require_not_hidden
 from robust_attention.config.hydra_errors import explaining_errors
 from robust_attention.config.overrides import GROUPS, CommandLine
 from robust_attention.console import mistakes_as_messages, open_console
@@ -62,6 +62,7 @@ def compose_one(command: str, argv: Sequence[str], *, partial: bool = False) -> 
         config = _with_plugin_configs(line, lambda: _hydra_compose(line, line.overrides))
         if config.hydra.mode == RunMode.MULTIRUN and not partial:
             raise UserError("This config starts a sweep, and a call runs one job; loop over calls, or use the command.")
+        _describe_job(config.hydra, None)
         own, choices = _without_hydra(config), dict(config.hydra.runtime.choices)
         content: Any = OmegaConf.to_container(own, resolve=True) if partial else _plain(own, command, choices)
     return content, choices
@@ -70,7 +71,7 @@ def compose_one(command: str, argv: Sequence[str], *, partial: bool = False) -> 
 def _hydra_compose(line: CommandLine, overrides: Sequence[str]) -> DictConfig:
     if not GlobalHydra.instance().is_initialized():
         hydra.initialize_config_dir(str(CONF), job_name=line.command, version_base="1.3")
-    config = hydra.compose(line.command, [*overrides, *line.search_path], return_hydra_config=True)
+    config = hydra.compose(line.command, [*line.search_path, *overrides], return_hydra_config=True)
     HydraConfig.instance().cfg = config  # type: ignore[assignment]  # for ${hydra:...}
     return config
 
@@ -79,9 +80,9 @@ def _compose_jobs(line: CommandLine, run_now: RunNow | None) -> list[Composed]:
     if line.flags:
         return _run_hydra_main(line, run_now)
     given = OverridesParser.create().parse_overrides(line.overrides)
-    first = _hydra_compose(
-        line, [one.input_line or "" for one in given if not one.is_sweep_override()] + _firsts(given)
-    )
+    if swept := next((one for one in given if one.is_sweep_override() and one.is_hydra_override()), None):
+        raise UserError(f"{swept.key_or_group} is one of Hydra's own settings, which cannot be swept; give one value.")
+    first = _hydra_compose(line, [str(one.input_line) for one in given if not one.is_sweep_override()])
     setup = first.hydra
     if setup.callbacks or setup.job.env_set:
         raise UserError("hydra.callbacks and hydra.job.env_set would not reach a job; use callbacks, or your shell.")
@@ -89,6 +90,7 @@ def _compose_jobs(line: CommandLine, run_now: RunNow | None) -> list[Composed]:
         if swept := next((one for one in given if one.is_sweep_override()), None):
             words = str(swept.input_line).lstrip("+")
             raise UserError(f"'{words}' has several values; add -m to sweep them, or write a list as [a,b].")
+        _describe_job(setup, None)
         return [_job(_without_hydra(first), line.command, setup, line.overrides, None)]
 
     is_grid, launcher = setup.sweeper._target_.startswith(_BASIC), setup.launcher._target_
@@ -105,10 +107,14 @@ def _compose_jobs(line: CommandLine, run_now: RunNow | None) -> list[Composed]:
     return list(_compose_grid(line, [*OverridesParser.create().parse_overrides(in_files), *given], setup))
 
 
-def _firsts(overrides: Sequence[Override]) -> list[str]:
-    """Each list of values, as its first."""
-    listed = (one for one in overrides if one.is_discrete_sweep() and not isinstance(one.value(), Glob))
-    return [f"{one.get_key_element()}={value}" for one in listed for value in islice(one.sweep_string_iterator(), 1)]
+def _describe_job(setup: DictConfig, number: int | None) -> None:
+    """Sets what `hydra.main` would, for interpolations such as `${hydra:job.num}`. A single job has no number."""
+    if number is None:
+        setup.mode, folder = RunMode.RUN, Path(str(setup.run.dir))
+    else:
+        setup.mode, setup.job.id, setup.job.num = RunMode.MULTIRUN, str(number), number
+        folder = Path(str(setup.sweep.dir), str(setup.sweep.subdir))
+    setup.runtime.output_dir = str(folder.absolute())
 
 
 def _compose_grid(line: CommandLine, overrides: Sequence[Override], setup: DictConfig) -> Iterator[Composed]:
@@ -122,7 +128,9 @@ def _compose_grid(line: CommandLine, overrides: Sequence[Override], setup: DictC
     @cache
     def is_plain(override: str) -> bool:
         key, value = parse(override).key_or_group, parse(override).value()
-        is_group = key in setup.runtime.choices or key.startswith("hydra") or parse(override).package is not None
+        is_group = key in setup.runtime.choices or any(
+            (folder / key).is_dir() for folder in (CONF, *FileConfigSource.folders)
+        )
         overlaps = sum(f"{other}.".startswith(f"{key}.") or key.startswith(f"{other}.") for other in keys) > 1
         return not (is_group or overlaps or isinstance(value, dict) or parse(override).is_delete())
 
@@ -137,7 +145,7 @@ def _compose_grid(line: CommandLine, overrides: Sequence[Override], setup: DictC
             HydraConfig.instance().cfg = whole  # type: ignore[assignment]
         else:
             whole = _hydra_compose(line, job)
-            whole.hydra.job.id, whole.hydra.job.num = str(number), number
+            _describe_job(whole.hydra, number)
             own = _without_hydra(whole)
             if not re.search(
                 r"\$\{hydra:(?!runtime\.c)", str(own)

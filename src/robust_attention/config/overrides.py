@@ -60,10 +60,12 @@ class CommandLine:
 
     @property
     def search_path(self) -> list[str]:
-        """The override that has the effect of `--config-dir`."""
+        """The override that adds `--config-dir` to any `hydra.searchpath` of the user's."""
         if self.config_dir is None:
             return []
-        return [f"hydra.searchpath=[{quoted(f'file://{Path(self.config_dir).absolute()}')}]"]
+        own = [one.partition("=")[2].strip()[1:-1] for one in self.overrides if one.startswith("hydra.searchpath=")]
+        folders = [quoted(f"file://{Path(self.config_dir).absolute()}"), *filter(None, own)]
+        return [f"hydra.searchpath=[{','.join(folders)}]"]
 
 
 def _for_hydra(override: str, is_sweep: bool) -> str:

@@ -118,7 +118,8 @@ def is_complete(job: TrainJob, *, by_records: bool = False) -> bool:
         job.module.data.resume_on(training.get("pipeline"))  # It refuses another pipeline's scores.
     loaded = LoadedCheckpoint(job.module.model, None, {"hash": hashes[-1]}, {}, {}, job.backend)
     evaluation = Evaluation(loaded, store, job.trials)
-    return evaluation.all_recorded() if by_records else evaluation.all_cached(job.scoring.dtype, job.scoring.tf32)
+    precision = job.scoring.dtype, job.scoring.tf32
+    return evaluation.all_recorded(*precision) if by_records else evaluation.all_cached(*precision)
 
 
 def check_options(config: TrainConfig) -> tuple[Task, list[Suite], UserCallbacks]:

@@ -48,11 +48,12 @@ class Evaluation:
         self._finished: dict[str, dict[str, Any]] = {}  # by key: a cell's `outcome`, and the `environment` of that
         self._stamps: dict[str, Any] = {}  # by key: of a cell's files, before it was scored
 
-    def all_recorded(self) -> bool:
-        """Whether these weights have a record under each trial's options, whatever has happened to the data since."""
+    def all_recorded(self, dtype: torch.dtype, tf32: bool) -> bool:
+        """Whether these weights have each trial's record at that precision, whatever has happened to the data since."""
         records = [one for one in self.store.records() if one["weights"]["hash"] == self.loaded.weights["hash"]]
+        unless_given = {"subset": None, "autocast": None, "tf32": None} | _precision_protocol(dtype, tf32)
         return all(
-            any(one["suite"] == trial.suite and not _differs(one["protocol"], trial.protocol) for one in records)
+            any(one["suite"] == trial.suite and _has(one["protocol"], unless_given | trial.protocol) for one in records)
             for trial in self.trials
         )
 
@@ -61,7 +62,7 @@ class Evaluation:
         self._context = EvalContext(Ranks(torch.device("cpu")), dtype=dtype, tf32=tf32)
         self.is_random = self.store.has_random_model()
         cells = ((self._key(trial, cell), cell) for trial in self.trials for cell in trial.cells)
-        return self.all_recorded() and all(self._stored_cell(key, cell) for key, cell in cells)
+        return self.all_recorded(dtype, tf32) and all(self._stored_cell(key, cell) for key, cell in cells)
 
     def start(self, context: EvalContext, *, alone: bool) -> list[tuple[Trial, Cell]]:
         """Puts the model on its device, and returns the cells that are not stored, each once.
@@ -181,10 +182,7 @@ class Evaluation:
         outcomes = {cell.name: cell.outcome_type(**finished[cell.name]["outcome"]) for cell in trial.cells}
         counted = {cell.name: outcomes[cell.name] for cell in trial.cells if not cell.reference}
         protocol = trial.protocol | {"data": digest({name: one.data for name, one in counted.items()}, 8)}
-        if self._context.dtype != torch.float32:
-            protocol["autocast"] = str(self._context.dtype).removeprefix("torch.")
-        if self._context.tf32:
-            protocol["tf32"] = True
+        protocol |= _precision_protocol(self._context.dtype, self._context.tf32)
         for outcome in counted.values():
             protocol |= outcome.protocol
         weights = dict(self.loaded.weights)
@@ -232,9 +230,14 @@ class Evaluation:
         return with_meaningful_metrics(cast(Record, record))
 
 
-def _differs(recorded: dict[str, Any], wanted: dict[str, Any]) -> bool:
+def _precision_protocol(dtype: torch.dtype, tf32: bool) -> dict[str, Any]:
+    protocol: dict[str, Any] = {} if dtype == torch.float32 else {"autocast": str(dtype).removeprefix("torch.")}
+    return protocol | {"tf32": True} if tf32 else protocol
+
+
+def _has(recorded: dict[str, Any], wanted: dict[str, Any]) -> bool:
     """A record's protocol also has what was found while scoring, which a trial's lacks."""
-    return bool(differences({key: recorded.get(key) for key in wanted}, wanted))
+    return not differences({key: recorded.get(key) for key in wanted}, wanted)
 
 
 def _cached_data_hash(stamp: Any, compute: Callable[[], str]) -> str:
