@@ -11,15 +11,24 @@ import signal
 import subprocess
 import sys
 import tempfile
+from multiprocessing import forkserver
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from robust_attention.distributed.env import RENDEZVOUS_FILE, DistributedEnv
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["robust_attention.jobs.planning", "sklearn.datasets", "torch._dynamo", "tests.warm_up"]
-)
+
+
+def _start_server():
+    """The server does not get this process's `sys.path`, without which `tests` may be some library's package."""
+    _CONTEXT.set_forkserver_preload(
+        ["robust_attention.jobs.planning", "sklearn.datasets", "torch._dynamo", "tests.warm_up"]
+    )
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])):
+        forkserver.ensure_running()
+    _CONTEXT.set_forkserver_preload([])
 
 
 class Blow(NamedTuple):
@@ -104,6 +113,7 @@ def _rank(command, words, environment, folder, output, blow):
 def launch(command, *words, ranks=1, blow=None, variables=None, **keys):
     """`variables` gives a rank's environment from its number, in place of torchrun's."""
     words = [*map(str, words), *(f"{key}={value}" for key, value in keys.items())]
+    _start_server()
     with tempfile.TemporaryDirectory() as folder:
         processes, output = [], Path(folder) / "output"
         for rank in range(ranks):

@@ -13,6 +13,11 @@ def faults(name, **options):
     return {finding.check: finding.fault for finding in check_variant(name, **options) if finding.fault}
 
 
+def run_only(monkeypatch, *titles):
+    """The other checks take seconds, and have tests of their own."""
+    monkeypatch.setattr(checks, "_CHECKS", {title: one for title, one in checks._CHECKS.items() if title in titles})
+
+
 def plant(forward, **declared):
     """Softmax attention with a zero-started parameter, and whatever `forward` makes of it."""
 
@@ -108,12 +113,15 @@ def test_every_shipped_variant_passes(name, options):
         pytest.param(lambda s, q, k, v, f, c: f(q, k, v)[..., 0], {"runs"}, id="shape"),
     ],
 )
-def test_a_planted_fault_is_caught_by_its_own_check(forward, expected):
+def test_a_planted_fault_is_caught_by_its_own_check(forward, expected, monkeypatch):
+    run_only(monkeypatch, "runs", "future", "batch", "padding", *expected)
     plant(forward)
     assert faults("planted").keys() == expected
 
 
-def test_a_leak_that_needs_large_inputs_and_is_declared_detached_is_still_a_leak():
+def test_a_leak_that_needs_large_inputs_and_is_declared_detached_is_still_a_leak(monkeypatch):
+    run_only(monkeypatch, "runs", "future")
+
     def leak(self, q, k, v, attend, context):
         return attend(q + self.gain * (real_mean(k.detach().square(), context) - 900).relu(), k, v)
 
@@ -147,7 +155,9 @@ def test_one_nan_is_one_finding_and_what_depends_on_it_is_not_checked():
         pytest.param(lambda v, c: 1.0, {"runs"}, id="no tensor"),
     ],
 )
-def test_a_fault_in_the_state_is_found(state, expected):
+def test_a_fault_in_the_state_is_found(state, expected, monkeypatch):
+    if expected:
+        run_only(monkeypatch, "runs", *expected)
     plant(lambda s, q, k, v, f, c: (f(q + s.gain, k, v) + (0 if c.state is None else c.state), state(v, c)))
     assert faults("planted").keys() == expected
 

@@ -193,7 +193,7 @@ def test_a_plug_in_keeps_a_name_that_is_now_built_in(forget_plugins, capsys):
     assert "'pro' is your own attention variant here" in capsys.readouterr().err
     expected = {"name": "pro", "layers": "all", "share_qk": False, "others": 2, "gamma": "from_my_file"}
     assert read("run/results.json")["settings"]["attention"].items() >= expected.items()
-    with pytest.raises(UserError, match="trained with the built-in variant 'pro'"):
+    with pytest.raises(UserError, match="trained with the built-in attention variant 'pro'"):
         load_model("built_in")
     forget_plugins()
     assert "add plugins=<path to mine.py>" in mistake("eval", checkpoint="run")

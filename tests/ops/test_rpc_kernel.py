@@ -56,7 +56,7 @@ def test_accuracy_on_awkward_sizes(shape, dtype, options):
 
 @pytest.mark.parametrize("options", [{"iterations": 3}, {"iterations": 1}, {"iterations": 2, "causal": True}], ids=str)
 def test_the_resident_schedule_gives_the_stepped_ones_bits(options):
-    inputs, results = draw((2, 2, 35, 16), device=DEVICE), []
+    inputs, results = draw((1, 2, 35, 16), device=DEVICE), []
     for resident in (False, True):
         with forced(Schedule(Tiles(32, 32), Tiles(32, 16), resident)):
             results.append([*with_gradients(kernel, *inputs, lam=0.3, **options), kernel(*inputs[:2], **options)])

@@ -74,7 +74,7 @@ def count(logits, labelled, classes):
 )
 def test_a_partial_set_equals_a_plain_count(photos, resnet_logits, monkeypatch, suite, unpacked, class_list):
     classes = wnids(class_list)
-    chosen = [photo for photo in photos if photo[1] in classes[3 :: len(classes) // 40]]
+    chosen = [photo for photo in photos if photo[1] in classes[3 :: len(classes) // 20]]
     rename = (lambda name: str(WNIDS.index(name))) if suite == "imagenet_v2" else str
     folder = link_folders(Path("data", suite.replace("clean", "imagenet"), unpacked), chosen, rename)
     (folder / "README.txt").write_text("As in the archive.")

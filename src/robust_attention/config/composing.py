@@ -83,6 +83,7 @@ def _compose_jobs(line: CommandLine, run_now: RunNow | None) -> list[Composed]:
     if swept := next((one for one in given if one.is_sweep_override() and one.is_hydra_override()), None):
         raise UserError(f"{swept.key_or_group} is one of Hydra's own settings, which cannot be swept; give one value.")
     first = _hydra_compose(line, [str(one.input_line) for one in given if not one.is_sweep_override()])
+    require_not_hidden(f"{line.command}.yaml")
     setup = first.hydra
     if setup.callbacks or setup.job.env_set:
         raise UserError("hydra.callbacks and hydra.job.env_set would not reach a job; use callbacks, or your shell.")
