@@ -148,14 +148,14 @@ def require_known(owner: str, given: Iterable[str], known: Collection[str]) -> N
             raise UserError(f"{owner} has no option '{name}'; its options are {', '.join(known)}.")
 
 
-def parse_budget(name: str, value: object) -> float:
+def parse_budget(name: str, value: object, norm: str = "Linf") -> float:
     try:
         budget = float(Fraction(str(value).replace(" ", "")))
     except (ValueError, ZeroDivisionError):
         raise UserError(f"{name} is {value!r}; give a budget such as 4/255.") from None
     if budget < 0:
         raise UserError(f"{name} is {value}; give a budget that is not negative, such as 4/255.")
-    if budget >= 1:
+    if budget >= 1 and norm == "Linf":
         raise UserError(
             f"{name} is {value}, but pixels range from 0 to 1; for {budget:g} grey levels write {budget:g}/255."
         )

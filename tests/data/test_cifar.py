@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
+from benchmarks.robust_resnets import PublishedResNet
 from robust_attention import evaluate
 from robust_attention.data.images.augmentation import Augmentation
 from robust_attention.data.images.folders import read_class_folders
@@ -132,30 +132,6 @@ def test_cra_and_crab_are_one_class():
     assert len({tuple(one.value) for one in scores}) == 1
 
 
-class PublishedResNet(torch.nn.Module):
-    """An adversarially trained network of Wang et al., arXiv:2103.06624, from its weights."""
-
-    def __init__(self, file):
-        super().__init__()
-        self.weights = load_file(file)
-        self.blocks = sorted({name[:8] for name in self.weights if name.startswith("layer")})
-
-    def layer(self, name, x, stride=1):
-        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        if weight.ndim == 2:
-            return torch.nn.functional.linear(x.flatten(1), weight, bias)
-        return torch.nn.functional.conv2d(x, weight, bias, stride, weight.shape[-1] // 2)
-
-    def forward(self, images):
-        mean, std = torch.tensor([[0.4914, 0.4822, 0.4465], [0.2471, 0.2435, 0.2616]])[..., None, None]
-        x = self.layer("conv1", (images - mean) / std, 2).relu()
-        for block in self.blocks:
-            stride = 2 if block.endswith("0") else 1
-            shortcut = self.layer(f"{block}.shortcut.0", x, 2) if stride == 2 else x
-            x = (self.layer(f"{block}.conv2", self.layer(f"{block}.conv1", x, stride).relu()) + shortcut).relu()
-        return self.layer("linear2", self.layer("linear1", x).relu())
-
-
 def test_the_real_files_are_read(sample_data):
     train, test = splits(sample_data / "cifar10")
     assert train.classes == CLASSES
@@ -164,7 +140,8 @@ def test_the_real_files_are_read(sample_data):
     assert train.decode(0).getpixel((0, 0)) == (59, 62, 63)
 
 
-def test_a_published_network_gets_its_published_score(sample_data):
-    network = PublishedResNet(sample_data / "robust_cifar10/resnet2b.safetensors")
+@pytest.mark.parametrize(("name", "published"), [("resnet2b", 69.25), ("resnet4b", 77.20)])
+def test_a_published_network_gets_its_published_score(sample_data, name, published):
+    network = PublishedResNet(sample_data / f"robust_cifar10/{name}.safetensors")
     scores = evaluate(network, "task=cifar10", f"data.root={sample_data}/cifar10", classes=CLASSES, image_size=32)
-    assert scores.set_index("metric").value["top1"] == pytest.approx(69.25)
+    assert scores.set_index("metric").value["top1"] == pytest.approx(published)

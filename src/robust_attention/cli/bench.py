@@ -24,6 +24,8 @@ Times implementations in turns on one device, after checking that they agree. Wr
   adversarial  the step with 1, 2 and 5 attack steps, beside the plain one; only when named
   cpu          CPU time on one thread: loading, the corruption generators and a sweep's scoring; only when named
   cpu_rpc      the same for RPC and its training step, in float32 and bfloat16; only when named
+  pgd          suite=pgd beside Foolbox's PGD on your checkpoints: time, and the accuracy left; only when named
+  cascade      suite=cascade beside standard AutoAttack and PGD, likewise
   schedules    the kernels with other tiles and schedules; only when named
   registers    what the kernels take of sm_80 and sm_90; needs no GPU; only when named
 
@@ -35,11 +37,12 @@ Times implementations in turns on one device, after checking that they agree. Wr
   variants=null   those whose step is timed, as [rpc,symmetric]
   plugins=null    files with variants of your own, whose step is then timed too
   scenes=null     a folder of ADE20K's images for cpu, in place of made-up ones
-  images=null     a folder of your JPEGs, in place of made-up ones
+  images=null     a folder of your JPEGs, in place of made-up ones; for pgd and cascade, as data.root in eval
+  checkpoints=null  the image classifiers that pgd and cascade attack, within eps=4/255 and on samples=100 images
   out=runs/bench/<time>.json
   show=null       a JSON file to print and draw again, in place of timing; PART may then be any comparison's key"""
 
-_NULL_BY_DEFAULT = ("rounds", "tasks", "variants", "images", "scenes", "plugins")
+_NULL_BY_DEFAULT = ("rounds", "tasks", "variants", "images", "scenes", "plugins", "checkpoints", "eps", "samples")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from robust_attention.data.listing import list_images
 from robust_attention.diagnostics import (
+    attacks,
     commands,
     cpu_time,
     dataloading,
@@ -40,14 +41,18 @@ _TIMED = {
     "cpu": cpu_time.cpu_time,
     "cpu_rpc": cpu_time.attention_on_a_cpu,
     "schedules": schedules.schedules,
+    "pgd": attacks.pgd,
+    "cascade": attacks.cascade,
 }
-USUAL_PARTS = tuple(part for part in _TIMED if part not in ("adversarial", "cpu", "cpu_rpc", "schedules"))
+_ATTACKS = ("pgd", "cascade")
+USUAL_PARTS = tuple(part for part in _TIMED if part not in ("adversarial", "cpu", "cpu_rpc", "schedules", *_ATTACKS))
 PARTS = (*_TIMED, "registers")
 _USED_BY = {
     "tasks": ("operator", "fourier", "step", "schedules"),
     "variants": ("step",),
-    "plugins": ("step",),
+    "plugins": ("step", *_ATTACKS),
     "scenes": ("cpu",),
+    **dict.fromkeys(("checkpoints", "eps", "samples"), _ATTACKS),
 }
 
 
@@ -58,6 +63,8 @@ def run_benchmarks(parts: Sequence[str], out: Path, **options: Any) -> dict[str,
     for option, users in _USED_BY.items():
         if options.get(option) is not None and not set(users) & set(parts):
             raise UserError(f"{option} is only for {', '.join(users)}; leave it out.")
+    if set(_ATTACKS) & set(parts) and not options.get("checkpoints"):
+        raise UserError("An attack is timed on trained models; add checkpoints=[<run>,timm/<name>,...].")
     if "registers" in parts and triton_version() is None:
         raise UserError("Counting registers needs Triton; install it, or leave that part out.")
     for folder in (options.get("images"), options.get("scenes")):

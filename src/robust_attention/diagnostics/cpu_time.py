@@ -219,7 +219,7 @@ def _steps(setting: Setting) -> Benchmark:
 
 
 @contextmanager
-def _on_one_thread(setting: Setting) -> Iterator[Setting]:
+def on_one_thread(setting: Setting) -> Iterator[Setting]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -229,7 +229,7 @@ def _on_one_thread(setting: Setting) -> Iterator[Setting]:
 
 
 def cpu_time(setting: Setting) -> Iterator[Benchmark]:
-    with _on_one_thread(setting) as setting:
+    with on_one_thread(setting) as setting:
         yield _loading(setting)
         yield from _generators(setting)
         yield from _sweeps(setting)
@@ -238,6 +238,6 @@ def cpu_time(setting: Setting) -> Iterator[Benchmark]:
 def attention_on_a_cpu(setting: Setting) -> Iterator[Benchmark]:
     if not cpu.HAS_BFLOAT16:
         log.info("This CPU has neither avx512_bf16 nor amx_bf16, so only float32 is timed.")
-    with _on_one_thread(setting) as setting:
+    with on_one_thread(setting) as setting:
         yield from _rpc(setting)
         yield _steps(setting)

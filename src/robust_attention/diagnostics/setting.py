@@ -14,7 +14,7 @@ from robust_attention.attention import variant_names
 from robust_attention.models.decoder import DecoderConfig
 from robust_attention.models.segmenter import SegmenterConfig
 from robust_attention.models.vit import ViTConfig
-from robust_attention.options import Count, OneOrMore, as_list, require, require_choice
+from robust_attention.options import Count, OneOrMore, as_list, parse_budget, require, require_choice
 from robust_attention.plugins.loading import load_plugins
 from robust_attention.training.trainer import TrainerConfig
 
@@ -59,6 +59,15 @@ SIZES = {
 }
 
 
+@dataclass(frozen=True)
+class Attacked:
+    """What the attacks are timed on."""
+
+    checkpoints: Sequence[str] = ()
+    eps: float = 4 / 255
+    samples: int = 100
+
+
 @dataclass(frozen=True, eq=False)
 class Setting:
     size: Size
@@ -69,6 +78,7 @@ class Setting:
     tasks: tuple[str, ...] = TASKS
     variants: tuple[str, ...] | None = None  # whose steps are timed; None for all
     scenes: Path | None = None  # a folder of the user's, in place of made-up scenes
+    attacked: Attacked = Attacked()
     clock: Callable[[], float] = time.perf_counter
 
     @property
@@ -132,12 +142,20 @@ def setting_here(
     variants: Sequence[str] | str | None = None,
     scenes: Path | None = None,
     plugins: Sequence[str] | str | None = None,
+    checkpoints: Sequence[str] | str | None = None,
+    eps: float | str | None = None,
+    samples: int | None = None,
     gpu: int = 0,
 ) -> Iterator[tuple[str, Setting]]:
     """The name of the size, and a setting for this machine. The options are those of `bench`."""
     require("size", size, Literal["auto", "full", "small", "smoke"])
     require("rounds", rounds, Count | None)
     tasks = tuple(as_list(require("tasks", tasks or TASKS, _TaskNames)))
+    attacked = Attacked(
+        [str(one) for one in as_list(checkpoints or [])],
+        Attacked.eps if eps is None else parse_budget("eps", eps),
+        require("samples", samples, Count | None) or Attacked.samples,
+    )
     load_plugins(as_list(plugins or []))
     on_gpu = torch.cuda.is_available()
     if size == "auto":
@@ -149,4 +167,4 @@ def setting_here(
     if variants is not None:
         variants = tuple(require_choice("Each of variants", name, variant_names()) for name in as_list(variants))
     with tempfile.TemporaryDirectory() as scratch:
-        yield size, Setting(sizes, config, compile, Path(scratch), images, tasks, variants, scenes)
+        yield size, Setting(sizes, config, compile, Path(scratch), images, tasks, variants, scenes, attacked)

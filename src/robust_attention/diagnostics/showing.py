@@ -12,20 +12,20 @@ from robust_attention.printing import aligned
 
 Data = dict[str, Any]
 
-_OURS = ("backend=", "train.py", "eval", "rpc", "shipped")
+_OURS = ("backend=", "train.py", "eval", "rpc", "shipped", "suite=")
 
 
 def comparison_table(comparison: Data) -> str:
     samples = comparison["samples"]
     rate_title = ["samples/s"] if samples else []
-    lines = [["", "median (ms)", "20–80%", *rate_title, "peak (MiB)", "error"]]
+    columns = {"peak (MiB)": ("peak_mib", ",.1f"), "error": ("error", ".1e")}
+    if any(row.get("accuracy") is not None for row in comparison["rows"]):
+        columns = {"top-1": ("accuracy", ".2f")}
+    lines = [["", "median (ms)", "20–80%", *rate_title, *columns]]
     for row in (row for row in comparison["rows"] if row["seconds"]):
         median, low, high = (f"{1000 * row[key]:.4g}" for key in ("median", "p20", "p80"))
         rate = [f"{samples / row['median']:,.1f}"] if samples else []
-        rest = (
-            "" if row[key] is None else format(row[key], style)
-            for key, style in (("peak_mib", ",.1f"), ("error", ".1e"))
-        )
+        rest = ("" if row[key] is None else format(row[key], style) for key, style in columns.values())
         lines.append([row["name"], median, f"{low}–{high}", *rate, *rest])
     absent = defaultdict(list)
     for row in (row for row in comparison["rows"] if row["not_run"]):

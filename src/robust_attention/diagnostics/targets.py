@@ -1,9 +1,10 @@
 """The project's speed targets, as ratios within one comparison."""
 
+import fnmatch
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from robust_attention.diagnostics import cpu_time
+from robust_attention.diagnostics import attacks, cpu_time
 from robust_attention.diagnostics.commands import EVAL, LIGHTNING, ON_DEVICE, PLAIN_LOOP, TIMM_FASTEST
 from robust_attention.diagnostics.operators import COMPILED_LOOP, KERNEL, ONE_CALL, PUBLISHED, REFERENCE
 from robust_attention.diagnostics.published import ITERATIONS
@@ -11,7 +12,7 @@ from robust_attention.diagnostics.steps import ATTACK_STEPS, PLAIN, PUBLISHED_ST
 
 
 class _Target(NamedTuple):
-    comparison: str
+    comparison: str  # its key, or a pattern of keys
     ours: str  # the best of the rows whose names start so
     baseline: str
     least: float  # of the baseline's figure over ours
@@ -69,14 +70,18 @@ _TARGETS = (
     ),
     _Target("cpu/step", "rpc, bf16-mixed", f"{TIMM}, 32-true", 2.5, "cpu"),
     _Target("cpu/step", "rpc, bf16-mixed", f"{TIMM}, bf16-mixed", 1, "cpu"),
+    _Target("pgd/*", attacks.PGD, attacks.FOOLBOX, 5),
+    _Target("cascade/*", attacks.CASCADE, attacks.AUTOATTACK, 100),
 )
 
 
 def ratios(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Those whose two sides were measured. `met` is None on another device or size than the target's."""
     comparisons = {one["key"]: [row for row in one["rows"] if row["seconds"]] for one in results["comparisons"]}
-    for target in _TARGETS:
-        rows = comparisons.get(target.comparison, [])
+    for target in (
+        one._replace(comparison=key) for one in _TARGETS for key in fnmatch.filter(comparisons, one.comparison)
+    ):
+        rows = comparisons[target.comparison]
         ours = [row for row in rows if row["name"].startswith(target.ours)]
         for baseline in (row for row in rows if ours and row["name"] == target.baseline):
             best = min(ours, key=lambda row: row[target.figure])
@@ -85,7 +90,7 @@ def ratios(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 target.device,
                 "small" if target.device == "cpu" else "full",
             )
-            if target.comparison.startswith("cpu/"):  # These run alike on any machine.
+            if target.comparison.startswith(("cpu/", "pgd/", "cascade/")):  # These run alike on any machine.
                 counts = results["size"] != "smoke"
             stored = target._asdict()
             stored["rival"] = stored.pop("baseline")  # its name in the JSON file

@@ -44,6 +44,7 @@ class Measurement:
     peak_mib: float | None = None
     error: float | None = None
     not_run: str | None = None
+    accuracy: float | None = None  # that an attack leaves, in percent
 
     @property
     def median(self) -> float:

@@ -398,6 +398,10 @@ def _options(score: Score) -> dict[str, object]:
     """A score's protocol, under the names of its suite's options."""
     protocol = score.example["protocol"]
     options = flatten(protocol) | {"samples": protocol.get("subset", {}).get("samples")} | protocol.get("plugin", {})
+    if score.suite == "pgd":
+        options.setdefault("early_stop", False)
+    if score.suite == "cascade":
+        options["eps"] = protocol["threat"]["budget"]
     return options | ({"protocol": protocol["space"]} if "space" in protocol else {})
 
 

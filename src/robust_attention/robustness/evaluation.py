@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -129,6 +130,10 @@ class Evaluation:
             return None
         return stored
 
+    def progress_folder(self, trial: Trial, cell: Cell) -> Path | None:
+        """Where a cell keeps unfinished work. None if this model's scores are never reused."""
+        return self.store.progress_folder(self._keys[id(trial), cell.name]) if self.loaded.reuses_scores else None
+
     def save_cell(self, trial: Trial, cell: Cell, outcome: Outcome) -> None:
         key = self._keys[id(trial), cell.name]
 
@@ -247,7 +252,7 @@ def _cached_data_hash(stamp: Any, compute: Callable[[], str]) -> str:
 
 def _random_warning(trial: Trial) -> str:
     if trial.uses_queries:
-        return f"{RANDOM_MODEL}, which {MISLED_QUERIES}, so this score is too high. Use pgd, or a transfer attack."
+        return f"{RANDOM_MODEL}, which {MISLED_QUERIES}, so this score is too high. Use cascade."
     return f"{RANDOM_MODEL}, so this score is one draw. The seed, the batch size and the devices decide which."
 
 

@@ -35,6 +35,12 @@ class _WaitingCell:
         title = score_title({"suite": trial.suite, "protocol": trial.protocol, "main_metric": main})
         return f"{title}: {self.cell.name}" if len(trial.cells) > 1 else title
 
+    @property
+    def request(self) -> Request:
+        evaluation = self.evaluation
+        progress = evaluation.progress_folder(self.trial, self.cell)
+        return Request(self.cell, evaluation.model, self.title, evaluation.is_random, progress)
+
 
 class Evaluator:
     """`add` each evaluation, and then `finish` each. Cells are saved as they end, so starting again repeats none.
@@ -81,7 +87,7 @@ class Evaluator:
         """Scores a cell, along with those that can share its pass."""
         groups = self._groups_with(first)
         cells, start, suite = [one for group in groups for one in group], time.monotonic(), first.trial.suite
-        requests = [[Request(one.cell, one.evaluation.model, one.title) for one in group] for group in groups]
+        requests = [[one.request for one in group] for group in groups]
         title = first.title if len(cells) == 1 else f"{first.title} and {len(cells) - 1} more"
 
         def on_progress(share: float) -> None:

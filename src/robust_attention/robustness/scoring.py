@@ -5,7 +5,8 @@ Many cells and models can share one pass, in which each image is decoded and dis
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ class Request(NamedTuple):
     cell: Cell
     model: Any
     title: str
+    is_random: bool = False  # whether the model draws random numbers
+    progress: Path | None = None  # a folder for the cell's unfinished work
 
 
 def score_cells(
@@ -43,6 +46,23 @@ def score_cells(
         seed: of the random numbers that a model draws.
         on_progress: is told on rank 0 what share of the pass is done.
     """
+    requests, outcomes = [request for group in groups for request in group], []
+    for request, values in zip(requests, _one_pass(groups, context, title, seed, on_progress), strict=True):
+        while (cell := request.cell.next_pass(values)) is not None:
+            request = request._replace(cell=cell)
+            (values,) = _one_pass([[request]], context, f"{request.title}, {cell.name}", seed, lambda share: None)
+        outcomes.append(request.cell.outcome(values, request.title))
+    return outcomes
+
+
+def _one_pass(
+    groups: Sequence[Sequence[Request]],
+    context: EvalContext,
+    title: str,
+    seed: int,
+    on_progress: Callable[[float], None],
+) -> list[dict[str, Any]]:
+    """Each request's values, from all ranks."""
     try:
         by_rank = context.ranks.all_gather(lambda: _score_own_samples(groups, context, title, seed, on_progress))
     except torch.OutOfMemoryError as error:
@@ -51,11 +71,8 @@ def score_cells(
         raise UserError(
             f"The device ran out of memory in {title}; {fix}. The weights and the finished cells are kept."
         ) from error
-    requests = [request for group in groups for request in group]
-    return [
-        request.cell.outcome(_join_ranks(request.cell, values), request.title)
-        for request, values in zip(requests, zip(*by_rank, strict=True), strict=True)
-    ]
+    cells = [request.cell for group in groups for request in group]
+    return [_join_ranks(cell, values) for cell, values in zip(cells, zip(*by_rank, strict=True), strict=True)]
 
 
 def _score_own_samples(
@@ -68,7 +85,7 @@ def _score_own_samples(
     first, ranks = groups[0][0], context.ranks
     own = first.cell.indices()[ranks.index :: ranks.count]  # No sample is repeated to even out the ranks.
     cells = [group[0].cell for group in groups]
-    models = [[request.cell.wrap(request.model, context) for request in group] for group in groups]
+    models = [[_wrapped(request, context) for request in group] for group in groups]
     collected = [[_Values(request, len(own)) for request in group] for group in groups]
 
     # The groups that the workers do not distort all take one and the same batch.
@@ -93,7 +110,15 @@ def _score_own_samples(
                     values.add(found, start, end)
             if ranks.index == 0:
                 on_progress(done / batches.count)
-    return [values.on_cpu() for group in collected for values in group]
+        return [
+            values.on_cpu() | dict(request.cell.finish(model))
+            for together in zip(groups, models, collected, strict=True)
+            for request, model, values in zip(*together, strict=True)
+        ]
+
+
+def _wrapped(request: Request, context: EvalContext) -> Any:
+    return request.cell.wrap(request.model, replace(context, is_random=request.is_random, progress=request.progress))
 
 
 @dataclass(frozen=True)

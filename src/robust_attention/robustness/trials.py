@@ -6,6 +6,7 @@ A cell says what data it reads (`samples`), what is done with a batch (`step`), 
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
@@ -31,6 +32,8 @@ class EvalContext:
     workers: int = 0
     dtype: torch.dtype = torch.float32
     tf32: bool = False
+    is_random: bool = False  # whether the model that `wrap` gets draws random numbers
+    progress: Path | None = None  # a folder in which that cell may keep unfinished work
 
 
 class Subset(NamedTuple):
@@ -148,6 +151,14 @@ class Cell:
     def step(self, model: Any, inputs: Any, context: EvalContext) -> Mapping[str, Any]:
         """For each name, a tensor or a list with a value for each sample. It runs under `no_grad` and autocast."""
         raise NotImplementedError
+
+    def finish(self, model: Any) -> Mapping[str, Any]:
+        """Further values for all of this rank's samples, from work that outlasts a batch."""
+        return {}
+
+    def next_pass(self, values: Mapping[str, Any]) -> "Cell | None":
+        """A cell that goes on from this one's values, and gives the outcome in its place. None if it is done."""
+        return None
 
     def outcome(self, values: Mapping[str, Any], title: str) -> Outcome:
         """From what `step` gave on all ranks, with NumPy arrays for tensors."""

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -116,6 +117,7 @@ class ResultStore:
 
     def write_cell(self, key: str, content: dict[str, Any]) -> None:
         write_versioned(self.cell_file(key), content)
+        shutil.rmtree(self.progress_folder(key), ignore_errors=True)
 
     def write_picture(self, name: str, picture: Image.Image) -> str:
         """Its path within the run's folder."""
@@ -126,6 +128,9 @@ class ResultStore:
 
     def cell_file(self, key: str) -> Path:
         return self.folder.path / "cells" / f"{key}.json"
+
+    def progress_folder(self, key: str) -> Path:
+        return self.folder.path / "cells" / key
 
     def records(self, left_out: list[str] | None = None) -> list[Record]:
         """The one that was last asked for comes last. Damaged files are named in `left_out`, or else in a warning."""

@@ -126,6 +126,22 @@ def fields_for_metric(record: Mapping[str, Any], metric: str) -> dict[tuple[str,
     return needed
 
 
+class _Fate(TypedDict):
+    broken_by: str | None
+    finite: bool
+    no_gradient: bool | None
+    clean_margin: float
+    lowest_margin: float
+    forward_passes: int
+    backward_passes: int
+
+
+class StoredFates(TypedDict):
+    """What an unfinished attack has found, in a folder under `cells/`."""
+
+    fates: dict[str, _Fate]
+
+
 class _Environment(TypedDict):
     time: str
 

@@ -11,11 +11,12 @@ from typing import Any
 from scipy.stats import binomtest
 
 from robust_attention.hardware import now
+from robust_attention.robustness.attacks.cascade import CHECK, SQUARE
 from robust_attention.runs.records import HIDDEN_GRADIENTS, MISLED_QUERIES, Record, has_warning, protocol_hash
 from robust_attention.runs.titles import spell_threat
 
 _SIGNIFICANCE = 0.01
-_TOLERATED_FLAT_SHARE = 0.01
+_TOLERATED_SHARE = 0.01
 # Of an attack's protocol.
 _IN_WORST_CASE = (
     "eps",
@@ -93,12 +94,21 @@ def attack_name(record: Record) -> str:
 def _signs(record: Record, peers: list[Record]) -> Iterator[str]:
     if _access(record) not in ("gradients", "both"):
         return
-    cell = record["cells"]["attacked"]
-    flat = cell.get("zero_gradients", 0)
-    if binomtest(flat, cell["samples"], _TOLERATED_FLAT_SHARE, "greater").pvalue < _SIGNIFICANCE:
-        yield f"they vanish on {flat:,} of {cell['samples']:,} images. Run square, or a transfer attack."
-    name = record["suite"]
-    if name not in ("pgd", "patch_fool"):
+    cell, name = record["cells"]["attacked"], record["suite"]
+    flat, attacked = cell.get("zero_gradients", 0), cell.get("with_gradient", cell["samples"])
+    if _is_many(flat, attacked):
+        advice = " Run cascade." if record["main_metric"] == "top1" else " Run a transfer attack."
+        yield f"they vanish on {flat:,} of {attacked:,} images." + ("" if name == "cascade" else advice)
+    for cascade in (one["cells"]["attacked"] for one in peers if one["suite"] == "cascade"):
+        broken = sum(cascade["broken"].get(stage, 0) for stage in (CHECK, SQUARE))
+        survived = broken + round(cascade["top1"] / 100 * cascade["samples"])
+        if _is_many(broken, survived):
+            yield (
+                f"cascade's gradient-free search broke {broken:,} of the {survived:,} images that survived its "
+                "gradients. " + ("The model may be weaker still." if name == "cascade" else "Report cascade.")
+            )
+            break
+    if name not in ("pgd", "patch_fool", "cascade"):
         return
     own = _what_is_left(record)
     for other in peers:
@@ -112,12 +122,21 @@ def _signs(record: Record, peers: list[Record]) -> Iterator[str]:
         if only_other and binomtest(only_other, only_other + only_own, 0.5, "greater").pvalue < _SIGNIFICANCE:
             evidence = (
                 f"it alone breaks {only_other:,} of {len(shared):,} images, and {name} alone {only_own:,}. "
-                + ("Report worst_case." if name == "pgd" else "Report the lower score.")
+                + (
+                    "Report worst_case."
+                    if record["protocol"]["threat"]["norm"] == "Linf"
+                    else "Report the lower score."
+                )
                 if record["main_metric"] == "top1"
                 else f"it leaves fewer pixels right in {only_other:,} of {len(shared):,} images, "
                 f"and pgd in {only_own:,}. Report the lower score."
             )
             yield f"{attack_name(other)} is stronger than {name} at {spell_threat(record['protocol'])}; {evidence}"
+
+
+def _is_many(count: int, images: int) -> bool:
+    """Whether it is significantly more than the share that an honest model may have."""
+    return count > 0 and binomtest(count, images, _TOLERATED_SHARE, "greater").pvalue < _SIGNIFICANCE
 
 
 def worst_cases(peers: list[Record]) -> Iterator[Record]:

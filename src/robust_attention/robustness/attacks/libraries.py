@@ -36,6 +36,12 @@ def _run_foolbox(attack: Any, target: Target, radius: float) -> tuple[Tensor, Te
         return attack(model, target.images, target.labels, epsilons=radius)
 
 
+def foolbox_pgd(target: Target, eps: float, *, steps: int, step_size: float, random_start: bool) -> Tensor:
+    """The baseline of `bench pgd`."""
+    attack = _foolbox().attacks.LinfPGD(rel_stepsize=step_size, steps=steps, random_start=random_start)
+    return _run_foolbox(attack, target, eps)[1].detach()
+
+
 def _row_quantiles(rows: Tensor, quantile: float) -> Tensor:
     """`np.quantile(rows, quantile, axis=1)`, with the selection done on the rows' device.
 

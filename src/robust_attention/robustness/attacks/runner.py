@@ -32,27 +32,52 @@ class Target:
         return torch.stack([torch.rand(size, generator=one, device=self.images.device) for one in self.generators])
 
     def project(self, inputs: Tensor, eps: float) -> Tensor:
-        """The nearest valid images within `eps` of the originals."""
-        return inputs.clamp(self.images - eps, self.images + eps).clamp(*self.bounds)
+        return project(inputs, self.images, eps, bounds=self.bounds)
 
     def gradient(self, inputs: Tensor) -> Tensor:
-        """Of each image's cross-entropy. Zero where the model gives none, or none that is finite."""
+        """Of each image's cross-entropy."""
         return self.logits_and_gradient(inputs)[1]
 
     def logits_and_gradient(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             inputs = inputs.detach().requires_grad_()
             logits = self.model(inputs)
-            loss = cross_entropy(logits, self.labels, reduction="sum")
-            if not loss.requires_grad:
-                return logits, torch.zeros_like(inputs)
-            return logits.detach(), torch.autograd.grad(loss, inputs, materialize_grads=True)[0].nan_to_num(0, 0, 0)
+            return logits.detach(), input_gradient(cross_entropy(logits, self.labels, reduction="sum"), inputs)
 
     @torch.no_grad()
     def margin(self, inputs: Tensor) -> Tensor:
-        """The true logit less the best other one: negative once the model is fooled."""
-        logits, labels = self.model(inputs), self.labels[:, None]
-        return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).amax(1)
+        return margins(self.model(inputs), self.labels)
+
+
+def margins(logits: Tensor, labels: Tensor) -> Tensor:
+    """The true logit less the best other one: negative once the model is fooled."""
+    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+
+
+def input_gradient(loss: Tensor, inputs: Tensor) -> Tensor:
+    """Zero where the model gives none, or none that is finite."""
+    if not loss.requires_grad:
+        return torch.zeros_like(inputs)
+    return torch.autograd.grad(loss, inputs, materialize_grads=True)[0].nan_to_num(0, 0, 0)
+
+
+def project(
+    inputs: Tensor, images: Tensor, budget: float, norm: str = "Linf", bounds: tuple[float, float] = (0.0, 1.0)
+) -> Tensor:
+    """Valid images within the budget of the originals, in L∞ or L2."""
+    if norm == "L2":
+        change = inputs - images
+        return (images + change * (budget / lengths(change)).clamp(max=1)).clamp(*bounds)
+    return inputs.clamp(images - budget, images + budget).clamp(*bounds)
+
+
+def lengths(values: Tensor) -> Tensor:
+    """Each image's L2 norm, [B, 1, 1, 1]. It is above 0, so that one can divide by it."""
+    return torch.linalg.vector_norm(values, dim=(1, 2, 3), keepdim=True).clamp(min=1e-30)
+
+
+def image_generators(seed: int, indices: Sequence[int], device: torch.device) -> list[torch.Generator]:
+    return [torch.Generator(device).manual_seed(derive_seed("attack", seed, index)) for index in indices]
 
 
 def noise(target: Target, eps: float) -> Tensor:
@@ -96,7 +121,7 @@ class AttackRunner:
     def __call__(self, model: Any, images: Tensor, labels: Tensor, indices: list[int]) -> tuple[Tensor, Tensor | None]:
         if self.source is not None:
             model = model.around(self.source.to(images.device).requires_grad_(False))
-        generators = [torch.Generator(images.device).manual_seed(derive_seed("attack", self.seed, i)) for i in indices]
+        generators = image_generators(self.seed, indices, images.device)
         target = Target(model, images, labels, generators)
         flat = ~target.gradient(images).flatten(1).any(1) if self.check_gradients else None
         if not self.normalised:
@@ -115,12 +140,22 @@ class AttackRunner:
 
     def _within_budget(self, target: Target) -> Tensor:
         found = self.perturb(target, self.budget)
-        change = found.double() - target.images.double()
-        if self.patch_size is None:
-            size = torch.linalg.vector_norm(change.flatten(1), NORMS[self.norm], dim=1).max().item()
-        else:
-            size = (patch_sums(change.abs(), self.patch_size) != 0).sum(1).max().item()
-        low, high = target.bounds
-        if not (size <= self.budget * 1.001 + 1e-6 and low - 1e-6 <= found.min() and found.max() <= high + 1e-6):
-            raise RuntimeError(f"The attack left its {self.norm} budget of {self.budget:g} ({size:g}), or the range.")
+        require_within_budget(found, target.images, self.budget, self.norm, target.bounds, self.patch_size)
         return found
+
+
+def require_within_budget(
+    found: Tensor,
+    images: Tensor,
+    budget: float,
+    norm: str,
+    bounds: tuple[float, float] = (0.0, 1.0),
+    patch_size: int | None = None,
+) -> None:
+    change = found.double() - images.double()
+    if patch_size is None:
+        size = torch.linalg.vector_norm(change.flatten(1), NORMS[norm], dim=1).max().item()
+    else:
+        size = (patch_sums(change.abs(), patch_size) != 0).sum(1).max().item()
+    if not (size <= budget * 1.001 + 1e-6 and bounds[0] - 1e-6 <= found.min() and found.max() <= bounds[1] + 1e-6):
+        raise RuntimeError(f"The attack left its {norm} budget of {budget:g} ({size:g}), or the range.")

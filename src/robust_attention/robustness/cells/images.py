@@ -57,7 +57,7 @@ class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
 class ImageOutcome(ClassificationOutcome):
     """`data` covers the images and their classes, in any order."""
 
-    top5_correct: int
+    top5_correct: int = 0
     zero_gradients: int | None = None
     confidence: list[float] | None = None  # for detection, where accuracy means nothing
     turned: int = 0  # as their EXIF tags say
@@ -148,17 +148,24 @@ class ImageCell(PixelCell):
         }
 
     def outcome(self, values: Mapping[str, Any], title: str) -> ImageOutcome:
-        images, correct, oriented = self.images(), values["correct"], int(values["oriented"].sum())
+        correct = values["correct"]
         return ImageOutcome(
+            **self.found_in_data(values),
             correct="".join(np.where(correct, "1", "0")),
-            indices=None if len(correct) == len(images) else self.indices(),
-            population=images.fingerprint(),
-            data=data_hash(values["checksum"]),
             top5_correct=int(values["top5"].sum()),
             ece=calibration_error(np.where(values["finite"], values["confidence"], np.nan), correct),
             non_finite=int((~values["finite"]).sum()),
             zero_gradients=int(values["no_gradient"].sum()) if "no_gradient" in values else None,
             confidence=values["confidence"].tolist() if self.keep_confidence else None,
-            turned=oriented if images.exif_rotation else 0,
-            left_sideways=oriented if images.exif_rotation is False else 0,
         )
+
+    def found_in_data(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of an outcome that do not depend on the model."""
+        images, oriented = self.images(), int(values["oriented"].sum())
+        return {
+            "indices": None if len(values["checksum"]) == len(images) else self.indices(),
+            "population": images.fingerprint(),
+            "data": data_hash(values["checksum"]),
+            "turned": oriented if images.exif_rotation else 0,
+            "left_sideways": oriented if images.exif_rotation is False else 0,
+        }

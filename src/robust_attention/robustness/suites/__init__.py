@@ -2,6 +2,7 @@
 
 from robust_attention.robustness.suites import (  # noqa: F401  (importing one registers its suites)
     adversarial,
+    cascade,
     cifar_c,
     corruptions,
     imagenet_c,

@@ -1,15 +1,18 @@
 """The attack suites. Their options are explained in `conf/suites/`."""
 
 import importlib.util
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
 from robust_attention.errors import UserError
 from robust_attention.options import Count, NonNegative, OneOrMore, Positive, PositiveShare, ShareBelowOne
 from robust_attention.robustness.attacks import libraries, runner
-from robust_attention.robustness.attacks.black_box import spsa, square
+from robust_attention.robustness.attacks.black_box import SquareSearch, spsa, square
+from robust_attention.robustness.attacks.cascade import PGDSearch
+from robust_attention.robustness.attacks.pool import Search
 from robust_attention.robustness.attacks.runner import Target
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.attack_suite import AttackSuite, LinfSuite
@@ -36,12 +39,19 @@ class FGSM(LinfSuite):
 @register_suite("pgd")
 @dataclass(frozen=True, kw_only=True)
 class PGD(LinfSuite):
+    # The last step's protocol has no such key, so that it is also that of earlier releases' records.
+    search_protocol: ClassVar[Mapping[str, Any]] = {"early_stop": True}
+
     steps: Count
     step_size: Positive
     random_start: bool
+    early_stop: bool
 
     def perturb(self, target: Target, budget: float) -> Tensor:
         return runner.pgd(target, budget, **self.arguments())
+
+    def search(self, budget: float) -> Search | None:
+        return PGDSearch(budget=budget, **self.arguments()) if self.early_stop else None
 
 
 @register_suite("spsa")
@@ -68,6 +78,9 @@ class Square(LinfSuite):
 
     def perturb(self, target: Target, budget: float) -> Tensor:
         return square(target, budget, **self.arguments())
+
+    def search(self, budget: float) -> Search:
+        return SquareSearch(budget=budget, **self.arguments())
 
 
 @register_suite("sld")

@@ -1,5 +1,6 @@
 """What the attack suites share: budgets, the space that they are in, and transfer from another model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, cast
 
@@ -15,7 +16,9 @@ from robust_attention.options import (
     as_list,
     parse_budget,
 )
+from robust_attention.robustness.attacks.pool import Search
 from robust_attention.robustness.attacks.runner import AttackRunner, Target
+from robust_attention.robustness.cells.survival import SurvivalCell
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.image_suite import ImageSuite
 from robust_attention.robustness.trials import Trial
@@ -33,6 +36,7 @@ _NOT_ARGUMENTS = (
     "stride",
     "scales",
     "flip",
+    "early_stop",
 )
 _NORMALISED_NOTE = (
     "The budget is in normalised space, as the RPC authors have it: about 4.4 times weaker than in pixels, "
@@ -46,6 +50,7 @@ class AttackSuite(ImageSuite):
 
     norm: ClassVar[str] = "Linf"
     access: ClassVar[str] = "gradients"  # or "queries", "none" or "both"
+    search_protocol: ClassVar[Mapping[str, Any]] = {}  # what the protocol gains when `search` is run
 
     protocol: Literal["pixel", "normalised"]
     source: Name | None
@@ -78,6 +83,10 @@ class AttackSuite(ImageSuite):
     def runner(self, subject: Subject, budget: float, **settings: Any) -> AttackRunner:
         return AttackRunner(perturb=self.perturb, norm=self.norm, budget=budget, seed=self.seed, **settings)
 
+    def search(self, budget: float) -> Search | None:
+        """The same attack in a form that leaves each image at its first wrong answer. None if it has no such form."""
+        return None
+
     def own_access(self) -> str:
         """What the attack sees of the model that it is crafted on."""
         return self.access
@@ -95,12 +104,19 @@ class AttackSuite(ImageSuite):
         if source is not None:
             # By name, so that the seeds of an experiment share one protocol.
             protocol["source"] = _UNCHANGED if self.source == _UNCHANGED else model_hash(source)
-        check_gradients = access in ("gradients", "both")
-        attack = self.runner(subject, budget, check_gradients=check_gradients, normalised=normalised, source=source)
-        cells = [
-            self.validation_cell(subject, "attacked", options={"attack": self.name, **protocol}, attack=attack),
-            self.validation_cell(subject, "clean", reference=True),
-        ]
+        search = self.search(budget) if source is None and not normalised else None
+        if search is not None:
+            protocol |= self.search_protocol
+        options = {"attack": self.name, **protocol}
+        if search is None:
+            checks = access in ("gradients", "both")
+            attack = self.runner(subject, budget, check_gradients=checks, normalised=normalised, source=source)
+            attacked = self.validation_cell(subject, "attacked", options=options, attack=attack)
+        else:
+            attacked = self.validation_cell(
+                subject, "attacked", kind=SurvivalCell, options=options, search=search, seed=self.seed
+            )
+        cells = [attacked, self.validation_cell(subject, "clean", reference=True)]
         notes = [_NORMALISED_NOTE] if normalised else []
         if self.source == _UNCHANGED and not subject.model.is_swapped:
             notes.append("This model is its own source, so the attack is a direct one.")

@@ -19,8 +19,10 @@ class ImageSuite(Suite):
     def validation_cell(self, subject: Subject, name: str, **settings: Any) -> ImageCell:
         return self.cell_of(subject.validation.images, name, **settings)
 
-    def cell_of(self, images: LabelledImages, name: str, **settings: Any) -> ImageCell:
-        return ImageCell(name=name, images=lambda: images, subset=self.subset(len(images)), **settings)
+    def cell_of(
+        self, images: LabelledImages, name: str, kind: type[ImageCell] = ImageCell, **settings: Any
+    ) -> ImageCell:
+        return kind(name=name, images=lambda: images, subset=self.subset(len(images)), **settings)
 
     def validation_trial(
         self, subject: Subject, protocol: dict[str, Any], cells: list[ImageCell], notes: Collection[str] = ()

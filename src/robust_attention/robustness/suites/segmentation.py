@@ -107,6 +107,9 @@ class _Attack(SceneSuite):
     source: Name | None
     model_title = "segmenter"
 
+    def search(self, budget: float) -> None:
+        """A scene does not fall at once, so its last step is scored."""
+
     def check_source(self, source: Any, subject: Any) -> None:
         """It takes images of any size, so only its classes have to fit."""
         if source.classes != subject.model.classes:
