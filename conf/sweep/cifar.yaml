@@ -3,9 +3,9 @@
 shared:
   - task=cifar10
   - runs_root=runs/cifar
-  - suite=[cifar_c,patch_corruption,pgd,square,patch_fool]
-  - suites.pgd.eps=1/255
-  - suites.square.eps=1/255 suites.square.queries=1000
+  - suite=[cifar_c,patch_corruption,pgd,cascade,patch_fool]
+  - suites.cascade.eps=1/255
+  - suites.pgd.eps=1/255 suites.pgd.early_stop=false
   - suites.patch_fool.steps=50
 jobs:
   - attention=softmax,symmetric,rpc,elliptical,fourier,scaled,pro,rkde,neutreno,pid,twicing,quest seed=range(10)

@@ -10,7 +10,7 @@ shared:
   - suites.corruptions.corruptions=standard suites.corruptions.severities=3 suites.corruptions.samples=200
   - suites.corruptions.generator=torch
   - suites.patch_corruption.shares=0.2 suites.patch_corruption.fills=noise
-  - suites.pgd.eps=2/255 suites.pgd.steps=5 suites.pgd.step_size=0.5
+  - suites.pgd.eps=2/255 suites.pgd.steps=5 suites.pgd.step_size=0.5 suites.pgd.early_stop=false
   - suites.patch_fool.steps=5 suites.patch_fool.samples=200
 jobs:
   - attention=rpc attention.lam=4,inf

@@ -4,9 +4,9 @@ shared:
   - runs_root=runs/full
   - model.init=torch
   - seed=0,1,2
-  - suite=[imagenet_c,imagenet_a,imagenet_r,imagenet_o,patch_corruption,pgd,square]
-  - suites.pgd.eps=1/255
-  - suites.square.eps=1/255
+  - suite=[imagenet_c,imagenet_a,imagenet_r,imagenet_o,patch_corruption,pgd,cascade]
+  - suites.cascade.eps=1/255
+  - suites.pgd.eps=1/255 suites.pgd.early_stop=false
 jobs:
   - attention=softmax,symmetric,rpc,elliptical,fourier,scaled,pro,rkde,neutreno,pid,twicing,quest
   - attention=rpc attention.queries=true

@@ -25,6 +25,7 @@ columns:
   - {name: ECE, suite: clean, metric: ece}
   - {name: CIFAR-C, suite: cifar_c}
   - {name: Patches, suite: patch_corruption}
-  - {name: PGD 1/255, suite: pgd, where: eps=1/255}
+  - {name: Cascade 1/255, suite: cascade, where: eps=1/255}
+  - {name: PGD 1/255, suite: pgd, where: eps=1/255 early_stop=false}
   - {name: Square 1/255, suite: square, where: eps=1/255}
   - {name: Patch-Fool, suite: patch_fool}

@@ -59,5 +59,6 @@ columns:
   - {name: IN-C, suite: imagenet_c, metric: top1}
   - {name: mCE, suite: imagenet_c, metric: mce}
   - {name: IN-O, suite: imagenet_o, metric: aupr}
-  - {name: PGD 1/255, suite: pgd, where: eps=1/255}
+  - {name: Cascade 1/255, suite: cascade, where: eps=1/255}
+  - {name: PGD 1/255, suite: pgd, where: eps=1/255 early_stop=false}
   - {name: Square 1/255, suite: square, where: eps=1/255}

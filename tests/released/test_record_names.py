@@ -12,7 +12,14 @@ NAMES = Path(__file__).with_name("record_names.txt")
 def record_names():
     suites = "pgd", "fgsm", "noise", "patch_corruption"
     limits = (f"suites.{name}.samples=4" for name in suites)
-    run("eval", f"suite=[{','.join(suites)}]", *limits, checkpoint=FORMATS / "1", run_dir="digits")
+    run(
+        "eval",
+        f"suite=[{','.join(suites)}]",
+        *limits,
+        "suites.pgd.early_stop=false",
+        checkpoint=FORMATS / "1",
+        run_dir="digits",
+    )
     text = f"data.root={corpus(Path('text'))}"
     run("eval", text, "suite=[clean,word_swap]", checkpoint=FORMATS / "1-text", run_dir="language")
     scenes = f"data.root={FORMATS / '1-segmentation/data'}"

@@ -48,7 +48,7 @@ def batch(subject):
 
 def attack(subject, name, images, labels, first=0, **options):
     (suite,) = build_suites(name, "digits", {name: QUICK[name] | options})
-    runner = suite.trials(subject)[0].cells[0].attack
+    runner = suite.runner(subject, suite.budgets()[0], normalised=suite.protocol == "normalised")
     model = MaskedClassifier(subject.model, subject.model.classes)
     return runner(model, images, labels, list(range(first, first + len(images))))[0], runner
 
@@ -207,7 +207,7 @@ def warnings_of(trained_run, tmp_path, alter, names, **options):
 @pytest.mark.parametrize("alter", [lambda x: (x * 64).round() / 64, torch.Tensor.detach], ids=["rounded", "cut"])
 def test_a_model_without_gradients_draws_the_warning(trained_run, tmp_path, alter):
     text = warnings_of(trained_run, tmp_path, alter, ["pgd", "square"])
-    assert "vanish on 60 of 60" in text
+    assert "vanish on 28 of 28" in text  # Only the images that were right are attacked.
     assert "square is stronger than pgd at 32/255" in text
 
 

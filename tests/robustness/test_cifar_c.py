@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,10 @@ import torch
 from PIL import Image
 
 from robust_attention import UserError, evaluate, load_model
+from robust_attention.data.images.splits import ImageData
+from robust_attention.models import Preprocessing
+from robust_attention.robustness.cells.images import ImageCell
+from robust_attention.robustness.subject import model_crop
 from robust_attention.robustness.trials import calibration_error
 from tests.cifar_layouts import CLASSES, cifar, cifar_c, made_up
 from tests.commands import SAMPLES, TINY, cut_short, mistake, run, suites
@@ -106,3 +111,14 @@ def test_a_module_is_matched_by_name_and_gets_no_credit_for_nan(trained):
 def test_the_test_set_is_the_split_that_chose_the_best_weights(checkpoint):
     run("eval", "data.val_split=test", checkpoint=checkpoint / "checkpoints/best.ckpt")
     assert suites(checkpoint)["clean"]["weights"]["chosen_on_scored_split"]
+
+
+def test_an_array_that_needs_no_crop_gives_the_samples_that_pillow_would():
+    cifar(Path("data"))
+    images = ImageData(source="cifar10", root="data").validation()
+    model = SimpleNamespace(preprocessing=Preprocessing(32, crop_fraction=1.0))
+    direct, decoded = (
+        ImageCell(name="cell", images=lambda: images, crop=crop).samples(model) for crop in (None, model_crop(model))
+    )
+    assert type(direct) is not type(decoded)
+    torch.testing.assert_close([direct[3], direct[7]], [decoded[3], decoded[7]], rtol=0, atol=0)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 # What makes a suite short. One that is not named here runs with its defaults.
 SHORT = {
     "autoattack": ["eps=1/2550"],  # So small that some images withstand it, and reach all four of its attacks.
+    "cascade": ["steps=2", "targets=2"],
     "corruptions": ["corruptions=[contrast]", "severities=[1]"],
     "cw": ["steps=2", "searches=2"],
     "patch_corruption": ["shares=[0.5]"],
@@ -104,7 +105,7 @@ def assert_scores_as_on_the_cpu(simulated_gpu, checkpoint, suite, options, **sim
 
 # One suite for each kind of cell, and each attack or distortion with tensor code of its own.
 EVERYDAY = [
-    *(("digits", name) for name in ("clean", "pgd", "spsa", "square", "sld", "patch_fool", "patch_corruption")),
+    *(("digits", name) for name in ("clean", "pgd", "cascade", "spsa", "sld", "patch_fool", "patch_corruption")),
     *(("ade20k", "fgsm"), ("imagenet", "imagenet_o"), ("wikitext103", "clean"), ("text_classification", "deepwordbug")),
 ]
 

@@ -93,10 +93,10 @@ class LabelledImages:
                 return decode_plain_jpeg(content, header, reduction)
         return np.array(self.decode(index, content, reduction))
 
-    def checksum(self, index: int, content: bytes, image: Image.Image) -> int:
-        """Of an image's file, its class and the way in which it was decoded."""
+    def checksum(self, index: int, content: bytes, image: Image.Image | None = None) -> int:
+        """Of an image's file, its class and the way in which it was decoded to `image`, if it was."""
         name = self.classes[self.labels[index]].encode(errors="surrogateescape")
-        adjusted = b"\0adjusted" if was_adjusted(image) else b""
+        adjusted = b"\0adjusted" if image is not None and was_adjusted(image) else b""
         return int.from_bytes(hashlib.sha256(content + name + adjusted).digest()[:7])
 
     @contextmanager

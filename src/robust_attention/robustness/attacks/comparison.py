@@ -11,7 +11,7 @@ from typing import Any
 from scipy.stats import binomtest
 
 from robust_attention.hardware import now
-from robust_attention.robustness.attacks.cascade import CHECK, SQUARE
+from robust_attention.robustness.attacks.gradient_searches import CHECK, SQUARE
 from robust_attention.runs.records import HIDDEN_GRADIENTS, MISLED_QUERIES, Record, has_warning, protocol_hash
 from robust_attention.runs.titles import spell_threat
 

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from robust_attention.data.images.cropping import Crop
 from robust_attention.data.images.dataset import LabelledImages
 from robust_attention.data.images.decoding import exif_orientation
+from robust_attention.data.images.sources import ImageArray
 from robust_attention.hardware import autocast
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.cells.pixels import PixelCell, data_hash
@@ -51,6 +52,19 @@ class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
         pixels = self.crop(image)
         checksum = images.checksum(index, content, image)
         return pixels, int(images.labels[index]), index, checksum, exif_orientation(image) is not None
+
+
+@dataclass(frozen=True)
+class _ArraySamples(Dataset[tuple[Tensor, int, int, int, bool]]):
+    """The same of an RGB array whose images need no crop, such as CIFAR's. Pillow would take five times as long."""
+
+    images: LabelledImages
+    array: ImageArray
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int, int, int, bool]:
+        images = self.images
+        pixels = torch.from_numpy(self.array.pixels[images.positions[index]].transpose(2, 0, 1).copy())
+        return pixels, int(images.labels[index]), index, images.checksum(index, images.read(index)), False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,8 +132,16 @@ class ImageCell(PixelCell):
 
         return checksum
 
-    def samples(self, model: ImageClassifier) -> _Samples:
-        return _Samples(self.images(), self.crop or model_crop(model))
+    def samples(self, model: ImageClassifier) -> _Samples | _ArraySamples:
+        images, view = self.images(), model.preprocessing
+        source, is_whole = images.source, self.crop is None and view.crop_fraction == 1
+        if (
+            is_whole
+            and isinstance(source, ImageArray)
+            and source.pixels.shape[1:] == (view.image_size, view.image_size, 3)
+        ):
+            return _ArraySamples(images, source)
+        return _Samples(images, self.crop or model_crop(model))
 
     def samples_identity(self, model: ImageClassifier) -> Any:
         view = model.preprocessing

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from robust_attention.robustness.attacks.black_box import SquareSearch
-from robust_attention.robustness.attacks.cascade import (
+from robust_attention.robustness.attacks.gradient_searches import (
     CHECK,
     CHECK_QUERIES,
     SQUARE,

@@ -11,7 +11,7 @@ from robust_attention.errors import UserError
 from robust_attention.options import Count, NonNegative, OneOrMore, Positive, PositiveShare, ShareBelowOne
 from robust_attention.robustness.attacks import libraries, runner
 from robust_attention.robustness.attacks.black_box import SquareSearch, spsa, square
-from robust_attention.robustness.attacks.cascade import PGDSearch
+from robust_attention.robustness.attacks.gradient_searches import PGDSearch
 from robust_attention.robustness.attacks.pool import Search
 from robust_attention.robustness.attacks.runner import Target
 from robust_attention.robustness.subject import Subject

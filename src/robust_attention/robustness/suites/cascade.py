@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from robust_attention.options import Budget, Count, OneOrMore, as_list, parse_budget
-from robust_attention.robustness.attacks.cascade import VERSION, MarginSearch
+from robust_attention.robustness.attacks.gradient_searches import VERSION, MarginSearch
 from robust_attention.robustness.cells.survival import CascadeCell
 from robust_attention.robustness.subject import Subject
 from robust_attention.robustness.suites.base import register_suite
