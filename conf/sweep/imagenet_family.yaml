@@ -1,4 +1,4 @@
-# DeiT-tiny with the whole family, under one recipe and one initialisation: 42 runs of 300 epochs.
+# DeiT-tiny with the whole family, under one recipe and one initialisation: 63 runs of 300 epochs.
 shared:
   - task=imagenet
   - runs_root=runs/full
@@ -11,3 +11,7 @@ jobs:
   - attention=softmax,symmetric,rpc,elliptical,fourier,scaled,pro,rkde,neutreno,pid,twicing,quest
   - attention=rpc attention.queries=true
   - attention=elliptical attention.metric=random
+  - attention=diff,gate,sink,qk_norm,primal
+  # RPC's controls, in its layers and with its tied keys. The temperature is 1 / (iterations - 2)².
+  - attention=symmetric attention.layers=[0] attention.temperature=0.25
+  - attention=identity

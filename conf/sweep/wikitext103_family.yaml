@@ -1,4 +1,4 @@
-# The small language model with the whole family, each at its published settings for text: 42 runs of 500,000 steps.
+# The small language model with the whole family, each at its published settings for text: 63 runs of 500,000 steps.
 shared:
   - task=wikitext103
   - runs_root=runs/full
@@ -13,3 +13,7 @@ jobs:
   - attention=neutreno attention.lam=0.4
   - attention=pid attention.p=0.4 attention.i=0.5 attention.d=0.1 attention.beta=0.3
   - attention=twicing attention.layers=[14,15]
+  - attention=diff,gate,sink,qk_norm,primal
+  # RPC's controls, in its layers and with its tied keys. The temperature is 1 / (iterations - 2)².
+  - attention=symmetric attention.layers=[0,1,2,3] attention.temperature=0.25
+  - attention=identity attention.layers=[0,1,2,3]

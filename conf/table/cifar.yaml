@@ -11,6 +11,8 @@ rows:
   - {name: Symmetric, where: attention=symmetric}
   - {name: RPC, where: attention=rpc}
   - {name: "RPC, λ = ∞", where: attention=rpc attention.lam=inf}
+  - {name: Temperature control, where: "attention=symmetric attention.layers=[0] attention.temperature=0.25"}
+  - {name: Identity control, where: attention=identity}
   - {name: Elliptical, where: attention=elliptical}
   - {name: Fourier, where: attention=fourier}
   - {name: Scaled, where: attention=scaled}
@@ -20,6 +22,11 @@ rows:
   - {name: PID, where: attention=pid}
   - {name: Twicing, where: attention=twicing}
   - {name: QUEST, where: attention=quest}
+  - {name: Differential, where: attention=diff}
+  - {name: Gated, where: attention=gate}
+  - {name: Sink, where: attention=sink}
+  - {name: QK-norm, where: attention=qk_norm}
+  - {name: Primal, where: attention=primal}
 columns:
   - {name: Clean, suite: clean}
   - {name: ECE, suite: clean, metric: ece}

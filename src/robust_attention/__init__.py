@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from robust_attention.version import CONF
 
 if TYPE_CHECKING:
+    from robust_attention.analysis.layer_statistics import layer_statistics
     from robust_attention.api import evaluate, train
     from robust_attention.attention import register
     from robust_attention.attention.maps import attention_maps
@@ -24,6 +25,7 @@ __all__ = [
     "attention_maps",
     "evaluate",
     "from_pretrained",
+    "layer_statistics",
     "load_model",
     "load_results",
     "register",
@@ -43,6 +45,7 @@ _HOMES = {
     "attention_maps": "attention.maps",
     "evaluate": "api",
     "from_pretrained": "models.hf.loading",
+    "layer_statistics": "analysis.layer_statistics",
     "load_model": "models",
     "load_results": "report.load",
     "register": "attention",

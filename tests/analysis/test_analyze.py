@@ -83,7 +83,7 @@ def test_the_recorded_weights_give_the_layers_output(variant):
     with torch.no_grad(), recording(network.eval()) as layers:
         last, _ = network.encode(images)
     for layer in layers:
-        torch.testing.assert_close(layer.weights() @ layer.values, layer.result.output)
+        torch.testing.assert_close(layer.weights() @ layer.v, layer.result.output)
     cosines = torch.cosine_similarity(last[0, :, None], last[0], dim=2)
     assert collapse(layers[1])["token_similarity"] == pytest.approx(((cosines.sum() - 17) / (17 * 16)).item(), abs=1e-5)
     maps = layers[1].weights()[0]

@@ -8,11 +8,11 @@ import pytest
 import torch
 from scipy import stats
 
-from robust_attention.analysis.diagnosis import Tally
 from robust_attention.analysis.heads import gram_spectra, head_scores
 from robust_attention.analysis.kernel_pca import KernelPca, Values
 from robust_attention.analysis.projection import projection_terms
 from robust_attention.analysis.similarity import Profile, similarities
+from robust_attention.analysis.tally import Tally
 from robust_attention.analysis.verdicts import differences, verdict
 from robust_attention.errors import UserError
 

@@ -139,7 +139,7 @@ def test_logits_that_are_not_finite_count_as_a_fall():
     images, labels = labelled(model, 10)
     calls = itertools.count()
     fates = fates_of(lambda x: model(x) * (torch.nan if next(calls) else 1), images, labels, SEARCHES["pgd"])
-    assert [(fate.broken_by, fate.finite) for fate in fates[1:]] == [("pgd", False)] * 9
+    assert [(fate.broken_by, fate.prediction) for fate in fates[1:]] == [("pgd", -1)] * 9
 
 
 def test_a_search_that_leaves_its_budget_is_stopped():
@@ -195,7 +195,7 @@ def score(trained_run, alter, *words):
 )
 def test_hidden_gradients_do_not_flatter_the_cascade(trained_run, alter):
     cascade, pgd = score(trained_run, alter, "suites.cascade.queries=300")
-    assert cascade["metrics"]["top1"] < 10 < 30 < pgd["metrics"]["top1"]
+    assert cascade["metrics"]["top1"] < pgd["metrics"]["top1"] - 25
     assert sum(cascade["cells"]["attacked"]["broken"].get(stage, 0) for stage in ("check", "square")) > 15
     assert "gradient-free search broke" in " ".join(cascade["warnings"])
     assert "Report cascade" in " ".join(pgd["warnings"])

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate, normalize
+from torch.nn.functional import interpolate
 
 from robust_attention.analysis.analyzed_model import AnalyzedModel
+from robust_attention.analysis.layer_statistics import head_distance, token_similarity
 from robust_attention.analysis.recording import Layer
 from robust_attention.attention.rpc import RPC
 from robust_attention.ops.rpc.reference import shrinkage_threshold, sweeps
@@ -18,10 +19,9 @@ _REPLACED_SHARE = 1 / 8
 def collapse(layer: Layer) -> dict[str, float]:
     """The mean cosine between a block's output tokens, and the mean L2 distance between two heads' weights."""
     assert layer.tokens is not None
-    tokens = normalize(layer.tokens[0].double(), dim=1)
-    found = {"token_similarity": (tokens.sum(0).square().sum() - len(tokens)) / (len(tokens) * (len(tokens) - 1))}
-    if layer.k.shape[1] > 1:
-        found["head_distance"] = torch.pdist(layer.weights()[0].flatten(1).double()).mean()
+    found, weights = {"token_similarity": token_similarity(layer.tokens[0])}, layer.weights()
+    if weights is not None and layer.k.shape[1] > 1:
+        found["head_distance"] = head_distance(weights[0])
     return {name: float(value) for name, value in (found | (layer.result.statistics or {})).items()}
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from robust_attention.attention import Attended, Context, Variant
@@ -32,32 +32,29 @@ class Layer:
     k: Tensor
     v: Tensor
     result: Attended
-    product: dict[str, Any] | None  # the arguments of its last call of the library's attention
+    products: list[dict[str, Any]]  # the arguments of its calls of the library's attention
     variant: Variant | None = None
     context: Context = field(default_factory=Context)
     name: str = ""  # of its block
     tokens: Tensor | None = None  # that block's output, [B, N, C]
+    projected: Tensor | None = None  # the attention's output after its projection, [B, N, C]
 
     @property
     def values(self) -> Tensor:
         """What the weights are applied to: for Scaled attention, (I − S) v."""
-        applied = (self.product or {}).get("value")
+        applied = self.products[-1]["value"] if self.products else None
         return applied if applied is not None and applied.shape == self.v.shape else self.v
 
-    def weights(self) -> Tensor:
-        """[B, H, N, N]. A variant that has no map and never calls the library is taken to be linear in its values."""
-        applies_them_to_v = self.product is None or self.product["value"].shape != self.v.shape
-        if self.variant is not None and applies_them_to_v:
-            own = map_of(self.variant, self.q, self.k, self.v, self.context)
-            if own is not None:
-                return own
-        identity = torch.eye(self.k.shape[2]).to(self.v).expand(*self.k.shape[:2], -1, -1)
-        if self.product is not None or self.variant is None:
-            return scaled_dot_product_attention(**{**(self.product or {}), "value": identity})
-        width = self.v.shape[3]
-        probes = nn.functional.pad(identity, (0, -identity.shape[3] % width)).split(width, 3)
-        parts = [split_result(self.variant(self.q, self.k, probe, self.context))[0].output for probe in probes]
-        return torch.cat(parts, 3)[..., : identity.shape[3]]
+    def weights(self) -> Tensor | None:
+        """[B, H, N, N]: its variant's map, or else those of its one fused product. None if it has neither."""
+        own = None if self.variant is None else map_of(self.variant, self.q, self.k, self.v, self.context)
+        if own is not None or len(self.products) != 1:
+            return own
+        (product,) = self.products
+        if not product["query"].shape[:3] == product["key"].shape[:3] == self.k.shape[:3]:
+            return None
+        identity = torch.eye(self.k.shape[2]).to(product["value"]).expand(*self.k.shape[:2], -1, -1)
+        return scaled_dot_product_attention(**product | {"value": identity})
 
 
 class _Recorder(TorchFunctionMode):
@@ -65,21 +62,27 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.layers: list[Layer] = []
         self._has_variants = has_variants
-        self._product: dict[str, Any] | None = None
+        self._products: list[dict[str, Any]] = []
         self._starts: list[int] = []
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = function(*arguments, **options or {})
         if function is scaled_dot_product_attention:
-            self._product = dict(zip(_ARGUMENTS, arguments, strict=False)) | (options or {})
-            if not self._has_variants:
-                self.layers.append(_plain_layer(self._product, result))
+            product = dict(zip(_ARGUMENTS, arguments, strict=False)) | (options or {})
+            if self._has_variants:
+                self._products.append(product)
+            else:
+                self.layers.append(_plain_layer(product, result))
+        # A layer's projection is the first linear map after its attention. GPT-2 writes it as `addmm`.
+        elif function in (linear, torch.addmm) and self.layers and self.layers[-1].projected is None:
+            batch, _, tokens, _ = self.layers[-1].k.shape
+            self.layers[-1].projected = result.reshape(batch, tokens, -1)
         return result
 
     def after_variant(self, variant: Variant, inputs: Any, result: Result) -> None:
         q, k, v, context = inputs
-        self.layers.append(Layer(q, k, v, split_result(result)[0], self._product, variant, context))
-        self._product = None
+        self.layers.append(Layer(q, k, v, split_result(result)[0], self._products, variant, context))
+        self._products = []
 
     def before_block(self, *_: Any) -> None:
         self._starts.append(len(self.layers))
@@ -100,7 +103,7 @@ def _plain_layer(product: dict[str, Any], output: Tensor) -> Layer:
         raise UserError(f"This model adds a bias or a window to its scores, so its kernel is another; {SUPPORTED}.")
     # The formulas divide by √D.
     factor = math.sqrt((product.get("scale") or q.shape[3] ** -0.5) * math.sqrt(q.shape[3]))
-    return Layer(factor * q, factor * k, v, Attended(output), product)
+    return Layer(factor * q, factor * k, v, Attended(output), [product])
 
 
 @contextmanager

@@ -1,15 +1,21 @@
 """Attention variants, and the layer that hosts them. A variant is one file; `rpc.py` shows how."""
 
 from robust_attention.attention import (  # noqa: F401  (to register)
+    diff,
     elliptical,
     fourier,
+    gate,
+    identity,
     neutreno,
     pid,
+    primal,
     pro,
+    qk_norm,
     quest,
     rkde,
     rpc,
     scaled,
+    sink,
     softmax,
     symmetric,
     twicing,

@@ -19,6 +19,9 @@ class Site:
     tokens: int
     layer: int
     causal: bool = False
+    grid: tuple[int, int] | None = None  # the rows and columns of an image's patches; None for text
+    prefix_tokens: int = 0  # those before the patches, such as the class token
+    depth: int | None = None  # the model's number of layers; an `AttentionPlan` fills it in
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Carry(NamedTuple):
 class Variant(nn.Module):
     """The q/k/v mathematics of one layer. Arguments of `__init__` after `site` become config options."""
 
-    default_layers: ClassVar[Sequence[int] | str] = "all"
+    default_layers: ClassVar[Sequence[int] | str] = "all"  # or "last"
     default_share_qk: ClassVar[bool] = False
     # If false, the host builds no query projection here, since it would never get a gradient.
     uses_queries: bool = True
@@ -72,6 +75,8 @@ class Variant(nn.Module):
     first_layer: ClassVar[int] = 0
     # Parameters that belong to particular tokens. They start afresh in a model that has others.
     position_bound: ClassVar[Sequence[str]] = ()
+    # Parameters that get no weight decay. Those of one dimension, such as biases, never get any.
+    no_weight_decay: Sequence[str] = ()
     # Those of q, k, v and the context's tensors whose gradient is cut on purpose. `check` reports them, and passes.
     detached_inputs: Sequence[str] = ()
     # True if a token's output uses no earlier token's query or `layer_input`, which a KV cache does not keep.
@@ -113,6 +118,12 @@ def declares_for_its_forward(variant: Variant, name: str) -> bool:
         if "forward" in vars(kind):
             break
     return False
+
+
+def parameters_without_decay(model: nn.Module) -> set[str]:
+    """The full names of what the model's variants list in `no_weight_decay`."""
+    variants = ((path, module) for path, module in model.named_modules() if isinstance(module, Variant))
+    return {f"{path}.{name}".lstrip(".") for path, variant in variants for name in variant.no_weight_decay}
 
 
 def call_variant(

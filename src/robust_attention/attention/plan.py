@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from robust_attention.attention.interface import Site, Variant
@@ -39,6 +40,12 @@ class Choice:
             raise UserError(str(error).replace("attention.", f"{self.key}.")) from error
         if "site" not in vars(variant):
             raise UserError(f"The __init__ of '{self.name}' must start with super().__init__(site).")
+        listed, parameters = variant.no_weight_decay, dict(variant.named_parameters())
+        if not isinstance(listed, tuple | list | set) or not parameters.keys() >= set(listed):
+            raise UserError(
+                f"no_weight_decay of '{self.name}' must be a tuple of its parameters' names; "
+                f"choose from {tuple(parameters)}."
+            )
         return variant
 
     def stored_options(self) -> dict[str, Any]:
@@ -62,7 +69,7 @@ def _choose_others(others: Any) -> Choice | None:
     if "name" not in options:
         raise UserError("attention.others has options and no variant; add attention.others.name=<variant>.")
     choice = Choice("attention.others", options.pop("name"), options)
-    return None if choice.variant is Softmax else choice
+    return None if choice.variant is Softmax and not choice.changed_options() else choice
 
 
 class AttentionPlan:
@@ -121,6 +128,7 @@ class AttentionPlan:
         return [self.main] if self.others is None else [self.main, self.others]
 
     def build(self, site: Site) -> Variant:
+        site = replace(site, depth=self.depth)
         if site.layer in self.layers:
             return self.main.build(site)
         return Softmax(site) if self.others is None else self.others.build(site)
@@ -176,7 +184,7 @@ class AttentionPlan:
 
     def _in_usual_layers(self) -> bool:
         usual = self._variant.default_layers
-        return self.layers == (self._possible_layers() if usual == "all" else [*usual])
+        return self.layers == (self._read_layers("default_layers", usual) if isinstance(usual, str) else [*usual])
 
     def _choose_layers(self, key: str, layers: Layers | None) -> list[int]:
         chosen = self._read_layers(key, layers)
@@ -196,8 +204,10 @@ class AttentionPlan:
         layers = self._variant.default_layers if layers is None else layers
         if layers == "all":
             return self._possible_layers()
+        if layers == "last":
+            return self._possible_layers()[-1:]
         if isinstance(layers, str):
-            raise UserError(f"{key} is {layers!r}; give a list such as [0,1], or all.")
+            raise UserError(f"{key} is {layers!r}; give a list such as [0,1], or all, or last.")
         indices = sorted(
             {
                 require(f"An entry of {key}", index, CountOrZero)

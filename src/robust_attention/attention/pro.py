@@ -34,5 +34,5 @@ class Pro(Variant):
         return Attended(output, {"clipped_share": share})
 
     def attention_map(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        visible = visible_keys(q.shape[2], k, self.site.causal, context.key_padding_mask)
+        visible = visible_keys(q, k, causal=self.site.causal, key_padding_mask=context.key_padding_mask)
         return pro.final_weights(q, k, v, visible, self.options)[0].to(v.dtype)

@@ -43,11 +43,13 @@ class RKDE(Variant):
     def attention_map(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         k = unit_length(k)
         marginal, joint = self._shares_of(k, v, context)
-        kernel = masked_weights(q, k, visible_keys(q.shape[2], k, self.site.causal, context.key_padding_mask))
+        kernel = masked_weights(
+            q, k, visible_keys(q, k, causal=self.site.causal, key_padding_mask=context.key_padding_mask)
+        )
         return (kernel * joint / (kernel * marginal).sum(-1, keepdim=True).clamp_min(1e-12)).to(v.dtype)
 
     def _shares_of(self, k: Tensor, v: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        visible = visible_keys(k.shape[2], k, self.site.causal, context.key_padding_mask)
+        visible = visible_keys(k, k, causal=self.site.causal, key_padding_mask=context.key_padding_mask)
         with torch.autocast(k.device.type, enabled=False):
             k, v = at_least_float32(k), at_least_float32(v)
             return self._shares(k, visible), self._shares(torch.cat([k, v], 3), visible)

@@ -15,6 +15,7 @@ _COMMANDS = {
     "train": ("sweeps", "train a model, and score it"),
     "eval": ("sweeps", "score checkpoints on robustness suites"),
     "report": ("report", "compare runs in tables and plots"),
+    "inspect": ("inspect", "compare models layer by layer, and see which samples a variant fixes"),
     "analyze": ("analyze", "test whether a model's attention is kernel PCA"),
     "pca": ("pca", "train rank-one attention that does PCA, beside its theory"),
     "status": ("status", "list runs and SLURM jobs as done, running or failed"),

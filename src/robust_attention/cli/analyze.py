@@ -72,7 +72,7 @@ def _own_data(checkpoint: str, analyzed: "AnalyzedModel") -> "Samples":
     if loaded is None or "data" not in loaded.config:
         kind = "a folder of images" if analyzed.tokens is None else "a text file"
         raise UserError(f"{checkpoint} has no data of its own; add data=<{kind}>.")
-    task, trained = loaded.run["task"], loaded.run["settings"].get("data", {}) | loaded.config["data"]
+    task, trained = loaded.run["task"], loaded.trained_data
     name = f"the run's validation data ({task})"
     try:
         validation = task_class(task).subject(loaded.model, trained, {}).data.validation()

@@ -60,8 +60,7 @@ def _benchmarks(part: str, rows: list[str], setting: Setting) -> Iterator[Benchm
 def _subject(checkpoint: str, setting: Setting) -> tuple[str, Subject]:
     loaded = LoadedCheckpoint.load(checkpoint)
     task = task_class(loaded.run["task"])
-    trained = loaded.run["settings"].get("data", {}) | loaded.config.get("data", {})
-    subject = task.subject(loaded.model, trained, {"root": str(setting.images)} if setting.images else {})
+    subject = task.subject(loaded.model, loaded.trained_data, {"root": str(setting.images)} if setting.images else {})
     if not isinstance(subject, Subject):
         raise UserError(f"{checkpoint} is no image classifier; give checkpoints that are.")
     subject.model.to(setting.device).eval().requires_grad_(False)

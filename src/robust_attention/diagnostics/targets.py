@@ -27,7 +27,8 @@ _TARGETS = (
     _Target("step/images", "rpc", "symmetric", 1 / 1.05),
     *(
         _Target("step/images", variant, "softmax", 1 / 1.15, "cpu")
-        for variant in ("elliptical", RANDOM_METRIC, "neutreno", "pid", "quest")  # each on one fused product
+        # Each is on one fused product.
+        for variant in ("elliptical", RANDOM_METRIC, "neutreno", "pid", "quest", "gate", "sink", "qk_norm")
     ),
     *(_Target("adversarial", f"adversarial.steps={count}", PLAIN, 1 / (count + 1.3), "cpu") for count in ATTACK_STEPS),
     _Target("train", LIGHTNING, ON_DEVICE, 1 / 1.05),

@@ -213,7 +213,7 @@ def _prepare_loaded(loaded: LoadedCheckpoint, config: EvalConfig, planning: bool
     store = ResultStore(loaded.scores_folder(config.runs_root, config.run_dir))
     store.require_owner(loaded.run)
     loaded = loaded.identified(store.folder)
-    data = loaded.run["settings"].get("data", {}) | trained.get("data", {})
+    data = loaded.trained_data
     subject = task.subject(loaded.model, data if planning else _with_samples(data, loaded, task), config.data)
     for name in (".", "cells", "records"):
         require_writable(store.folder.path / name, "run_dir for the scores")

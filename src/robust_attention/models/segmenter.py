@@ -1,7 +1,7 @@
 """Segmenter (Strudel et al., arXiv:2105.05633): our ViT, and a mask transformer on the same attention layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, normalize, pad
 from torch.utils.checkpoint import checkpoint
 
-from robust_attention.attention import AttentionLayer, AttentionPlan, Site
+from robust_attention.attention import AttentionLayer, AttentionPlan
 from robust_attention.attention.plan import EncoderDecoderPlan
 from robust_attention.errors import UserError
 from robust_attention.models.base import Backbone, register_backbone
@@ -58,7 +58,7 @@ class MaskTransformer(nn.Module):
         self.class_tokens = nn.Parameter(trunc_normal_(torch.empty(1, classes, width), std=0.02))
         self.blocks = nn.ModuleList(
             Block(
-                AttentionLayer(Site(shape.heads, width // shape.heads, tokens, layer), plan, dropout=dropout),
+                AttentionLayer(replace(shape.site(layer), tokens=tokens, prefix_tokens=0), plan, dropout=dropout),
                 shape.mlp_ratio,
                 dropout,
                 norm_eps=1e-5,

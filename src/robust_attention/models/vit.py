@@ -49,7 +49,9 @@ class ViTConfig(BackboneConfig):
         return self.image_size // self.patch_size
 
     def site(self, layer: int) -> Site:
-        return Site(self.heads, self.width // self.heads, self.grid**2 + 1, layer)
+        return Site(
+            self.heads, self.width // self.heads, self.grid**2 + 1, layer, grid=(self.grid, self.grid), prefix_tokens=1
+        )
 
 
 def initialise_linear_layers(model: nn.Module) -> None:

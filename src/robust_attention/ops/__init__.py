@@ -9,7 +9,7 @@ from robust_attention.ops.fourier import fourier_attention
 from robust_attention.ops.pro import pro_attention
 from robust_attention.ops.rpc import rpc_attention, rpc_attention_with_shrinkage
 from robust_attention.ops.scaled import scaled_attention
-from robust_attention.ops.softmax import attention_weights, softmax_attention
+from robust_attention.ops.softmax import attention_weights, softmax_attention, visible_keys
 from robust_attention.ops.twicing import twicing_attention
 
 __all__ = [
@@ -22,4 +22,5 @@ __all__ = [
     "scaled_attention",
     "softmax_attention",
     "twicing_attention",
+    "visible_keys",
 ]

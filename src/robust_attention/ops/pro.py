@@ -118,7 +118,7 @@ def attend(
 
     def chunk(queries: Tensor, keys: Tensor, values: Tensor, first: int) -> tuple[Tensor, Tensor]:
         padding = None if key_padding_mask is None else key_padding_mask[:, : keys.shape[2]]
-        visible = visible_keys(queries.shape[2], keys, causal, padding, first)
+        visible = visible_keys(queries, keys, causal=causal, key_padding_mask=padding, first=first)
         weights, clipped = final_weights(queries, keys, values, visible, options)
         if padding is not None:
             visible = visible & ~padding[:, None, first : first + queries.shape[2], None]

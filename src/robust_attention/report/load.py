@@ -3,18 +3,20 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Literal
 
 from robust_attention.errors import DamagedFile, UserError, explain, some_of
 from robust_attention.hashing import digest
+from robust_attention.options import require
 from robust_attention.runs.folder import RunFolder, expand, find_runs
 from robust_attention.runs.identity import Identity, code_names
 from robust_attention.runs.metrics import metric_of
 from robust_attention.runs.migrations import checkpoint_hashes
-from robust_attention.runs.records import Record, ResultStore, kept_as, protocol_hash
+from robust_attention.runs.records import Record, ResultStore, kept_as, protocol_hash, unpack_predictions
 from robust_attention.runs.settings import flatten, rounded, settings_hash
 from robust_attention.runs.titles import score_title
 
@@ -48,13 +50,15 @@ def weights_name(record: Record) -> str:
     return f"{kept_as(weights)} EMA".strip() if weights["kind"] == "ema" else kept_as(weights)
 
 
-def load_results(*runs: str | os.PathLike[str]) -> "pd.DataFrame":
+def load_results(*runs: str | os.PathLike[str], by: Literal["class", "sample"] | None = None) -> "pd.DataFrame":
     """The scores that `report` would compare, with a row for each run, suite and metric. It imports no torch.
 
     Runs that are unfinished or damaged, and scores of superseded weights, are named in warnings and left out.
 
     Args:
         runs: run folders, folders that hold some, or globs. By default `runs`.
+        by: gives a classifier's top-1 for each `cell` and `label`. With "sample" there is a row for each `sample`, with
+            its `prediction`, and `value` is 100 or 0.
 
     Returns:
         The columns `run` (its folder), `seed`, `suite`, `metric`, `value` and `samples`. A suite has a row for each
@@ -64,13 +68,14 @@ def load_results(*runs: str | os.PathLike[str]) -> "pd.DataFrame":
     """
     if not all(isinstance(run, str | os.PathLike) for run in runs):
         raise UserError('load_results takes folders or globs; write load_results("runs"), or load_results(*folders).')
+    require("by", by, Literal["class", "sample"] | None)
     found, left_out = collect([os.fspath(run) for run in runs or ["runs"]])
     for text in left_out:
         log.warning("Left out: %s", text)
-    return as_frame((run.path, run.results, run.records) for run in found if not run.lost)
+    return as_frame([(run.path, run.results, run.records) for run in found if not run.lost], by)
 
 
-def as_frame(runs: Iterable[tuple[Path, Mapping[str, Any], Iterable[Record]]]) -> "pd.DataFrame":
+def as_frame(runs: Iterable[tuple[Path, Mapping[str, Any], Iterable[Record]]], by: str | None = None) -> "pd.DataFrame":
     """From each run's folder, its `results.json`, and some of its records."""
     import pandas as pd  # `report` starts faster without it.
 
@@ -78,7 +83,7 @@ def as_frame(runs: Iterable[tuple[Path, Mapping[str, Any], Iterable[Record]]]) -
     for path, results, records in runs:
         settings = {"task": results["task"], **flatten(results["settings"])}
         for record in records:
-            for name, value in record["metrics"].items():
+            for name, value, details in _values(record) if by is None else _accuracies(record, by, path):
                 row = {
                     "run": str(path),
                     "seed": results["seed"],
@@ -92,10 +97,41 @@ def as_frame(runs: Iterable[tuple[Path, Mapping[str, Any], Iterable[Record]]]) -
                     "partial": record["partial"],
                     "lower_is_better": metric_of(record, name).lower_is_better,
                     "warnings": " ".join(record["warnings"]),
+                    **details,
                 }
                 # Lists become tuples, so that a frame can be grouped by any setting.
                 rows.append(row | {key: tuple(one) if isinstance(one, list) else one for key, one in settings.items()})
     return pd.DataFrame(rows) if rows else pd.DataFrame(columns=_COLUMNS)
+
+
+def _values(record: Record) -> Iterator[tuple[str, float, dict[str, Any]]]:
+    """Each row's metric, value and further columns."""
+    for name, value in record["metrics"].items():
+        yield name, value, {}
+
+
+def _accuracies(record: Record, by: str, path: Path) -> Iterator[tuple[str, float, dict[str, Any]]]:
+    for cell, stored in record["per_sample"].items():
+        if "correct" not in stored or record["cells"][cell].get("reference") or record["suite"] == "worst_case":
+            continue
+        if "predictions" not in stored:
+            log.warning("Left out: %s of %s has no predictions; run eval on it again.", score_title(record), path)
+            return
+        found = unpack_predictions(stored["predictions"])
+        labels, predictions = (
+            [[*found["classes"], None][one] for one in found[key]] for key in ("labels", "predictions")
+        )
+        values = [100.0 * (one == "1") for one in stored["correct"]]
+        if by == "sample":
+            for place, index in enumerate(stored["indices"] or range(len(values))):
+                sample = {"sample": index, "label": labels[place], "prediction": predictions[place]}
+                yield "top1", values[place], {"samples": 1, "cell": cell, **sample}
+            continue
+        by_label = defaultdict(list)
+        for label, value in zip(labels, values, strict=True):
+            by_label[label].append(value)
+        for label, own in sorted(by_label.items()):
+            yield "top1", fmean(own), {"samples": len(own), "cell": cell, "label": label}
 
 
 def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:

@@ -29,10 +29,10 @@ def as_page(report: Report, against: str | None = None, with_pdfs: bool = False)
                 galleries[gallery][title] = plots.data_url(axes.figure if by_row else plots.with_legend(axes))
                 if with_pdfs:
                     figure = plots.with_legend(axes) if by_row else axes.figure
-                    pdfs[_file_name(pdfs, task.name, gallery, title)] = plots.as_file(figure, "pdf")
+                    pdfs[pdf_name(pdfs, task.name, gallery, title)] = plots.as_file(figure, "pdf")
             if with_pdfs:
                 for heat_map in heat_maps:
-                    name = _file_name(pdfs, task.name, "heat map", heat_map.title.rpartition(": ")[0])
+                    name = pdf_name(pdfs, task.name, "heat map", heat_map.title.rpartition(": ")[0])
                     pdfs[name] = plots.as_file(plots.draw_heat_map(heat_map), "pdf")
         sections.append(
             {
@@ -46,7 +46,7 @@ def as_page(report: Report, against: str | None = None, with_pdfs: bool = False)
     return Page(render(__package__, sections=sections, notes=report.sections), pdfs)
 
 
-def _file_name(taken: dict[str, bytes], *parts: str) -> str:
+def pdf_name(taken: dict[str, bytes], *parts: str) -> str:
     """Of letters, digits and hyphens, which LaTeX takes as they are."""
     stem = re.sub(r"[^a-z0-9]+", "-", " ".join(parts).lower()).strip("-")[:150]
     names = (f"{stem}.pdf" if number == 1 else f"{stem}-{number}.pdf" for number in range(1, len(taken) + 2))

@@ -240,7 +240,7 @@ def _draw_sweep(lines: Mapping[str, Sequence[tuple[Any, Estimate]]], setting: st
     places = values if is_to_scale else list(range(len(values)))
     for index, (label, points) in enumerate(lines.items()):
         x, estimates = zip(*sorted((places[values.index(value)], one) for value, one in points), strict=True)
-        _error_bars(axes, x, estimates, _style(index), label, linestyle="-" if are_numbers else "none")
+        _error_bars(axes, x, estimates, style(index), label, linestyle="-" if are_numbers else "none")
     if is_to_scale and values[0] > 0 and values[-1] / values[0] >= 16:
         axes.set_xscale("log")
         axes.xaxis.set_minor_locator(NullLocator())
@@ -274,9 +274,9 @@ def _trade_offs(table: Table) -> Iterator[Plot]:
             yield Plot(gallery, column.title, axes)
 
 
-def _error_bars(axes: Axes, x: Sequence[float], y: Sequence[Estimate], style: Style, label: str, **more: Any) -> None:
+def _error_bars(axes: Axes, x: Sequence[float], y: Sequence[Estimate], look: Style, label: str, **more: Any) -> None:
     margins = [one.margin or 0 for one in y]
-    more |= {"color": style.colour, "marker": style.marker, "markersize": 4, "elinewidth": 0.6, "label": label}
+    more |= {"color": look.colour, "marker": look.marker, "markersize": 4, "elinewidth": 0.6, "label": label}
     axes.errorbar(x, [one.value for one in y], yerr=margins, **more)
 
 
@@ -375,10 +375,10 @@ def plot_style() -> AbstractContextManager[None]:
 
 
 def row_styles(task: TaskResults) -> dict[Experiment, Style]:
-    return {experiment: _style(index) for index, experiment in enumerate(task.experiments)}
+    return {experiment: style(index) for index, experiment in enumerate(task.experiments)}
 
 
-def _style(index: int) -> Style:
+def style(index: int) -> Style:
     return Style(to_hex(mpl.colormaps["tab10"](index % 10)), list(_MARKERS)[index % len(_MARKERS)])
 
 

@@ -59,11 +59,11 @@ def markdown_text(text: str) -> str:
 def as_csv(report: Report) -> str:
     """A line for each row and column, at full precision. The plain report adds all other metrics."""
     if not report.is_plain:
-        return _csv_text(_named_lines(report.tables[0]))
+        return csv_text(_named_lines(report.tables[0]))
     lines = []
     for table in report.tables:
         lines += [*_plain_lines(table), *_plain_lines(_other_metrics(table))]
-    return _csv_text(lines + [{"notes": f"Left out: {text}"} for text in report.left_out])
+    return csv_text(lines + [{"notes": f"Left out: {text}"} for text in report.left_out])
 
 
 def _other_metrics(table: Table) -> Table:
@@ -159,7 +159,7 @@ def as_seeds_csv(report: Report) -> str:
                     head = {"task": task.name, "model": one.label, "seed": seed, "state": state}
                     lines.append((head, _setting_fields(one.settings), {}))
     empty = dict.fromkeys(key for parts in zip(*lines, strict=True) for part in parts for key in part)
-    return _csv_text([empty | head | settings | scores for head, settings, scores in lines])
+    return csv_text([empty | head | settings | scores for head, settings, scores in lines])
 
 
 def _setting_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,7 +167,7 @@ def _setting_fields(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: spell(value) if isinstance(value, list | bool) else value for key, value in flat if key != "task"}
 
 
-def _csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     keys, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
     lines: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows(map(_never_a_formula, line) for line in lines)

@@ -175,6 +175,11 @@ class LoadedCheckpoint:
         return cls(model, None, {"hash": fingerprint, "kind": "raw", "checkpoint": label}, run, {}, reuses_scores=False)
 
     @property
+    def trained_data(self) -> dict[str, Any]:
+        """The training run's `data.*`."""
+        return self.run["settings"].get("data", {}) | self.config.get("data", {})
+
+    @property
     def plugin_helpers(self) -> dict[str, str]:
         """Part of a cell's key. Those of training stand for any that compute the same."""
         own = self.model.backbone.plugin_helpers() if self.model.backbone else {}

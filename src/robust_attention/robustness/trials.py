@@ -94,6 +94,7 @@ class ClassificationOutcome(Outcome):
     indices: list[int] | None  # those samples' places among all; None if all were scored
     population: str  # the fingerprint of all
     ece: float | None = None  # an attack on text has none
+    predictions: str | None = None  # from `pack_predictions`
 
     @property
     def samples(self) -> int:
@@ -104,7 +105,8 @@ class ClassificationOutcome(Outcome):
         return {} if self.ece is None else {"ece": self.ece}
 
     def per_sample(self) -> dict[str, Any]:
-        return {"correct": self.correct, "indices": self.indices, "population": self.population}
+        predictions = {} if self.predictions is None else {"predictions": self.predictions}
+        return {"correct": self.correct, **predictions, "indices": self.indices, "population": self.population}
 
 
 def calibration_error(confidence: Any, correct: Any) -> float:
@@ -147,6 +149,10 @@ class Cell:
     def wrap(self, model: Any, context: EvalContext) -> Any:
         """What `step` is given as its model. It is made once for the pass."""
         return model
+
+    def attacked_inputs(self, model: Any, inputs: Any, context: EvalContext) -> tuple["Cell", Any]:
+        """Runs its attack, if it has one. The cell and the inputs that it returns then score what the attack made."""
+        return self, inputs
 
     def step(self, model: Any, inputs: Any, context: EvalContext) -> Mapping[str, Any]:
         """For each name, a tensor or a list with a value for each sample. It runs under `no_grad` and autocast."""

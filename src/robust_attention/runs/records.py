@@ -1,9 +1,12 @@
 """A run's scores on disk: finished cells, one record for each score, and the summary in `results.json`."""
 
+import base64
+import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -83,6 +86,19 @@ def with_meaningful_metrics(record: Record) -> Record:
         return {name: value for name, value in values.items() if name not in dropped or name == record["main_metric"]}
 
     return record | {"metrics": kept(record["metrics"]), "cells": {k: kept(one) for k, one in record["cells"].items()}}
+
+
+def pack_predictions(classes: Sequence[str], labels: Iterable[int], predictions: Iterable[int]) -> str:
+    """As zlib-compressed JSON in base64, which keeps ImageNet-C's 3,750,000 in a few megabytes.
+
+    `labels` and `predictions` count among `classes`. A prediction is -1 where the logits were not finite.
+    """
+    content = {"classes": list(classes), "labels": [*map(int, labels)], "predictions": [*map(int, predictions)]}
+    return base64.b64encode(zlib.compress(json.dumps(content, separators=(",", ":")).encode())).decode()
+
+
+def unpack_predictions(packed: str) -> dict[str, list[Any]]:
+    return json.loads(zlib.decompress(base64.b64decode(packed)))
 
 
 def kept_as(weights: dict[str, Any]) -> str:

@@ -128,7 +128,7 @@ def fields_for_metric(record: Mapping[str, Any], metric: str) -> dict[tuple[str,
 
 class _Fate(TypedDict):
     broken_by: str | None
-    finite: bool
+    prediction: int
     no_gradient: bool | None
     clean_margin: float
     lowest_margin: float

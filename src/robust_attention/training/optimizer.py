@@ -149,9 +149,12 @@ class OptimizerConfig(Options):
     def build(
         self, network: "torch.nn.Module", no_decay: Collection[str], batch_size: int, *, fused: bool = False
     ) -> "torch.optim.Optimizer":
-        """Of a resolved config. Biases, norms and `no_decay` get no weight decay."""
+        """Of a resolved config. Biases, norms, `no_decay` and what the variants name get no weight decay."""
         from timm.optim import create_optimizer_v2, param_groups_weight_decay
 
+        from robust_attention.attention.interface import parameters_without_decay
+
+        no_decay = {*no_decay, *parameters_without_decay(network)}
         groups = param_groups_weight_decay(network, self.weight_decay, no_weight_decay_list=no_decay)
         options = {key: getattr(self, key) for key in ("betas", "eps", "momentum") if getattr(self, key) is not None}
         if "betas" in options:

@@ -62,7 +62,7 @@ def check_variant(name: str, **options: Any) -> list[Finding]:
             "check takes one variant at a time; leave attention.others out, and check that one by its name."
         )
     plan = AttentionPlan(_DEPTH, name, **{"layers": "all", **options})
-    first = Probe(plan, Site(heads=2, head_dim=16, tokens=20, layer=plan.layers[0]))
+    first = Probe(plan, Site(heads=2, head_dim=16, tokens=20, layer=plan.layers[0])).at()
     first.variant()  # A bad option is the user's mistake, not a finding.
     remarks = []
     try:
@@ -106,6 +106,9 @@ def _apply(title: str, check: _Check, first: Probe) -> tuple[Finding, bool]:
     """Also whether its fault is a number that is not finite."""
     remarks: dict[str, None] = {}
     for probe in _situations(first, check.everywhere):
+        if probe.site.causal and (refusal := probe.refusal()):
+            remarks |= {f"It refuses causal text: {refusal}": None} if title == "future" else {}
+            continue
         try:
             remarks |= dict.fromkeys(check.run(probe) or [])
         except Fault as fault:

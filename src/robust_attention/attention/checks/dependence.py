@@ -1,5 +1,7 @@
 """What an output must not depend on. Inputs are changed and outputs compared, since gradients miss detached paths."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -41,6 +43,7 @@ def _loss(probe: Probe, inputs: Inputs, mask: Tensor | None = None, seed: int = 
 
 def _loss_looks_ahead(probe: Probe, later: Tensor) -> bool:
     """Whether later keys and values change the direction in which the auxiliary loss moves an earlier query."""
+    probe = replace(probe, has_state=False)  # A chain's layers share one q, and their losses may scale it differently.
 
     def direction(changes: Inputs) -> Tensor | None:
         inputs = as_leaves(probe.inputs() | {name: changes[name] for name in ("k", "v")})
@@ -114,6 +117,9 @@ def batch(probe: Probe) -> list[str]:
 
 
 def padding(probe: Probe) -> list[str]:
+    probe = probe.on_text()
+    if probe.refusal():  # Images have no padding.
+        return []
     mask, inputs = probe.padding(), probe.inputs()
     padded = probe.output(inputs, mask)
     if not padded.isfinite().all():

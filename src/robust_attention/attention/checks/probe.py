@@ -1,6 +1,7 @@
 """Runs one variant on made-up inputs, the same way each time, for the checks to compare."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from robust_attention.attention.interface import Attended, Context, Site, Variant, split_result
 from robust_attention.attention.plan import AttentionPlan
+from robust_attention.errors import UserError
 from robust_attention.seeding import seeded
 
 Inputs = dict[str, Tensor]
@@ -105,7 +107,24 @@ class Probe:
         return f"{layer}, in {mode}, on {self.site.tokens} tokens of size {self.scale:g}"
 
     def at(self, **site: Any) -> Self:
-        return replace(self, site=replace(self.site, **site))
+        """A site that is not causal is an image's, with a grid that is wider than high."""
+        changed = replace(self.site, **site)
+        rows = math.isqrt(changed.tokens) - 1
+        grid = rows, (changed.tokens - 1) // rows
+        image = replace(self, site=replace(changed, grid=grid, prefix_tokens=changed.tokens - math.prod(grid)))
+        return image.on_text() if changed.causal else image
+
+    def on_text(self) -> Self:
+        return replace(self, site=replace(self.site, grid=None, prefix_tokens=0))
+
+    def refusal(self) -> str | None:
+        """What the variant says if it does not take this site, as one for images does not take text."""
+        try:
+            with seeded():
+                self.plan.build(self.site)
+        except Exception as error:  # Any but a `UserError` of its own is for the checks to report.
+            return str(error) if isinstance(error, UserError) and error.__cause__ is None else None
+        return None
 
     def variant(self) -> Variant:
         with seeded(), torch.no_grad():

@@ -55,14 +55,15 @@ def sites_of(config: Any, image_size: int | None = None) -> list[Site]:
     heads = config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     if hasattr(config, "patch_size"):
-        tokens = ((image_size or config.image_size) // config.patch_size) ** 2 + 1
+        side = (image_size or config.image_size) // config.patch_size
+        tokens, grid, prefix = side**2 + 1, (side, side), 1
     else:
-        tokens = config.max_position_embeddings
+        tokens, grid, prefix = config.max_position_embeddings, None, 0
     is_decoder = config.model_type in ("gpt2", "llama") or (
         config.model_type in ("bert", "roberta") and config.is_decoder
     )
     causal = bool(is_decoder and getattr(config, "is_causal", True))
-    return [Site(heads, width, tokens, layer, causal) for layer in range(config.num_hidden_layers)]
+    return [Site(heads, width, tokens, layer, causal, grid, prefix) for layer in range(config.num_hidden_layers)]
 
 
 def swap_hf_attention(model: Any, attention: Mapping[str, Any], image_size: int | None = None) -> Transfer:
@@ -222,9 +223,8 @@ def _attend(
         _require_cache_support(variant)
         if new == 1 and type(variant).forward is Softmax.forward:
             call.carries[layer + 1] = Carry(v, v if layer == 0 else carry.first_values, carry.states)
-            output = softmax_attention(
-                k[:, :, -1:] if host.share_qk else q, k, v, key_padding_mask=padding, dropout=dropout
-            )
+            q = variant.scaled(k[:, :, -1:] if host.share_qk else q)
+            output = softmax_attention(q, k, v, key_padding_mask=padding, dropout=dropout)
             return output.transpose(1, 2), None
         # A variant takes a query for each key. The cached tokens get zeros, and their outputs are dropped.
         q, layer_input = pad(q, (0, 0, cached, 0)), pad(layer_input, (0, 0, cached, 0))

@@ -113,6 +113,10 @@ class Tokenizer:
         found = self._backend.encode(text)
         return found.ids, [end for _, end in found.offsets]
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token as text."""
+        return [self._backend.decode([one], skip_special_tokens=False) for one in ids]
+
     def padded(self, samples: Sequence[Encoded]) -> TokenBatch:
         longest = max(len(sample.ids) for sample in samples)
         return TokenBatch(

@@ -56,6 +56,7 @@ class SwappedAttention(nn.Module):
         parts = self.qkv(x).unflatten(-1, (-1, self.num_heads, self.head_dim)).permute(2, 0, 3, 1, 4).unbind(0)
         k, v = self.k_norm(parts[-2]), parts[-1]
         q = k if self.q_norm is None else self.q_norm(parts[0])
+        gate = None if self.gate is None else self.gate(x).sigmoid()
         dropout = self.attn_drop.p if self.training else 0.0
         result, carry = call_variant(self.variant, self._is_other, (q, k, v), carry, dropout=dropout, layer_input=x)
         if result.auxiliary_loss is not None and self.training:
@@ -63,9 +64,7 @@ class SwappedAttention(nn.Module):
                 "A timm model cannot return this variant's auxiliary loss; use our ViT with init_from=timm/<name>."
             )
         output = self.norm(result.output.transpose(1, 2).flatten(2))
-        if self.gate is not None:
-            output = output * self.gate(x).sigmoid()
-        return self.proj_drop(self.proj(output)), carry
+        return self.proj_drop(self.proj(output if gate is None else output * gate)), carry
 
 
 class SwappedBlock(nn.Module):
@@ -138,7 +137,8 @@ def swap_timm_attention(host: Any, attention: Mapping[str, Any]) -> Transfer:
 
 def site_in(host: Any, layer: int) -> Site:
     attention, tokens = host.blocks[layer].attn, host.patch_embed.num_patches + host.num_prefix_tokens
-    return Site(attention.num_heads, attention.head_dim, tokens, layer)
+    grid = tuple(host.patch_embed.grid_size)
+    return Site(attention.num_heads, attention.head_dim, tokens, layer, grid=grid, prefix_tokens=host.num_prefix_tokens)
 
 
 def require_swappable(host: nn.Module) -> None:

@@ -22,6 +22,7 @@ class Attacked(NamedTuple):
     was_right: bool
     is_right: bool
     queries: int  # with the first, of the unchanged sample
+    prediction: int
 
 
 def deepwordbug(
@@ -73,14 +74,14 @@ def _search(
 
     (current,) = yield [sample]
     if not _is_right(current, label):
-        return Attacked(sample, False, False, 1)
+        return Attacked(sample, False, False, 1, int(current.argmax()))
     places = [
         at
         for at in range(1, len(parts), 2)
         if starts[at] < seen and len(parts[at]) > 1 and parts[at].lower() not in ENGLISH_STOP_WORDS
     ]
     if not places:
-        return Attacked(sample, True, True, 1)
+        return Attacked(sample, True, True, 1, label)
     without = yield [with_word(place, unknown) for place in places]
     queries, edits = 1 + len(places), 0
     for rank in without[:, label].argsort(stable=True).tolist():
@@ -101,7 +102,7 @@ def _search(
             current, edits = found[best], edits + cost
         if not _is_right(current, label):
             break
-    return Attacked((*sample[:-1], "".join(parts)), True, _is_right(current, label), queries)
+    return Attacked((*sample[:-1], "".join(parts)), True, _is_right(current, label), queries, int(current.argmax()))
 
 
 def _is_right(probabilities: Tensor, label: int) -> bool:

@@ -55,7 +55,7 @@ class Fate(NamedTuple):
     """What an attack found of one image."""
 
     broken_by: str | None  # the stage; None if it survived
-    finite: bool  # whether the logits that decided it were
+    prediction: int  # where it fell, or else its label; -1 if the logits were not finite
     no_gradient: bool | None  # None if no step was taken along a gradient
     clean_margin: float
     lowest_margin: float
@@ -90,9 +90,9 @@ class Pool:
     def add(self, images: Tensor, labels: Tensor, indices: Sequence[int]) -> Iterator[tuple[int, Fate]]:
         with torch.no_grad():
             logits = self._model(images)
-        wrong, margin = _is_wrong(logits, labels), margins(logits, labels).nan_to_num(0)
-        verdicts = zip(indices, wrong.tolist(), logits.isfinite().all(1).tolist(), strict=True)
-        fates = {index: Fate(CLEAN, finite, None, 0, 0, 1, 0) for index, is_wrong, finite in verdicts if is_wrong}
+        wrong, margin = _predictions(logits) != labels, margins(logits, labels).nan_to_num(0)
+        verdicts = zip(indices, wrong.tolist(), _predictions(logits).tolist(), strict=True)
+        fates = {index: Fate(CLEAN, answer, None, 0, 0, 1, 0) for index, is_wrong, answer in verdicts if is_wrong}
         if standing := [index for index in indices if index not in fates]:
             right = ~wrong
             target = Target(
@@ -130,7 +130,7 @@ class Pool:
             batch = tried | {name: values.detach() for name, values in changes.items()}
             batch["tries"] = batch["tries"] + 1
             batch["lowest_margin"] = batch["lowest_margin"].fmin(margins(logits, batch["labels"]).nan_to_num(0))
-            fallen = _is_wrong(logits, batch["labels"])
+            fallen = _predictions(logits) != batch["labels"]
             if self._is_random:
                 batch["confirmations"] = batch["confirmations"] + fallen
                 fallen = self._confirmed(tried, fallen)
@@ -141,7 +141,7 @@ class Pool:
         require_within_budget(tried["inputs"][rows], tried["images"][rows], self._search.budget, self._search.norm)
         self._state = _join(take(batch, (~leaving).nonzero()[:, 0]), waiting)
         return self._fates(
-            batch | {"stage": tried["stage"], "fallen": fallen, "finite": logits.isfinite().all(1)}, rows
+            batch | {"stage": tried["stage"], "fallen": fallen, "prediction": _predictions(logits)}, rows
         )
 
     @torch.no_grad()
@@ -149,7 +149,7 @@ class Pool:
         rows = fallen.nonzero()[:, 0]
         if not len(rows):
             return fallen
-        return fallen.index_copy(0, rows, _is_wrong(self._model(tried["inputs"][rows]), tried["labels"][rows]))
+        return fallen.index_copy(0, rows, _predictions(self._model(tried["inputs"][rows])) != tried["labels"][rows])
 
     def _fates(self, batch: State, rows: Tensor) -> dict[int, Fate]:
         columns = {name: values[rows].tolist() for name, values in batch.items() if values.ndim == 1}
@@ -159,7 +159,7 @@ class Pool:
             passes, took_a_step = image["tries"] * self._draws, uses_gradients and image["tries"] > 1
             fates[image["index"]] = Fate(
                 broken_by=self._search.stages[image["stage"]] if image["fallen"] else None,
-                finite=image["finite"],
+                prediction=image["prediction"] if image["fallen"] else image["labels"],
                 no_gradient=image["no_gradient"] if took_a_step else None,
                 clean_margin=image["clean_margin"],
                 lowest_margin=image["lowest_margin"],
@@ -169,8 +169,8 @@ class Pool:
         return fates
 
 
-def _is_wrong(logits: Tensor, labels: Tensor) -> Tensor:
-    return ~logits.isfinite().all(1) | (logits.argmax(1) != labels)
+def _predictions(logits: Tensor) -> Tensor:
+    return logits.argmax(1).where(logits.isfinite().all(1), -1)
 
 
 def _join(first: State, second: State) -> State:

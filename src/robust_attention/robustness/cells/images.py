@@ -1,6 +1,6 @@
 """Cells of labelled images."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -19,6 +19,7 @@ from robust_attention.models import ImageClassifier
 from robust_attention.robustness.cells.pixels import PixelCell, data_hash
 from robust_attention.robustness.subject import model_crop
 from robust_attention.robustness.trials import ClassificationOutcome, EvalContext, calibration_error
+from robust_attention.runs.records import pack_predictions
 
 
 class MaskedClassifier(nn.Module):
@@ -99,8 +100,9 @@ class ImageOutcome(ClassificationOutcome):
         return super().summary() | ({} if self.zero_gradients is None else {"zero_gradients": self.zero_gradients})
 
     def per_sample(self) -> dict[str, Any]:
-        found = {"correct": self.correct} if self.confidence is None else {"confidence": self.confidence}
-        return {**found, "indices": self.indices, "population": self.population}
+        if self.confidence is None:
+            return super().per_sample()
+        return {"confidence": self.confidence, "indices": self.indices, "population": self.population}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +164,7 @@ class ImageCell(PixelCell):
         return {
             "finite": finite,
             "correct": correct,
+            "prediction": logits.argmax(1).where(finite, -1),
             "top5": correct | (finite & (best_five == labels[:, None]).any(1)),
             "confidence": logits.softmax(1).amax(1).nan_to_num(0),
             "checksum": checksums,
@@ -172,7 +175,7 @@ class ImageCell(PixelCell):
     def outcome(self, values: Mapping[str, Any], title: str) -> ImageOutcome:
         correct = values["correct"]
         return ImageOutcome(
-            **self.found_in_data(values),
+            **self.shared_fields(values, values["prediction"]),
             correct="".join(np.where(correct, "1", "0")),
             top5_correct=int(values["top5"].sum()),
             ece=calibration_error(np.where(values["finite"], values["confidence"], np.nan), correct),
@@ -181,11 +184,12 @@ class ImageCell(PixelCell):
             confidence=values["confidence"].tolist() if self.keep_confidence else None,
         )
 
-    def found_in_data(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of an outcome that do not depend on the model."""
+    def shared_fields(self, values: Mapping[str, Any], predictions: Iterable[int]) -> dict[str, Any]:
+        """Those that every outcome of images has."""
         images, oriented = self.images(), int(values["oriented"].sum())
         return {
             "indices": None if len(values["checksum"]) == len(images) else self.indices(),
+            "predictions": pack_predictions(images.classes, images.labels[self.indices()], predictions),
             "population": images.fingerprint(),
             "data": data_hash(values["checksum"]),
             "turned": oriented if images.exif_rotation else 0,

@@ -1,7 +1,7 @@
 """What the cells of classifiers and segmenters share: distortions, attacks, and knowing their files."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from robust_attention.data.sampling import hash_samples
 from robust_attention.data.segmentation.dataset import SegmentationDataset
 from robust_attention.hashing import digest
 from robust_attention.robustness.scoring import distorted_sample
-from robust_attention.robustness.trials import Cell, Subset, Trial
+from robust_attention.robustness.trials import Cell, EvalContext, Subset, Trial
 from robust_attention.runs.identity import data_digest
 from robust_attention.runs.settings import canonical
 
@@ -72,6 +72,15 @@ class PixelCell(Cell):
         # Only the model's forward passes are to run under autocast, which `wrap` sees to.
         with torch.enable_grad(), torch.autocast(images.device.type, enabled=False):
             return self.attack(model, images, targets, indices.tolist())
+
+    def attacked_inputs(self, model: Any, inputs: Any, context: EvalContext) -> tuple[Cell, Any]:
+        images, targets, indices, *details = inputs
+        return replace(self, attack=None), (
+            self.attacked(model, images, targets, indices)[0],
+            targets,
+            indices,
+            *details,
+        )
 
     def sharing_keys(self, model: Any, trial: Trial) -> tuple[str, str] | None:
         if self.attack is not None:

@@ -1,7 +1,7 @@
 """Cells of labelled sentences, as they are or under DeepWordBug."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -15,6 +15,7 @@ from robust_attention.hashing import digest
 from robust_attention.models import TextClassifier
 from robust_attention.robustness.attacks.deepwordbug import Attacked, Predict, Sample, deepwordbug
 from robust_attention.robustness.trials import Cell, ClassificationOutcome, EvalContext, calibration_error
+from robust_attention.runs.records import pack_predictions
 
 _TOKENS_FOR_EACH_SAMPLE = 64  # A batch of longer samples has fewer.
 
@@ -42,7 +43,8 @@ class SentenceCell(Cell):
     uses_workers = False
 
     data: LabelledTexts
-    rows: Sequence[int]  # each sample's class, among the model's
+    classes: Sequence[str]  # the model's
+    rows: Sequence[int]  # each sample's class, among those
     chosen: Sequence[int]  # the samples that are scored
     max_tokens: int
     attack: Mapping[str, int] | None = None  # DeepWordBug's options
@@ -50,6 +52,9 @@ class SentenceCell(Cell):
     def identity(self, model: TextClassifier) -> Any:
         samples = [self.data.fingerprint, digest([self.rows, self.chosen])]
         return [*samples, digest(asdict(model.tokenizer)), self.max_tokens, self.attack]
+
+    def population(self) -> str:
+        return self.data.fingerprint
 
     def samples(self, model: TextClassifier) -> range:
         """Only their numbers, since an attack edits the texts before they are tokenised."""
@@ -62,17 +67,28 @@ class SentenceCell(Cell):
     def to_device(self, batch: Tensor, device: torch.device) -> list[int]:
         return batch.tolist()
 
+    def attacked_inputs(self, model: TextClassifier, inputs: list[int], context: EvalContext) -> tuple[Cell, Any]:
+        if self.attack is None:
+            return self, inputs
+        attacked = self._attack(model, partial(self._predict, model, context.batch_size), inputs, self.attack)
+        texts = list(self.data.texts)
+        for index, one in zip(inputs, attacked, strict=True):
+            texts[index] = one.sample
+        return replace(self, data=replace(self.data, texts=texts), attack=None), inputs
+
     def step(self, model: TextClassifier, inputs: list[int], context: EvalContext) -> dict[str, Tensor]:
         predict = partial(self._predict, model, context.batch_size)
         probabilities = predict([self.data.texts[index] for index in inputs])
         finite = probabilities.isfinite().all(1)
-        correct = probabilities.argmax(1) == torch.tensor([self.rows[index] for index in inputs])
+        prediction = probabilities.argmax(1)
+        correct = prediction == torch.tensor([self.rows[index] for index in inputs])
         found = {"finite": finite, "confidence": probabilities.amax(1)}
         if self.attack is not None:
             attacked = self._attack(model, predict, inputs, self.attack)
             correct = torch.tensor([one.is_right for one in attacked])
+            prediction = torch.tensor([one.prediction for one in attacked])
             found["queries"] = torch.tensor([one.queries * one.was_right for one in attacked])
-        return found | {"correct": correct & finite}
+        return found | {"correct": correct & finite, "prediction": prediction.where(finite, -1)}
 
     def outcome(self, values: Mapping[str, Any], title: str) -> SentenceOutcome:
         order = np.argsort(self.indices())
@@ -82,6 +98,9 @@ class SentenceCell(Cell):
             non_finite=int((~values["finite"]).sum()),
             correct="".join(np.where(correct, "1", "0")),
             indices=None if len(self.chosen) == len(self.data) else list(self.chosen),
+            predictions=pack_predictions(
+                self.classes, (self.rows[at] for at in self.chosen), values["prediction"][order]
+            ),
             population=self.data.fingerprint,
             queries=None if self.attack is None else [int(count) for count in values["queries"][order] if count],
             ece=calibration_error(values["confidence"][order], correct) if self.attack is None else None,

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from robust_attention.errors import UserError
 from robust_attention.robustness.attacks.black_box import SquareSearch
 from robust_attention.robustness.attacks.gradient_searches import (
     CHECK,
@@ -97,6 +98,9 @@ class SurvivalCell(ImageCell):
         )
         return _Attack(pool, context.progress and context.progress / self.name)
 
+    def attacked_inputs(self, model: Any, inputs: Any, context: EvalContext) -> NoReturn:
+        raise UserError("This attack keeps no attacked images, so they cannot be inspected; use suite=pgd or spsa.")
+
     def step(self, model: Any, inputs: Any, context: EvalContext) -> dict[str, Tensor]:
         images, labels, indices, checksums, oriented = inputs
         with torch.autocast(images.device.type, enabled=False):  # The wrapped model has its own.
@@ -112,9 +116,9 @@ class SurvivalCell(ImageCell):
         broken = Counter(fate.broken_by for fate in fates)
         flat = [fate.no_gradient for fate in fates if fate.no_gradient is not None]
         return SurvivalOutcome(
-            **self.found_in_data(values),
+            **self.shared_fields(values, (fate.prediction for fate in fates)),
             correct="".join("0" if fate.broken_by else "1" for fate in fates),
-            non_finite=sum(not fate.finite for fate in fates),
+            non_finite=sum(fate.prediction < 0 for fate in fates),
             zero_gradients=sum(flat) if flat else None,
             with_gradient=len(flat),
             broken={stage: broken[stage] for stage in (CLEAN, *self.search.stages, *broken) if stage is not None},
@@ -178,7 +182,7 @@ class _SquareCell(SurvivalCell):
         for place, later in zip(self.places, values["fate"], strict=True):
             fates[place] = fates[place]._replace(
                 broken_by=self.name if later.broken_by else None,
-                finite=later.finite,
+                prediction=later.prediction,
                 forward_passes=fates[place].forward_passes + later.forward_passes,
             )
         return {**self.earlier, "fate": fates}

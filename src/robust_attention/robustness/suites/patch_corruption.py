@@ -19,6 +19,7 @@ from robust_attention.robustness.trials import Trial
 from robust_attention.runs.identity import data_digest
 
 Fill = Literal["noise", "zeros", "other_image"]
+FILLS = get_args(Fill)
 _USUAL_PATCH_SIZE = 16
 
 
@@ -33,10 +34,13 @@ class ReplacePatches:
     donors: LabelledImages
     crop: Crop
 
-    def __call__(self, pixels: Tensor, index: int) -> Tensor:
+    def chosen(self, side: int, index: int) -> tuple[np.ndarray, np.random.RandomState]:
+        """Which of an image's `side` × `side` patches are replaced, and the generator that goes on to fill them."""
         random = np.random.RandomState(derive_seed("patches", self.seed, index))
-        side = pixels.shape[-1] // self.patch_size
-        chosen = random.permutation(side * side).reshape(side, side) < round(self.share * side * side)
+        return random.permutation(side * side).reshape(side, side) < round(self.share * side * side), random
+
+    def __call__(self, pixels: Tensor, index: int) -> Tensor:
+        chosen, random = self.chosen(pixels.shape[-1] // self.patch_size, index)
         mask = torch.from_numpy(chosen.repeat(self.patch_size, 0).repeat(self.patch_size, 1))
         if self.fill == "noise":
             filling = torch.from_numpy(random.randint(0, 256, tuple(pixels.shape), dtype=np.uint8))
@@ -55,7 +59,7 @@ class PatchCorruption(ImageSuite):
     patch_size: Count | None
 
     def trials(self, subject: Subject) -> list[Trial]:
-        fills, shares = sorted(self.each("fills"), key=get_args(Fill).index), sorted(self.each("shares"))
+        fills, shares = sorted(self.each("fills"), key=FILLS.index), sorted(self.each("shares"))
         images, size = subject.validation.images, tiling_patch_size(subject, self.patch_size, self.key("patch_size"))
         if "other_image" in fills and len(images) < 2:
             raise UserError(f"The fill other_image needs two images or more; leave it out of {self.key('fills')}.")

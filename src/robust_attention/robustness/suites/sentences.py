@@ -69,6 +69,7 @@ class SentenceSuite(Suite):
         cell = SentenceCell(
             name=self.name,
             data=data,
+            classes=classes,
             rows=rows,
             chosen=indices,
             max_tokens=subject.max_tokens,

@@ -1,0 +1,4 @@
+# The options are commented out, since a plug-in may take this name and have others. Set them as attention.<option>.
+name: gate
+# per_head: false # one gate for each head, in place of one for each feature
+# start_as_softmax: false # true leaves a pretrained model unchanged until it is trained further

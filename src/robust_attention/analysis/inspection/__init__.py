@@ -1,0 +1,1 @@
+"""`robust-attention inspect`: several models on the same samples, layer by layer."""
