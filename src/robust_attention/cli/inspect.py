@@ -38,11 +38,11 @@ def main(argv: Sequence[str]) -> None:
     settings = {"checkpoints": given["checkpoints"], "overrides": overrides, **options}
     folder = result_folder(given["run_dir"], "inspection", Path(given["checkpoints"][0]).name, settings)
 
+    from robust_attention.cli.sweeps import distinct_jobs
     from robust_attention.config.composing import compose
-    from robust_attention.console import open_console
     from robust_attention.jobs.config import EvalConfig
 
-    jobs = compose("eval", ["-m", "checkpoint=null", f"seed={given['seed']}", *overrides])
+    jobs = distinct_jobs(compose("eval", ["-m", "checkpoint=null", f"seed={given['seed']}", *overrides]))
     if any(job.config[key] != jobs[0].config[key] for job in jobs for key in _OF_EVAL[1:]):
         raise UserError("inspect takes several values only for attention; write others as a list, as in suite=[a,b].")
     configs = [EvalConfig.from_dict(job.config | {"checkpoint": given["checkpoints"]}) for job in jobs]
@@ -52,7 +52,6 @@ def main(argv: Sequence[str]) -> None:
     from robust_attention.jobs.inspect import load_models
     from robust_attention.runs.folder import write_versioned
 
-    open_console()
     models, remarks = load_models(configs)
     depth = min(len(one.variants) for one in models)
     if not -depth <= given["layer"] < depth:

@@ -1,5 +1,6 @@
 """Loads the models of `inspect`, and finds the cells that they are inspected on."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,9 +53,12 @@ def load_models(configs: Sequence[EvalConfig]) -> tuple[list[Inspected], list[st
             except UserError as error:
                 raise UserError(f"{checkpoint} cannot be inspected. {error}") from error
         models.append(Inspected(name, model, _conditions(loaded, config)))
-        remarks += [f"{name} is {checkpoint}."] * (checkpoint not in name) + [
-            f"{name}: {text}" for text in loaded.remarks
-        ]
+        remarks += [f"{name}: {text}" for text in loaded.remarks]
+    sources = defaultdict(list)
+    for name, (checkpoint, _, _) in zip(names, found.values(), strict=True):
+        if checkpoint not in name:
+            sources[checkpoint].append(name)
+    remarks += [f"The weights of {', '.join(own)} are those of {checkpoint}." for checkpoint, own in sources.items()]
     _require_same_samples(models)
     return models, remarks
 

@@ -95,7 +95,15 @@ def _sparse_part(rows: pd.DataFrame) -> Axes:
     axes.axhline(0.5, color="0.5", linewidth=1)
     for place, (score, label) in enumerate({"|S|": "|S|", "|K|": "|K|, the control"}.items()):
         own, (colour, marker) = rows[rows.score == score], plots.style(place)
-        axes.errorbar(range(len(own)), own.value, own.margin.fillna(0), fmt=marker, color=colour, ms=4, label=label)
+        axes.errorbar(
+            np.arange(len(own)) + 0.16 * place - 0.08,
+            own.value,
+            own.margin.fillna(0),
+            fmt=marker,
+            color=colour,
+            ms=4,
+            label=label,
+        )
     fills = list(rows.fill.unique())
     layers = len(own) // len(fills)
     axes.set_xticks([place * layers + (layers - 1) / 2 for place in range(len(fills))], fills)

@@ -13,9 +13,6 @@ from robust_attention.robustness.attacks.runner import Target, input_gradient, l
 VERSION = 1  # of the cascade, in its protocol. Raise it with any change that can change a score.
 CHECK, SQUARE = "check", "square"  # its gradient-free stages: on a few survivors, and then on all
 CHECK_QUERIES, _CHECKED_IMAGES = 50, 16
-# A class is out of reach if the margin to it is this many times what the gradient promises. In tuning, 3 lost almost
-# no image on smooth models; this leaves room for rougher ones.
-_PATIENCE = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +51,7 @@ class MarginSearch(Search):
 
     targets: int
     steps: int  # for each target, at most
+    patience: float = 8  # A class is out of reach if the margin to it is this many times what the gradient promises.
 
     @property
     def stages(self) -> list[str]:
@@ -82,7 +80,7 @@ class MarginSearch(Search):
         achieved = ((state["margin"] - margin) / state["reach"]).nan_to_num(1).clamp(min=1)
         correction = torch.where((stage == 0) & (step == 1), achieved, state["correction"])
         is_first_step = (stage == 0) & (step == 0)
-        moves_on = ((margin > _PATIENCE * correction * reach) & ~is_first_step) | (step == self.steps)
+        moves_on = ((margin > self.patience * correction * reach) & ~is_first_step) | (step == self.steps)
 
         size = 2 * (1 - step.view(-1, 1, 1, 1) / self.steps) ** 2
         moved = project(inputs + size * stride, images, self.budget, self.norm)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from robust_attention.options import Budget, Count, OneOrMore, as_list, parse_budget
+from robust_attention.options import Budget, Count, OneOrMore, Positive, as_list, parse_budget
 from robust_attention.robustness.attacks.gradient_searches import VERSION, MarginSearch
 from robust_attention.robustness.cells.survival import CascadeCell
 from robust_attention.robustness.subject import Subject
@@ -21,6 +21,7 @@ class Cascade(ImageSuite):
     norm: Literal["Linf", "L2"]
     targets: Count
     steps: Count
+    patience: Positive
     draws: Count
     queries: Count
 
@@ -44,7 +45,10 @@ class Cascade(ImageSuite):
             "threat": {"norm": self.norm, "budget": budget, "access": "both"},
             "space": "pixel",
             "labels": "true",
-            **{option: getattr(self, option) for option in ("norm", "targets", "steps", "draws", "queries", "seed")},
+            **{
+                option: self.checked(option)
+                for option in ("norm", "targets", "steps", "patience", "draws", "queries", "seed")
+            },
             "version": VERSION,
         }
         targets = min(self.targets, len(subject.validation.images.classes) - 1)
@@ -53,7 +57,9 @@ class Cascade(ImageSuite):
             "attacked",
             kind=CascadeCell,
             options={"attack": self.name, **protocol},
-            search=MarginSearch(budget=budget, norm=self.norm, targets=max(targets, 1), steps=self.steps),
+            search=MarginSearch(
+                budget=budget, norm=self.norm, targets=max(targets, 1), steps=self.steps, patience=self.patience
+            ),
             seed=self.seed,
             draws=self.draws,
             queries=self.queries,
