@@ -21,7 +21,7 @@ from robust_attention.config.composing import compose_one, plain_composed
 from robust_attention.console import leaving_the_process_as_it_was
 from robust_attention.errors import UserError
 from robust_attention.hardware import own_grad_mode
-from robust_attention.jobs.config import EvalConfig, JobResult
+from robust_attention.jobs.config import EvalConfig, JobResult, with_command
 from robust_attention.launch.run import run_job
 from robust_attention.plugins.loading import EndOfPlugin, forget_edits, is_loading
 from robust_attention.report.load import as_frame, load_results
@@ -61,7 +61,8 @@ def train(*overrides: str | DictConfig, config_dir: PathLike | None = None) -> T
         if len(overrides) == 1 and isinstance(overrides[0], DictConfig) and config_dir is None:
             config = plain_composed(overrides[0], "train")
         else:
-            config, _ = compose_one("train", _arguments(overrides, config_dir))
+            arguments = _arguments(overrides, config_dir)
+            config = _with_command(compose_one("train", arguments)[0], "train", arguments)
         result = run_job("train", config)
         from robust_attention.models import load_model
 
@@ -119,7 +120,13 @@ def evaluate(
             raise UserError(
                 "classes, image_size, crop_fraction, mean, std and name describe a module; a checkpoint has its own."
             )
+        config = _with_command(config, "eval", [f"checkpoint={os.fspath(model)}", *arguments])
         return _scores_of(run_job("eval", config | {"checkpoint": os.fspath(model)}))
+
+
+def _with_command(config: dict[str, Any], name: str, arguments: list[str]) -> dict[str, Any]:
+    """The command line that would do the same."""
+    return with_command(config, name, ["robust-attention", name, *arguments], arguments)
 
 
 @contextmanager

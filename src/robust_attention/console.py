@@ -8,9 +8,9 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Self, TextIO
 
 from robust_attention.distributed.env import DistributedEnv, RankTimeout, is_first_rank
 from robust_attention.distributed.signals import Stopped, handling_signals, received, requeue_if_warned
@@ -38,6 +38,44 @@ class _Console(logging.Handler):
         else:
             self._warned.add(message)
             print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+class ConsoleLog(logging.Handler):
+    """Appends what the console shows to a file, and the error that ends it. Lines wait here until there is a file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._file: Path | None = None
+        self._lines: list[str] = []
+
+    def __enter__(self) -> Self:
+        log.addHandler(self)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        log.removeHandler(self)
+        if isinstance(error, UserError | OSError):
+            self._write(f"error: {describe(error)}")
+        elif isinstance(error, Exception):
+            self._write("".join(traceback.format_exception(error)))
+        elif error is not None:
+            self._write(f"Stopped by {error if isinstance(error, Stopped) else 'an interrupt'}.")
+
+    def keep_in(self, file: Path, heading: str) -> None:
+        self._file, self._lines = file, [heading, *self._lines]
+        self._write()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._write(("" if record.levelno < logging.WARNING else "warning: ") + record.getMessage())
+
+    def _write(self, *lines: str) -> None:
+        self._lines += lines
+        if self._file is not None:
+            # On a full disk the lines wait, and the next checkpoint reports it.
+            with suppress(OSError):
+                with self._file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+                    stream.writelines(f"{line}\n" for line in self._lines)
+                self._lines = []
 
 
 class _Output:
@@ -88,6 +126,16 @@ def open_console() -> None:
 def is_command() -> bool:
     """Whether a command is running, as opposed to a call of the Python API."""
     return isinstance(sys.stdout, _Output)
+
+
+def program_for(command: str) -> list[str]:
+    """How this user would start that command."""
+    script = Path(sys.argv[0])
+    if script.name in ("train.py", "eval.py") and command in ("train", "eval"):
+        return ["python", str(script.with_name(f"{command}.py"))]
+    if script.name in ("robust-attention", "__main__.py", "worker.py", "_submit.py") or not is_command():
+        return ["robust-attention", command]
+    return ["python", str(script), command]  # A user's own script is the one that knows its variant.
 
 
 @contextmanager
@@ -181,9 +229,8 @@ class Failures:
 
     def __init__(self, shared: bool = False) -> None:
         """`shared` says that all ranks meet any bad input together."""
-        self._failed = 0
+        self.causes: list[str] = []
         self._shared = shared
-        self._last_cause = ""
 
     @contextmanager
     def attempt(self, job: str) -> Iterator[None]:
@@ -197,11 +244,11 @@ class Failures:
                 raise
             if not expected:
                 traceback.print_exception(error)
-            self._failed += 1
             cause = describe(error) if isinstance(error, UserError | OSError) else explain(error)
-            log.warning("%s: %s", job, "the same." if cause == self._last_cause else cause)
-            self._last_cause = cause
+            log.warning("%s: %s", job, "the same." if self.causes[-1:] == [cause] else cause)
+            self.causes.append(cause)
 
-    def raise_any(self, jobs: int) -> None:
-        if self._failed:
-            raise UserError(f"{self._failed} of {jobs} jobs failed, as said above; mend them and run this again.")
+    def summary(self, jobs: int) -> UserError | None:
+        if not self.causes:
+            return None
+        return UserError(f"{len(self.causes)} of {jobs} jobs failed, as said above; mend them and run this again.")

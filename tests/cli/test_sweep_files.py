@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_attention.cli import sweeps
+from robust_attention.launch import sweep
 from tests.commands import CHECKOUT, TINY, mistake, read, run
 from tests.hf_models import saved
 
@@ -42,7 +42,7 @@ def test_the_study_without_training_lists_its_jobs(monkeypatch):
 
 def test_the_segmentation_sweep_finds_its_parents_under_its_own_root(monkeypatch):
     configs = []
-    monkeypatch.setattr(sweeps, "run_job", lambda _, config: configs.append(config))
+    monkeypatch.setattr(sweep, "run_job", lambda _, config: configs.append(config))
     run("train", sweep="ade20k", seed=0, attention="rpc", runs_root="elsewhere")
     assert [config["init_from"] for config in configs] == ["elsewhere/imagenet"]
 

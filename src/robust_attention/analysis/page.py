@@ -10,8 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from robust_attention.analysis import tables
 from robust_attention.analysis.verdicts import JUDGED, SMALLEST_GAP
+from robust_attention.report.drawing import data_url, plot_style, small_axes
 from robust_attention.report.page import render
-from robust_attention.report.plots import data_url, plot_style, small_axes
 
 Data = Mapping[str, Any]
 

@@ -54,7 +54,8 @@ class Layer:
         if not product["query"].shape[:3] == product["key"].shape[:3] == self.k.shape[:3]:
             return None
         identity = torch.eye(self.k.shape[2]).to(product["value"]).expand(*self.k.shape[:2], -1, -1)
-        return scaled_dot_product_attention(**product | {"value": identity})
+        arguments: dict[str, Any] = product | {"value": identity}
+        return scaled_dot_product_attention(**arguments)
 
 
 class _Recorder(TorchFunctionMode):

@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
         if unused := [key for key in _WITHOUT_TABLE if given[key] is not None]:
             raise UserError(f"--{unused[0]} is not for --table, whose file chooses the rows and columns; leave it out.")
         require_choice("With --table, --format", shown, ("terminal", "markdown", "csv", "latex"))
-        file = _find_table(str(given["table"]))
+        file = find_table(str(given["table"]))
     rows = require_choice("--rows", given["rows"] or "experiments", ("experiments", "seeds"))
     if against is not None and given["format"] not in (None, "html"):
         raise UserError(f"--against makes plots, and --format {shown} has none; leave one of them out.")
@@ -68,7 +68,7 @@ def main(argv: Sequence[str]) -> None:
 
     report = Report.of(
         given["runs"],
-        None if file is None else _read_table(file),
+        None if file is None else read_table(file),
         given["baseline"],
         given["metrics"].split(",") if given["metrics"] else None,
         row_per_seed=rows == "seeds",
@@ -89,7 +89,7 @@ def main(argv: Sequence[str]) -> None:
         print(f"\nWrote {', '.join(written)}")
 
 
-def _find_table(name: str) -> Path:
+def find_table(name: str) -> Path:
     shipped = group_choices("table")
     file = CONF / "table" / f"{name}.yaml" if name in shipped else Path(name).expanduser()
     if not file.is_file():
@@ -97,11 +97,11 @@ def _find_table(name: str) -> Path:
     return file
 
 
-def _read_table(file: Path) -> "TableSpec":
-    from robust_attention.config.files import read_table_yaml
+def read_table(file: Path) -> "TableSpec":
+    from robust_attention.config.files import read_plain_yaml
     from robust_attention.report.spec import TableSpec
 
-    content = read_table_yaml(file)
+    content = read_plain_yaml(file)
     try:
         return TableSpec.from_dict(content)
     except UserError as error:
@@ -128,33 +128,38 @@ def _render(report: "Report", format: str, against: str | None = None) -> str:
 
 def _write_plain(report: "Report", folder: Path, against: str | None) -> list[str]:
     from robust_attention.report.page import as_page
-    from robust_attention.report.plots import CREATOR
 
     page = as_page(report, against, with_pdfs=True)
     texts = {name: _render(report, format) for format, name in _FILES.items()} | {"report.html": page.html}
     written = _write(folder, texts) + _write_differences(report, folder, "report.png", f"{_PLOTS}/differences.pdf")
-    _write(folder / _PLOTS, page.pdfs)
-    for file in (folder / _PLOTS).glob("*.pdf"):  # An earlier report's plot would pass for this one's.
-        if file.name not in (*page.pdfs, "differences.pdf") and CREATOR.encode() in file.read_bytes():
+    return written + _write_plots(folder / _PLOTS, page.pdfs)
+
+
+def _write_plots(folder: Path, pdfs: Mapping[str, bytes]) -> list[str]:
+    from robust_attention.report.drawing import CREATOR
+
+    _write(folder, pdfs)
+    for file in folder.glob("*.pdf"):  # An earlier report's plot would pass for this one's.
+        if file.name not in (*pdfs, "differences.pdf") and CREATOR.encode() in file.read_bytes():
             file.unlink()
-    if page.pdfs:
-        written.append(f"and {len(page.pdfs)} more plots in {folder / _PLOTS}")
-    return written
+    return [f"and {len(pdfs)} more plots in {folder}"] if pdfs else []
 
 
 def _write_table(report: "Report", folder: Path, name: str) -> list[str]:
     from robust_attention.report.latex import latex_floats
+    from robust_attention.report.page import pdfs_of
 
     stem = name if name.startswith("table") else f"table-{name}"  # A paper's own main.tex is safe.
     texts = dict(zip((f"{stem}.tex", f"{stem}-differences.tex"), latex_floats(report), strict=False))
     texts |= {f"{stem}.md": _render(report, "markdown"), f"{stem}.csv": _render(report, "csv")}
     (folder / f"{stem}-differences.tex").unlink(missing_ok=True)  # An earlier table's would pass for this one's.
     written = _write(folder, texts)
-    return written + _write_differences(report, folder, f"{stem}-differences.png", f"{stem}-differences.pdf")
+    written += _write_differences(report, folder, f"{stem}-differences.png", f"{stem}-differences.pdf")
+    return written + _write_plots(folder / f"{stem}-plots", pdfs_of(report.tables[0]))
 
 
 def _write_differences(report: "Report", folder: Path, png: str, pdf: str) -> list[str]:
-    from robust_attention.report.plots import difference_files
+    from robust_attention.report.difference_plot import difference_files
 
     if contents := difference_files(report.tables):
         return _write(folder, {png: contents["png"], pdf: contents["pdf"]})

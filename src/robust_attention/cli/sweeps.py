@@ -1,12 +1,10 @@
 """From the configs that Hydra composed to jobs, run here or on SLURM."""
 
 import logging
-import multiprocessing
-import os
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +13,12 @@ from robust_attention import limits
 from robust_attention.config.composing import compose
 from robust_attention.config.help import help_text
 from robust_attention.config.sweep_files import SweepGrid, grids
-from robust_attention.console import Failures, describe, mistakes_as_messages
+from robust_attention.console import describe, mistakes_as_messages, program_for
 from robust_attention.errors import UserError, explain
-from robust_attention.jobs.config import Config, TrainConfig
-from robust_attention.launch.local import on_a_free_gpu
-from robust_attention.launch.run import Composed, check_config, run_job, with_titles
+from robust_attention.jobs.config import Config, TrainConfig, with_command
+from robust_attention.launch.run import Composed, check_config, run_job, with_group, with_titles
 from robust_attention.launch.slurm.site import site_environment
+from robust_attention.launch.sweep import launch, run_beside_others
 from robust_attention.runs.settings import canonical, flatten
 
 log = logging.getLogger(__name__)
@@ -31,6 +29,7 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
     if {"-h", "--help"} & set(overrides):
         print(help_text(command, overrides))
         return
+    line = [*program_for(command), *overrides]
     listing, overrides = _asks_for_jobs(overrides)
     found = grids(overrides)
     with site_environment(wanted="hydra/launcher=slurm" in found[0].overrides):
@@ -39,7 +38,7 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
             least = sum(map(len, by_grid)) + len(found) - len(by_grid)
             limits.require_at_most("The sweep's number of jobs", least, limits.SWEEP_JOBS, "split it")
             with _showing_best_trial():
-                by_grid.append(compose(command, grid.overrides, None if listing else partial(_run_now, command)))
+                by_grid.append(compose(command, grid.overrides, None if listing else partial(_run_now, command, line)))
         if not by_grid[0]:  # Hydra has answered a flag such as --cfg, or `_run_now` has run the jobs.
             return
         first = by_grid[0][0]
@@ -50,33 +49,25 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
             _check_lines(found, by_grid)
         if listing:
             print("\n".join(shlex.join(job.overrides) for job in jobs))
-        elif first.slurm is not None:
-            from robust_attention.launch.slurm.submission import submit
-
-            submit(command, jobs)
-        elif first.sweep is None:
-            run_job(command, first.config)
-        else:
-            failures = Failures()
-            for title, job in with_titles(jobs):
-                with failures.attempt(title):
-                    run_job(command, job.config)
-            failures.raise_any(len(jobs))
+            return
+        jobs = [job._replace(config=with_command(job.config, command, line, job.overrides)) for job in jobs]
+        if first.slurm is None and first.sweep is None:
+            run_job(command, jobs[0].config)
+        elif failure := launch(command, jobs).failure:
+            raise failure
 
 
-def _run_now(command: str, job: Composed, setup: Any) -> float | None:
+def _run_now(command: str, line: list[str], job: Composed, setup: Any) -> float | None:
     """Runs a job for a launcher or sweeper of Hydra's, perhaps in another process. `setup` is Hydra's config."""
     with mistakes_as_messages():
         check_config(command, job.config)
         if "direction" in setup.sweeper:
             _check_search(command, job.config, setup.sweeper.direction)
-        config = _with_group(job).config
-        side_by_side = "joblib" in setup.launcher._target_
-        if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's, which starts no loader worker
-            multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+        config = with_command(with_group(job).config, command, line, job.overrides)
         try:
-            with on_a_free_gpu(config, Path(setup.sweep.dir)) if side_by_side else nullcontext(config) as own:
-                return run_job(command, own).metric
+            if job.joblib is not None:
+                return run_beside_others(command, config, Path(setup.sweep.dir)).metric
+            return run_job(command, config).metric
         except (UserError, OSError) as error:
             log.warning("%s: %s", " ".join(job.overrides), describe(error))
     raise UserError("A job failed, as said above; mend it and run this again.")
@@ -112,15 +103,6 @@ def _showing_best_trial() -> Iterator[None]:
         sweeper.removeHandler(handler)
 
 
-def _with_group(job: Composed) -> Composed:
-    """W&B shows a sweep's jobs as one group."""
-    logger = job.config["logger"]
-    if logger.get("group", "") is not None:
-        return job
-    group = os.environ.get("WANDB_RUN_GROUP") or job.sweep
-    return job._replace(config=job.config | {"logger": logger | {"group": group}})
-
-
 def _asks_for_jobs(overrides: Sequence[str]) -> tuple[bool, Sequence[str]]:
     """Hydra's `--cfg job` shows one config; of a sweep, it lists the jobs. Also gives the words that are left."""
     if any(override in ("-m", "--multirun") or override.startswith("sweep=") for override in overrides):
@@ -154,7 +136,7 @@ def _check_lines(found: list[SweepGrid], by_grid: list[list[Composed]]) -> None:
 
 def distinct_jobs(composed: list[Composed]) -> list[Composed]:
     distinct: dict[str, Composed] = {}
-    for job in map(_with_group, _with_own_options(composed)):
+    for job in map(with_group, _with_own_options(composed)):
         distinct.setdefault(repr(sorted(flatten(canonical({"config": job.config, "slurm": job.slurm})).items())), job)
     jobs = list(distinct.values())
     if len(jobs) < len(composed):

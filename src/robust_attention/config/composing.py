@@ -1,7 +1,7 @@
 """Composes a command's jobs as plain data, with Hydra's `compose`.
 
-`hydra.main` is used only where Hydra has to be in charge: for its flags, and for sweepers and launchers such as
-Optuna's and joblib's.
+`hydra.main` is used only where Hydra has to be in charge: for its flags, for a sweeper such as Optuna's, and for
+launchers other than SLURM and joblib.
 """
 
 import math
@@ -35,6 +35,7 @@ from robust_attention.options import as_list, require_known
 from robust_attention.version import CONF, group_choices, read_shipped_config
 
 _BASIC, _SLURM = "hydra._internal.core_plugins.basic_", "robust_attention.launch.slurm"
+_JOBLIB = "hydra_plugins.hydra_joblib_launcher."
 
 T = TypeVar("T")
 # Runs a job at once, given Hydra's own config, and returns its metric.
@@ -102,7 +103,7 @@ def _compose_jobs(line: CommandLine, run_now: RunNow | None) -> list[Composed]:
         )
     if run_now is None and not is_grid:
         raise UserError("A search chooses its jobs as it goes, so they cannot be listed; leave --cfg job out.")
-    if run_now is not None and not (is_grid and launcher.startswith((_BASIC, _SLURM))):
+    if run_now is not None and not (is_grid and launcher.startswith((_BASIC, _SLURM, _JOBLIB))):
         return _run_hydra_main(line, run_now)
     in_files = [f"{key}={values}" for key, values in (setup.sweeper.params or {}).items()]
     return list(_compose_grid(line, [*OverridesParser.create().parse_overrides(in_files), *given], setup))
@@ -221,10 +222,13 @@ def _with_plugin_configs(line: CommandLine, work: Callable[[], T]) -> T:
 
 
 def _job(config: DictConfig, command: str, setup: Any, overrides: Sequence[str], sweep: str | None) -> Composed:
-    is_slurm = setup.launcher._target_ == _SLURM
-    launcher: Any = OmegaConf.to_container(setup.launcher, resolve=True) if is_slurm else None
+    target: str = setup.launcher._target_
+    options: Any = (
+        OmegaConf.to_container(setup.launcher, resolve=True) if target.startswith((_SLURM, _JOBLIB)) else None
+    )
+    slurm, joblib = (options, None) if target == _SLURM else (None, options)
     own = [one.lstrip("+") for one in overrides if not one.lstrip("+~").startswith(("hydra.", "hydra/"))]
-    return Composed(_plain(config, command, setup.runtime.choices), own, sweep, launcher)
+    return Composed(_plain(config, command, setup.runtime.choices), own, sweep, slurm, joblib)
 
 
 def _without_hydra(config: DictConfig) -> DictConfig:

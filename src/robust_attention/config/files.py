@@ -25,7 +25,18 @@ from robust_attention.version import CONF
 
 log = logging.getLogger(__name__)
 
-_TEXT_KEYS = ("name", "group", "caption", "label", "quoted", "baseline", "cite")
+_TEXT_KEYS = (
+    "name",
+    "group",
+    "caption",
+    "label",
+    "quoted",
+    "baseline",
+    "cite",
+    "latex",
+    "caption_latex",
+    "group_latex",
+)
 
 
 def read_yaml_text(file: Path) -> str:
@@ -53,7 +64,7 @@ class _PlainLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_table_yaml(file: Path) -> Any:
+def read_plain_yaml(file: Path) -> Any:
     text = read_yaml_text(file)
     with explaining_yaml_errors(file):
         return yaml.load(text, _PlainLoader)

@@ -21,7 +21,7 @@ from robust_attention.version import group_choices
 
 # Their keys depend on a variant, a suite or Lightning, so those check them, not Hydra.
 _OPEN_KEY = re.compile(r"(attention|trainer|suites|callbacks|(model|optim)\.kwargs|hydra\.launcher)\.[\w.-]+=")
-_PATH_KEY = re.compile(
+PATH_KEY = re.compile(
     r"\+{0,2}(checkpoint|init_from|resume_from|plugins|run_dir|runs_root|[\w.]+\.(root|source|classes|image))"
 )
 _NUMBER = r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*"
@@ -72,17 +72,21 @@ def _for_hydra(override: str, is_sweep: bool) -> str:
     key, _, value = override.partition("=")
     if key and override == f"{key}=":
         raise UserError(f"{key}= has no value; give one, or leave it out.")
-    if value and _PATH_KEY.fullmatch(key):
+    if value and PATH_KEY.fullmatch(key):
         override = f"{key}={_path_value(key, value, is_sweep)}"
     if is_sweep and "range(" in value:
-        override = f"{key}={_RANGE.sub(_exact_range, value)}"
+        override = f"{key}={exact_ranges(value)}"
     if override.startswith("+optim."):  # Hydra would refuse `+optim.name=sgd` if the chosen file has a name.
         return "+" + override
     return "++" + override if _OPEN_KEY.match(override) else override
 
 
-def _exact_range(found: re.Match[str]) -> str:
+def exact_ranges(value: str) -> str:
     """Hydra's own `range(0.1,0.35,0.1)` ends in 0.30000000000000004, which would be another run than 0.3."""
+    return _RANGE.sub(_exact_range, value)
+
+
+def _exact_range(found: re.Match[str]) -> str:
     numbers = found.groups("1")
     start, stop, step = map(Decimal, numbers)
     if not any(sign in number.lower() for number in numbers for sign in ".e") or (stop - start) * step <= 0:

@@ -53,8 +53,8 @@ def _task_config(task: type[Task], store: ConfigStore) -> dict[str, Any]:
         if base is None or config_class is not getattr(base, attribute):
             choices[group] = config_class and f"of_{task.name}"
             if config_class is not None:
-                workers = {"workers": "auto"} if group == "data" else {}
-                store.store(f"of_{task.name}", field_defaults(config_class) | workers, group=group)
+                of_any_task = {"workers": "auto", "holdout": 0.0} if group == "data" else {}
+                store.store(f"of_{task.name}", of_any_task | field_defaults(config_class), group=group)
     overrides = {f"override /{group}": choice for group, choice in choices.items()}
     for entry in own.pop("defaults", ()):
         overrides |= entry

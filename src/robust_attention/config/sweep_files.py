@@ -30,7 +30,7 @@ def grids(overrides: Sequence[str]) -> list[SweepGrid]:
     if len(named) > 1:
         raise UserError("sweep is given twice; give one.")
     shared, lines = _read(named[0])
-    given = _by_key((override for override in own if override not in ("-m", "--multirun")), "The command")
+    given = by_key((override for override in own if override not in ("-m", "--multirun")), "The command")
     if "attention" in given and any("attention" in line for line in lines):
         lines = _narrowed(lines, shared, _variants(given))
         del given["attention"]
@@ -50,7 +50,7 @@ def _narrowed(lines: list[Line], shared: Line, chosen: list[str]) -> list[Line]:
     return [line | {"attention": f"attention={','.join(names)}"} for line, names in pairs if names]
 
 
-def _by_key(overrides: Iterable[str], where: object) -> Line:
+def by_key(overrides: Iterable[str], where: object) -> Line:
     line: Line = {}
     for override in overrides:
         if line.setdefault(key := override.partition("=")[0], override) != override:
@@ -64,11 +64,16 @@ def _read(name: str) -> tuple[Line, list[Line]]:
     if not file.is_file():
         raise UserError(f"There is no sweep '{name}'; choose from {', '.join(shipped)}, or give a YAML file.")
     shared, jobs = _entries(file)
-    lines = [_by_key(_overrides(entry, file), file) for entry in jobs]
+    lines = [read_lines([entry], file) for entry in jobs]
     launchers = [override for line in lines for override in line.values() if override.startswith("hydra/launcher")]
     if launchers:
         raise UserError(f"{file} has {launchers[0]} on a job's line; a sweep has one, so move it to `shared`.")
-    return _by_key((override for entry in shared for override in _overrides(entry, file)), file), lines
+    return read_lines(shared, file), lines
+
+
+def read_lines(entries: Iterable[Any], file: Path) -> Line:
+    """The overrides of a YAML list whose entries each have one or more."""
+    return by_key((override for entry in entries for override in _overrides(entry, file)), file)
 
 
 def _entries(file: Path) -> tuple[list[Any], list[Any]]:

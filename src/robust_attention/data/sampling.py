@@ -24,6 +24,25 @@ def fixed_order(count: int, *purpose: int | str) -> np.ndarray:
     return np.random.RandomState(derive_seed(*purpose)).permutation(count)
 
 
+def require_one_validation(holdout: float, val_split: object) -> None:
+    if holdout and val_split is not None:
+        raise UserError("data.holdout takes the place of data.val_split; set only one of them.")
+
+
+def choose_holdout(labels: Sequence[Any], share: float) -> np.ndarray:
+    """Whether each sample is held out: that share of each label, and never all of one."""
+    chosen, labelled = np.zeros(len(labels), dtype=bool), np.asarray(labels)
+    for label in np.unique(labelled):
+        members = np.flatnonzero(labelled == label)
+        count = min(max(1, round(share * len(members))), len(members) - 1)
+        chosen[members[fixed_order(len(members), "holdout", str(label))[:count]]] = True
+    if not chosen.any():
+        raise UserError(
+            f"The {len(labels)} training sample(s) are too few for data.holdout; add some, or leave it out."
+        )
+    return chosen
+
+
 @dataclass(frozen=True)
 class EpochOrder:
     """An epoch has about as many draws as there are samples, each drawn sample `repeats` times in a row."""
@@ -103,16 +122,16 @@ class SeededSamples(Dataset[Any]):
     """Lets an ordinary dataset be indexed by `RankSampler`'s (index, seed), so that workers agree on a sample."""
 
     def __init__(self, samples: Any) -> None:
-        self._samples = samples
+        self.samples = samples
 
     def __getitem__(self, draw: tuple[int, int]) -> Any:
         index, seed = draw
         seed_all(seed)
-        return self._samples[index]
+        return self.samples[index]
 
     def fingerprint(self) -> str:
         """Tells datasets apart by their length and a few samples."""
-        count = len(self._samples)
+        count = len(self.samples)
         probed = np.linspace(0, count - 1, min(_PROBED_SAMPLES, count), dtype=int).tolist()
         return digest([count, hash_samples(self[index, 0] for index in probed)])
 

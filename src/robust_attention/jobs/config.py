@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +21,7 @@ from robust_attention.options import (
     require_known,
 )
 from robust_attention.plugins.loading import named_plugins
+from robust_attention.runs.commands import Command
 from robust_attention.runs.folder import default_root
 from robust_attention.runs.weight_source import absolute
 from robust_attention.training.config import (
@@ -80,7 +81,9 @@ class TrainConfig(Options):
     runs_root: Path
     checkpoint_minutes: Annotated[float, Interval(ge=0, le=math.inf)]
     keep_every: Count | None
-    composed: Config = field(repr=False)  # all of it, with absolute paths, for the run to store
+    composed: Config = field(repr=False)  # all of the above, with absolute paths, for the run to store
+    command: Command | None = None
+    waiting_file: str | None = None  # of a sweep's job
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,7 +114,7 @@ class TrainConfig(Options):
             "callbacks": config.get("callbacks") or {},
             "init_from": init_from,
             "allow_changed": as_list(config.get("allow_changed") or []),
-            "composed": config,
+            "composed": {key: value for key, value in config.items() if key not in ("command", "waiting_file")},
         }
         return cls(**_fields_of(cls, config) | converted)
 
@@ -137,6 +140,7 @@ class EvalConfig(Options):
     run_dir: Path | None
     runs_root: Path
     one_of_many: bool = False  # whether it is one checkpoint's share of a sweep
+    command: Command | None = None
 
     @classmethod
     def from_dict(cls, config: Config) -> Self:
@@ -159,10 +163,17 @@ class JobResult:
     metric: float | None = None  # a training's monitored metric, at its last validation
 
 
+def with_command(config: Config, name: str, line: Sequence[str], overrides: Sequence[str], tunings: Any = ()) -> Config:
+    """Adds what the run's `commands.json` is to say of this job."""
+    suites = [*(["clean"] if name == "train" else []), *map(str, as_list(config["suite"]))]
+    return config | {"command": asdict(Command(name, list(line), list(overrides), suites, list(tunings)))}
+
+
 def _fields_of(kind: type[Options], config: Config) -> Config:
     """The keys that are its fields, with those converted that both commands have."""
     return {one.name: config[one.name] for one in fields(kind) if one.name in config} | {
         "suite": as_list(config["suite"]),
+        "command": Command.from_stored(config["command"]) if "command" in config else None,
         "logger": LoggerConfig.from_dict(config["logger"]),
         "run_dir": None if config["run_dir"] is None else Path(str(config["run_dir"])).expanduser(),
         "runs_root": Path(str(config["runs_root"])).expanduser(),

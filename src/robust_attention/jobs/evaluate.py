@@ -13,6 +13,7 @@ import torch
 from robust_attention.console import Failures, quieten_libraries
 from robust_attention.data.loading import count_workers
 from robust_attention.distributed.collectives import Ranks
+from robust_attention.distributed.env import is_first_rank
 from robust_attention.errors import UserError, explain
 from robust_attention.files import require_writable
 from robust_attention.jobs.config import EvalConfig, JobResult
@@ -24,6 +25,8 @@ from robust_attention.robustness.evaluator import Evaluator
 from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
 from robust_attention.robustness.suites import require_suite, trials_of
 from robust_attention.robustness.trials import EvalContext
+from robust_attention.runs.commands import add_command
+from robust_attention.runs.exports import WEIGHTS_NAME
 from robust_attention.runs.folder import RunFolder, expand, find_runs
 from robust_attention.runs.identity import Identity, split_record
 from robust_attention.runs.records import ResultStore
@@ -48,6 +51,7 @@ def evaluate(config: EvalConfig) -> JobResult:
     evaluation = Ranks.of_job().run_and_sync_errors(
         lambda: prepare(checkpoints[0], config, in_sweep=config.one_of_many)
     )
+    _note_command(evaluation, config)
     return JobResult(_score(evaluation, config, devices))
 
 
@@ -120,7 +124,9 @@ def _evaluate_sweep(checkpoints: list[str], config: EvalConfig, devices: Devices
     problems, sizes = {}, {}
     for checkpoint in checkpoints:
         try:
-            sizes[checkpoint] = _bytes_of(prepare(checkpoint, config, in_sweep=True))
+            evaluation = prepare(checkpoint, config, in_sweep=True)
+            sizes[checkpoint] = _bytes_of(evaluation)
+            _note_command(evaluation, config)
         except (UserError, OSError) as error:
             problems[checkpoint] = error
     if not sizes:
@@ -140,8 +146,16 @@ def _evaluate_sweep(checkpoints: list[str], config: EvalConfig, devices: Devices
         for checkpoint, evaluation in added.items():
             with failures.attempt(checkpoint):
                 records[str(evaluation.store.folder.path)] += _finish(evaluation, evaluator, config)
-    failures.raise_any(len(checkpoints))
+    if failure := failures.summary(len(checkpoints)):
+        raise failure
     return dict(records)
+
+
+def _note_command(evaluation: Evaluation, config: EvalConfig) -> None:
+    """Not in an export, which may be published, since a command has paths."""
+    file = evaluation.loaded.file
+    if config.command is not None and is_first_rank() and (file is None or file.name != WEIGHTS_NAME):
+        add_command(evaluation.store.folder, config.command)
 
 
 def _bytes_of(evaluation: Evaluation) -> int:

@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,10 +13,11 @@ import numpy as np
 import yaml
 
 from robust_attention.caching import once
-from robust_attention.console import is_command, quieten_libraries
+from robust_attention.console import ConsoleLog, is_command, program_for, quieten_libraries
 from robust_attention.data.segmentation.classes import UnknownClasses
 from robust_attention.distributed.collectives import Ranks
 from robust_attention.errors import DamagedFile, UserError
+from robust_attention.hardware import now
 from robust_attention.jobs.config import Config, JobResult, TrainConfig
 from robust_attention.jobs.suites import build_suites
 from robust_attention.models.parents import Parent, choose_parent
@@ -28,6 +28,7 @@ from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
 from robust_attention.robustness.suites import Suite, trials_of
 from robust_attention.robustness.trials import EvalContext, Trial
 from robust_attention.runs.checkpoints import stored_hashes
+from robust_attention.runs.commands import Command, WaitingJob, add_command
 from robust_attention.runs.folder import RunFolder, unless_damaged
 from robust_attention.runs.records import ResultStore, kept_as
 from robust_attention.runs.run import FinalWeightsLost, saved_entry
@@ -60,7 +61,23 @@ class TrainJob(NamedTuple):
 
 
 def train(config: TrainConfig) -> JobResult:
-    job = Ranks.of_job().run_and_sync_errors(lambda: prepare(config))
+    with ConsoleLog() as console_log:
+        job = Ranks.of_job().run_and_sync_errors(lambda: prepare(config))
+        if config.command is not None and config.waiting_file is not None:
+            waiting = WaitingJob(Path(config.waiting_file), config.command)
+            Ranks.of_job().broadcast(lambda: waiting.start_in(job.folder))
+        return _train(job, partial(_note_command, job.folder, config.command, console_log))
+
+
+def _note_command(folder: RunFolder, command: Command | None, console_log: ConsoleLog) -> None:
+    line = "" if command is None else f" {shlex.join(command.line)}"
+    console_log.keep_in(folder.console_log, f"[{now()}]{line}")
+    if command is not None:
+        add_command(folder, command)
+
+
+def _train(job: TrainJob, when_accepted: Callable[[], None]) -> JobResult:
+    config = job.config
     _warn_of_changed_data(job)
     try:
         progress = fit(
@@ -69,6 +86,7 @@ def train(config: TrainConfig) -> JobResult:
             config.logger,
             job.stored_config,
             callbacks=job.callbacks,
+            when_accepted=when_accepted,
             when_finished=partial(_score, job),
             resume_from=config.resume_from,
             allow_changed=config.allow_changed,
@@ -245,17 +263,10 @@ def _warn_of_changed_data(job: TrainJob) -> None:
 
 
 def _eval_command(folder: RunFolder, plugins: list[str]) -> str:
-    script = Path(sys.argv[0])
     named = [f"plugins={spell(plugins[0] if len(plugins) == 1 else plugins)}"] if plugins else []
-    if script.name == "train.py":
-        program = ["python", str(script.with_name("eval.py"))]
-    elif script.name in ("robust-attention", "__main__.py", "worker.py", "_submit.py"):
-        program = ["robust-attention", "eval"]
-    elif not is_command():
+    if not is_command():
         return f"evaluate({', '.join(map(repr, [str(folder.path), *named]))})"
-    else:  # A user's own script is the one that knows its variant.
-        program = ["python", str(script), "eval"]
-    return shlex.join([*program, f"checkpoint={folder.path}", *named])
+    return shlex.join([*program_for("eval"), f"checkpoint={folder.path}", *named])
 
 
 def _run_folder(config: TrainConfig, module: TaskModule) -> RunFolder:

@@ -1,8 +1,10 @@
 """Runs one job of `train` or `eval`: in this process, as one of its ranks, or on ranks that it starts."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from robust_attention.caching import reading_data_once
@@ -19,6 +21,28 @@ class Composed(NamedTuple):
     overrides: list[str]
     sweep: str | None  # its name, with -m
     slurm: dict[str, Any] | None  # the `hydra.launcher.*` options, with hydra/launcher=slurm
+    joblib: dict[str, Any] | None  # likewise
+
+
+class JobEnd(NamedTuple):
+    """Of a training job."""
+
+    folder: Path | None  # None if it did not get that far
+    has_failed: bool
+
+
+class Launched(NamedTuple):
+    ends: list[JobEnd]
+    failure: UserError | None  # for the caller to raise
+
+
+def with_group(job: Composed) -> Composed:
+    """W&B shows a sweep's jobs as one group."""
+    logger = job.config["logger"]
+    if logger.get("group", "") is not None:
+        return job
+    group = os.environ.get("WANDB_RUN_GROUP") or job.sweep
+    return job._replace(config=job.config | {"logger": logger | {"group": group}})
 
 
 def with_titles(jobs: Sequence[Composed]) -> Iterator[tuple[str, Composed]]:

@@ -5,22 +5,25 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from string import ascii_lowercase
 from typing import NamedTuple, Self
 
 from robust_attention.report import statistics
+from robust_attention.report.columns import MEASURED_COSTS, Column, Seeds
 from robust_attention.report.experiments import Experiment, Score, TaskResults, group_by_task
 from robust_attention.report.load import collect
-from robust_attention.report.selection import Column, Seeds, Selector
-from robust_attention.report.spec import TableSpec, plain_specs
+from robust_attention.report.selection import Selector
+from robust_attention.report.spec import UNITS, QuotedRowSpec, RowSpec, TableSpec, plain_specs
 from robust_attention.report.table import Entry, Table
+from robust_attention.report.tunings import budget_notes
 from robust_attention.runs.records import Record
 from robust_attention.runs.settings import flatten, spell
 from robust_attention.runs.titles import spell_budget
 
 ABSENT = "–"
+RANK_NOTE = "The best mean is in bold, and the second underlined."
 _SCALE = 100  # of a score in percent
 _LETTERS = [first + second for first in ("", *ascii_lowercase) for second in ascii_lowercase]
 _LAYER_STATISTIC = re.compile(r"train/(?:decoder/)?layer\d+/(.+)")
@@ -37,6 +40,12 @@ _COSTS = {
 class CellText(NamedTuple):
     text: str
     bold: bool = False
+    underlined: bool = False
+
+
+class Heading(NamedTuple):
+    text: str
+    latex: str = ""  # the user's own, to be written as it is
 
 
 class TextRow(NamedTuple):
@@ -44,22 +53,30 @@ class TextRow(NamedTuple):
     cells: list[CellText]
     cite: str = ""  # a BibTeX key
     source: str = ""  # of a quoted row: the letter under which the notes name its source
+    latex: str = ""  # in place of its name
+    group: str = ""
+    rule: bool = False
+
+    @classmethod
+    def of(cls, spec: RowSpec | QuotedRowSpec, cells: list[CellText], source: str = "") -> Self:
+        return cls(spec.name, cells, spec.cite, source, spec.latex, spec.group, spec.rule)
 
 
 @dataclass(frozen=True)
 class TextTable:
     title: str
     corner: str  # above the rows' names
-    names: list[str]  # of the columns
-    groups: list[str]  # above each column's name
+    names: list[Heading]  # of the columns
+    groups: list[Heading]  # above each column's name
     rows: list[TextRow]
     notes: Sequence[str] = ()
     label: str = ""  # for LaTeX
+    title_latex: str = ""
 
     @classmethod
     def of(cls, title: str, head: Sequence[str], lines: Sequence[Sequence[str]]) -> Self:
         rows = [TextRow(name, list(map(CellText, texts))) for name, *texts in lines]
-        return cls(title, head[0], list(head[1:]), [""] * len(head[1:]), rows)
+        return cls(title, head[0], list(map(Heading, head[1:])), [Heading("")] * len(head[1:]), rows)
 
     def with_columns(self, places: Sequence[int]) -> Self:
         names, groups = [self.names[place] for place in places], [self.groups[place] for place in places]
@@ -68,10 +85,12 @@ class TextTable:
 
     def lines(self) -> list[list[CellText]]:
         """The head and the rows, for a format that has no headings over columns and no footnote marks."""
-        titles = (f"{group}: {name}" if group else name for group, name in zip(self.groups, self.names, strict=True))
+        pairs = zip(self.groups, self.names, strict=True)
+        titles = (f"{group.text}: {name.text}" if group.text else name.text for group, name in pairs)
         lines = [list(map(CellText, [self.corner, *titles]))]
         for row in self.rows:
-            lines.append([CellText(f"{row.name} (quoted, {row.source})" if row.source else row.name), *row.cells])
+            name = f"{row.group}: {row.name}" if row.group else row.name
+            lines.append([CellText(f"{name} (quoted, {row.source})" if row.source else name), *row.cells])
         return lines
 
 
@@ -139,11 +158,13 @@ class Report:
             sections["Runs"] = [f"{one.full_label}: {', '.join(run.name for run in one.runs)}" for one in experiments]
         else:
             (table,) = self.tables
-            shown = [_experiments_of(table, row) for row in range(len(table.names))]
+            shown = [table.experiments_of(row) for row in range(len(table.names))]
             unused = [one for one in table.selection.experiments if not any(one in row for row in shown)]
             sections["Not in this table"] = [one.full_label for one in unused]
             sections["Warnings"] = list(_warnings(table))
-            sections["Protocols"] = [protocol_note(column.title, column.score.example) for column in table.columns]
+            sections["Protocols"] = [
+                protocol_note(column.title, column.score.example) for column in table.score_columns
+            ]
             sections["Rows"] = [
                 f"{name}: {'; '.join(one.full_label for one in row)}"
                 for name, row in zip(table.names, shown, strict=True)
@@ -155,24 +176,20 @@ def _means_and_differences(table: Table) -> list[TextTable]:
     spec, means, differences = table.spec, [], []
     for at, (row, entries) in enumerate(zip(spec.rows, table.entries, strict=True)):
         pairs = list(zip(entries, table.columns, strict=True))
-        means.append(TextRow(row.name, [_mean_cell(table, *pair) for pair in pairs], row.cite))
+        means.append(TextRow.of(row, [_mean_cell(table, *pair) for pair in pairs]))
         if at != table.baseline:
-            differences.append(TextRow(row.name, [_difference_cell(table, *pair) for pair in pairs]))
+            differences.append(TextRow.of(row, [_difference_cell(table, *pair) for pair in pairs])._replace(cite=""))
     for quoted in spec.quoted_rows:
-        values = (quoted.values.get(column.title) for column in table.columns)
-        cells = [CellText(ABSENT if value is None else _number(value, spec)) for value in values]
-        means.append(TextRow(quoted.name, cells, quoted.cite, _source_letters(spec)[quoted.quoted]))
-    groups = [column.group for column in spec.columns]
-    names = [
-        f"{one.spec.name} ↓" if one.metric.lower_is_better and "↓" not in one.spec.name else one.spec.name
-        for one in table.columns
-    ]
+        cells = [_quoted_cell(table, quoted, column) for column in table.columns]
+        means.append(TextRow.of(quoted, cells, _source_letters(spec)[quoted.quoted]))
+    groups = [Heading(column.group, column.group_latex) for column in spec.columns]
+    names = list(map(_heading, table.columns))
     if spec.is_plain:
         first = TextTable(f"{spec.task}: mean ± 95% interval over seeds", "model", names, groups, means)
         second = replace(first, title=f"{spec.task}: difference from {spec.baseline} ± 95% interval", rows=differences)
         return [first, second] if differences else [first]
-    first = TextTable(spec.caption, "Model", names, groups, means, _legend(table), spec.label)
-    if not spec.baseline or not table.compared_places:
+    first = TextTable(spec.caption, "Model", names, groups, means, _legend(table), spec.label, spec.caption_latex)
+    if not spec.baseline or not table.compared_places or spec.differences == "cell":
         return [first]
     second = replace(
         first,
@@ -180,6 +197,7 @@ def _means_and_differences(table: Table) -> list[TextTable]:
         rows=differences,
         notes=_difference_notes(table) + _doubt_notes(table),
         label=f"{spec.label}-differences" if spec.label else "",
+        title_latex="",
     )
     return [first, second.with_columns(table.compared_places)]
 
@@ -198,16 +216,34 @@ def _line_by_line(table: Table) -> TextTable:
     return TextTable.of(table.spec.task, head, lines)
 
 
+def _heading(column: Column) -> Heading:
+    name = column.spec.name
+    if column.metric.lower_is_better and "↓" not in name:
+        name += " ↓"
+    if column.spec.cost == "peak_memory" and "MiB" not in name:
+        name += " (MiB)"
+    return Heading(name, column.spec.latex)
+
+
+def _quoted_cell(table: Table, row: QuotedRowSpec, column: Column) -> CellText:
+    figures = (_number(one, table, column) for one in row.values.get(column.title, ()) if one is not None)
+    return CellText(" ± ".join(figures) or ABSENT)
+
+
 def _mean_cell(table: Table, entry: Entry | None, column: Column) -> CellText:
     if entry is None:
         return CellText(ABSENT)
-    spec, count = table.spec, len(entry.values)
-    words = [_number(entry.mean.value, spec)]
+    spec, count, number = table.spec, len(entry.values), partial(_number, table=table, column=column)
+    words = [number(entry.mean.value)]
+    if column.spec.cost:
+        return CellText(words[0])
     margin = {"ci95": entry.mean.margin, "std": statistics.deviation(entry.values), "none": None}[spec.spread]
     if _is_too_wide(margin, column):
-        words.append(f"({_number(min(entry.values), spec)} to {_number(max(entry.values), spec)})")
+        words.append(f"({number(min(entry.values))} to {number(max(entry.values))})")
     elif margin is not None:
-        words.append(f"± {_number(margin, spec)}")
+        words.append(f"± {number(margin)}")
+    if spec.differences == "cell" and spec.baseline and entry.difference is not None:
+        words.append(f"({number(entry.difference.value, sign='+')}{'*' if entry.significant else ''})")
     if not spec.is_plain:
         if count < table.most_seeds:
             words.append(f"(n = {count})")
@@ -215,26 +251,34 @@ def _mean_cell(table: Table, entry: Entry | None, column: Column) -> CellText:
         words.append("(1 seed)")
     elif count < len(entry.experiment.one_run_per_seed()):
         words.append(f"({count} seeds)")
-    if entry.winner and spec.is_plain:
+    if entry.winner and (spec.is_plain or spec.emphasis != "significant"):
         words.append("*")
-    return CellText(" ".join(words + _doubts(entry.seeds)), bold=entry.winner)
+    text = " ".join(words + _doubts(entry.seeds))
+    if spec.emphasis == "rank":
+        return CellText(text, bold=entry.rank == 1, underlined=entry.rank == 2)
+    return CellText(text, bold=entry.winner and spec.emphasis == "significant")
 
 
 def _difference_cell(table: Table, entry: Entry | None, column: Column) -> CellText:
     if entry is None or entry.difference is None:
         return CellText(ABSENT)
-    words, margin = [_number(entry.difference.value, table.spec, sign="+")], entry.difference.margin
+    words, margin = [_number(entry.difference.value, table, column, sign="+")], entry.difference.margin
     if margin is None or (column.metric.in_percent and margin > _SCALE):
         words.append("(no interval)")
     else:
-        words.append(f"± {_number(margin, table.spec)}")
+        words.append(f"± {_number(margin, table, column)}")
     marks = {f"(n = {entry.pairs})": entry.pairs, "*": entry.significant, "‡": entry.over_samples}
     words += [mark for mark, applies in marks.items() if applies]
     return CellText(" ".join(words + _doubts(entry.seeds)))
 
 
-def _number(value: float, spec: TableSpec, sign: str = "") -> str:
-    return f"{value:{sign}z.{spec.decimals}f}".replace("-", "−")
+def _number(value: float, table: Table, column: Column, sign: str = "") -> str:
+    """Parameters and MACs are in the one unit that suits the column's largest."""
+    unit, commas = "", "," if column.spec.cost else ""
+    if column.spec.cost and column.spec.cost not in MEASURED_COSTS:
+        largest = max((one for seeds in column.seeds for one in seeds.values.values()), default=value)
+        unit = next((name for name in reversed(UNITS) if largest >= UNITS[name]), "")
+    return f"{value / UNITS.get(unit, 1):{sign}z{commas}.{table.decimals(column)}f}{unit}".replace("-", "−")
 
 
 def _is_too_wide(margin: float | None, column: Column) -> bool:
@@ -257,6 +301,11 @@ def _legend(table: Table) -> list[str]:
     notes = _mean_notes(table) if spec.notes else []
     if spec.is_plain:  # Its differences have no notes of their own.
         notes += _difference_notes(table)
+    if spec.notes:
+        rows = {name: table.experiments_of(row) for row, name in enumerate(table.names)}
+        notes += budget_notes(
+            {name: [one for each in own for one in each.tunings] for name, own in rows.items() if own}
+        )
     notes += _doubt_notes(table) + _empty_notes(table)
     if spec.quoted_rows:
         notes.append("Quoted rows were not run here, and their protocols may differ.")
@@ -272,6 +321,13 @@ def _mean_notes(table: Table) -> list[str]:
         fewer = ", or over n" if any(len(entry.values) < table.most_seeds for entry in entries) else ""
         over_seeds = f"Mean{spread} over {table.most_seeds} seeds{fewer}."
         notes.append(over_seeds if table.most_seeds > 1 else "Each score is of one model.")
+    if spec.emphasis == "rank" and any(entry.rank for entry in entries):
+        notes.append(RANK_NOTE)
+    if spec.differences == "cell" and table.compared_places and spec.baseline:
+        notes += [f"In brackets is the difference from {spec.baseline}.", *_significance_notes(table)]
+    if any(column.spec.cost in MEASURED_COSTS for column in table.columns):
+        hardware = {one.cost()["hardware"] for column in table.columns if column.spec.cost for one in _shown(column)}
+        notes.append(f"Speed and memory are of training, on {' or '.join(sorted(filter(None, hardware))) or 'no run'}.")
     pairs = (pair for row in table.entries for pair in zip(row, table.columns, strict=True))
     if spec.spread == "ci95" and any(entry and _is_too_wide(entry.mean.margin, column) for entry, column in pairs):
         notes.append("(a to b) is the seeds' range, shown where their interval would be wider than 100 points.")
@@ -279,7 +335,8 @@ def _mean_notes(table: Table) -> list[str]:
     correction = f", Bonferroni-corrected for {table.contested_columns} columns" if table.contested_columns > 1 else ""
     wins = f"beats every other row (p < 0.05{correction})"
     if any(entry.winner for entry in entries):
-        notes.append(f"A mean with * is a winner: it {wins}." if spec.is_plain else f"A score in bold {wins}.")
+        has_star = spec.is_plain or spec.emphasis != "significant"
+        notes.append(f"A mean with * is a winner: it {wins}." if has_star else f"A score in bold {wins}.")
     elif table.could_have_winner:
         notes.append(f"No column has a winner: no row {wins}." if spec.is_plain else f"No row {wins}.")
 
@@ -289,11 +346,11 @@ def _mean_notes(table: Table) -> list[str]:
         for name in dict.fromkeys(one.metric_name for one in table.columns if one.metric.lower_is_better is None):
             notes.append(f"{name} has no winner, since its direction is unknown; declare it with register_metric.")
     else:  # A generated column says so in its title.
-        partial = defaultdict(list)
-        for column in table.columns:
+        limited = defaultdict(list)
+        for column in table.score_columns:
             if column.score.example["partial"]:
-                partial[max(cell["samples"] for cell in column.score.example["cells"].values())].append(column.title)
-        notes += [f"Partial, on {count:,} samples: {'; '.join(titles)}." for count, titles in partial.items()]
+                limited[max(cell["samples"] for cell in column.score.example["cells"].values())].append(column.title)
+        notes += [f"Partial, on {count:,} samples: {'; '.join(titles)}." for count, titles in limited.items()]
     return notes
 
 
@@ -306,6 +363,15 @@ def _difference_notes(table: Table) -> list[str]:
         notes.append("‡ This interval is paired by sample. It covers the choice of the test set, and not the training.")
     if any(entry.over_samples and not entry.is_tested for entry in entries):
         notes.append("Separately trained models with one seed each are not tested for significance.")
+    return notes + _significance_notes(table)
+
+
+def _shown(column: Column) -> list[Experiment]:
+    return [seeds.experiment for seeds in column.seeds if seeds.experiment and seeds.values]
+
+
+def _significance_notes(table: Table) -> list[str]:
+    entries, notes = table.all_entries, []
     if count := len(table.tested):
         correction = f"p < 0.05, Holm-corrected for {count} comparisons" if count > 1 else "p < 0.05"
         if any(entry.significant for entry in entries):
@@ -362,6 +428,8 @@ def why_empty(table: Table, row: int, column: Column) -> str:
         return "no run"
     if seeds.lost and not seeds.experiment.scores:
         return _lost_text(seeds)
+    if not column.spec.suite:
+        return "not measured" if column.spec.cost else "not every column of the mean is scored"
     if any(suite == column.score.suite for suite, _ in seeds.experiment.scores):
         return "scored only under another protocol"
     edited = [one for one in table.selection.experiments if one.is_edited and one.records(column.score)]
@@ -420,11 +488,6 @@ def _costs(task: TaskResults) -> TextTable:
         texts = (ABSENT if cost[key] is None else format(cost[key], style) for key, (_, style) in _COSTS.items())
         lines.append([experiment.label, str(len(experiment.one_run_per_seed())), *texts])
     return TextTable.of(f"{task.name}: cost", ["model", "seeds", *(title for title, _ in _COSTS.values())], lines)
-
-
-def _experiments_of(table: Table, row: int) -> list[Experiment]:
-    found = (column.seeds[row].experiment for column in table.columns)
-    return [one for one in dict.fromkeys(found) if one]
 
 
 def _warnings(table: Table) -> Iterator[str]:

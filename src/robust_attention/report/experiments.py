@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
@@ -11,8 +11,10 @@ from typing import Any
 from robust_attention.report.defaults import GROUPS, IMPLIED, has_choice, is_same
 from robust_attention.report.labels import attention_words, column_titles, row_labels
 from robust_attention.report.load import ScoredRun, weights_name
+from robust_attention.report.tunings import under_its_name
 from robust_attention.runs.metrics import Metric, metric_of
 from robust_attention.runs.records import Record, protocol_hash
+from robust_attention.runs.schemas import Tuning
 from robust_attention.runs.settings import flatten, rounded, settings_hash
 
 ScoreKey = tuple[str, str]  # a suite, and the hash of its protocol
@@ -65,12 +67,25 @@ class Experiment:
 
     @property
     def variant(self) -> str | None:
-        """None for a published model, and for a swap."""
-        return None if self.is_swap else self.settings.get("attention", {}).get("name")
+        """None for a published model, and for a swap. A tuned one has the name from its tuning file."""
+        if self.is_swap:
+            return None
+        return self.tunings[0]["name"] if self.tunings else self.settings.get("attention", {}).get("name")
+
+    @cached_property
+    def tunings(self) -> list[Tuning]:
+        """Two entries of a tuning file may have come to the same settings."""
+        found = sorted((one for run in self.runs for one in run.tunings.values()), key=lambda one: one[0])
+        return list({tuning["name"]: tuning for _, tuning in found}.values())
+
+    @cached_property
+    def named_results(self) -> Mapping[str, Any]:
+        return under_its_name(self.runs[0].results | {"settings": self.settings}, self.tunings)
 
     @cached_property
     def attention(self) -> list[str]:
-        return attention_words(self.runs[0].results)
+        words = attention_words(self.named_results)
+        return [self.variant, *words[1:]] if self.variant else words
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -84,7 +99,10 @@ class Experiment:
         names = {"attention": "attention.name", "attention.others": "attention.others.name", "swap": "swap.name"}
         names |= {"trained": "trained.name", "checkpoint": "pretrained", "model": "backbone"}
         facts["steps"] = results.get("training", results).get("total_steps")
-        return facts | {short: facts[key] for short, key in names.items() if key in facts}
+        facts |= {short: facts[key] for short, key in names.items() if key in facts}
+        if self.tunings:
+            facts |= {"tuned": True, "trained" if self.is_swap else "attention": self.tunings[0]["name"]}
+        return facts
 
     @cached_property
     def code_by_seed(self) -> dict[Any, list[str]]:
@@ -100,6 +118,8 @@ class Experiment:
         """Whether a setting has that value, as it is typed. One that is unset is null, false or 0."""
         if key in GROUPS and has_choice(self.facts, key, value):
             return True
+        if self.tunings and key == ("trained" if self.is_swap else "attention"):
+            return any(one["name"] == value for one in self.tunings)
         if self.facts.get(key) is None:
             return value in ("null", "false", "0")
         return is_same(self.facts[key], value)
@@ -112,18 +132,21 @@ class Experiment:
         return list({run.results["seed"]: run for run in self.runs}.values())
 
     def cost(self) -> dict[str, Any]:
-        """Means over seeds. Throughput leaves validation out; hours include it."""
-        runs = self.one_run_per_seed()
-        trainings = [run.results["training"] for run in runs if "training" in run.results]
-        peaks = [one["peak_memory_mib"] for one in trainings if one["peak_memory_mib"]]
-        rates = [one["samples"] / (one["seconds"] - one["validation_seconds"]) for one in trainings]
-        return {
-            **runs[0].results["cost"],
-            "peak_memory_mib": fmean(peaks) if peaks else None,
-            "samples_per_second": fmean(rates) if rates else None,
-            "training_hours": fmean(one["seconds"] for one in trainings) / 3600 if trainings else None,
-            "hardware": ", ".join(sorted({one["hardware"] for one in trainings})) or None,
-        }
+        return cost_of(self.one_run_per_seed())
+
+
+def cost_of(runs: Sequence[ScoredRun]) -> dict[str, Any]:
+    """Means over those seeds. Throughput leaves validation out; hours include it."""
+    trainings = [run.results["training"] for run in runs if "training" in run.results]
+    peaks = [one["peak_memory_mib"] for one in trainings if one["peak_memory_mib"]]
+    rates = [one["samples"] / (one["seconds"] - one["validation_seconds"]) for one in trainings]
+    return {
+        **runs[0].results["cost"],
+        "peak_memory_mib": fmean(peaks) if peaks else None,
+        "samples_per_second": fmean(rates) if rates else None,
+        "training_hours": fmean(one["seconds"] for one in trainings) / 3600 if trainings else None,
+        "hardware": ", ".join(sorted({one["hardware"] for one in trainings})) or None,
+    }
 
 
 @dataclass(frozen=True)
@@ -171,7 +194,8 @@ def _group_runs(runs: Sequence[ScoredRun], row_per_seed: bool) -> tuple[list[Exp
                 experiment.runs.append(run)
     experiments = list(by_id.values())
     results = [one.runs[0].results | {"settings": one.settings} for one in experiments]
-    for one, short, full in zip(experiments, row_labels(results), row_labels(results, short=False), strict=True):
+    labels = row_labels([one.named_results for one in experiments])
+    for one, short, full in zip(experiments, labels, row_labels(results, short=False), strict=True):
         seed = one.runs[0].results["seed"]
         ending = f" seed={seed}" if row_per_seed and seed is not None else ""
         if one.weights:
@@ -198,7 +222,7 @@ def _count_lost(experiments: Sequence[Experiment], lost: Sequence[ScoredRun]) ->
         training = _training_hash(settings)
         own = [one for one in experiments if _training_hash(one.settings) == training]
         if not own:
-            label = " ".join(attention_words(run.results))
+            label = " ".join(run.tunings or attention_words(run.results))
             own = [further.setdefault(training, Experiment(training, settings, "", label, label, [run]))]
         for experiment in own:
             if all(one.lost or one.results["seed"] != seed for one in experiment.runs):  # Another folder may have it.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from robust_attention.report.document import CellText, Report, TextTable
+from robust_attention.report.document import CellText, Heading, Report, TextRow, TextTable
 
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
@@ -69,12 +69,22 @@ def as_latex(report: Report) -> str:
 
 def latex_floats(report: Report) -> list[str]:
     """The scores, and perhaps the differences. They need only `booktabs`. Comments say where the numbers come from."""
-    floats = [list(_float(table, report.tables[0].spec.wide)) for table in report.text_tables()]
+    spec = report.tables[0].spec
+    floats = [list(_bare(table) if spec.bare else _float(table, spec.wide)) for table in report.text_tables()]
     for heading, texts in report.sections.items():
         if heading != "Not in this table":
-            comments = (f"% {heading}: {' '.join(text.split())}" for text in texts)
-            floats[0] += [comment.encode("ascii", "backslashreplace").decode() for comment in comments]
+            floats[0] += [_comment(heading, text) for text in texts]
     return ["\n".join(lines) + "\n" for lines in floats]
+
+
+def _comment(heading: str, text: str) -> str:
+    return f"% {heading}: {' '.join(text.split())}".encode("ascii", "backslashreplace").decode()
+
+
+def _bare(table: TextTable) -> Iterator[str]:
+    """The notes follow as comments, for the caption that the user writes."""
+    yield from _tabular(table)
+    yield from (_comment("Note", escape(note)) for note in table.notes)
 
 
 def _page_wide_tabulars(table: TextTable) -> Iterator[str]:
@@ -95,8 +105,8 @@ def _float(table: TextTable, wide: bool | None) -> Iterator[str]:
     size = next((name for name in _SIZES if _width(table, name) <= room), None)
     yield rf"\begin{{{kind}}}[t]"
     yield r"\centering"
-    if table.title or table.label:  # A label refers to its caption's number.
-        yield rf"\caption{{{escape(table.title)}}}"
+    if table.title or table.title_latex or table.label:  # A label refers to its caption's number.
+        yield rf"\caption{{{table.title_latex or escape(table.title)}}}"
     if table.label:
         yield rf"\label{{{table.label}}}"
     yield rf"\smallskip\{size or 'footnotesize'}"
@@ -113,37 +123,49 @@ def _float(table: TextTable, wide: bool | None) -> Iterator[str]:
 def _tabular(table: TextTable) -> Iterator[str]:
     yield rf"\begin{{tabular}}{{l{'r' * len(table.names)}}}"
     yield r"\toprule"
-    if any(table.groups):
+    if any(group.text for group in table.groups):
         heads, rules, first = [""], [], 2
         for group, places in _column_groups(table):
-            heads.append(rf"\multicolumn{{{len(places)}}}{{c}}{{{escape(group)}}}")
-            if group:
+            heads.append(rf"\multicolumn{{{len(places)}}}{{c}}{{{_heading(group)}}}")
+            if group.text:
                 rules.append(rf"\cmidrule(lr){{{first}-{first + len(places) - 1}}}")
             first += len(places)
         yield " & ".join(heads) + r" \\"
         yield " ".join(rules)
-    yield _line(escape(table.corner), list(map(CellText, table.names)), escape)
-    for is_quoted, rows in groupby(table.rows, lambda row: bool(row.source)):
-        yield r"\midrule"
-        if is_quoted:
-            yield rf"\multicolumn{{{len(table.names) + 1}}}{{l}}{{\emph{{Quoted}}}} \\"
-        for row in rows:
+    yield " & ".join([escape(table.corner), *map(_heading, table.names)]) + r" \\"
+    for heading, rows in groupby(table.rows, _row_heading):
+        for place, row in enumerate(rows):
+            if place == 0 or row.rule:
+                yield r"\midrule"
+            if place == 0 and heading:
+                yield rf"\multicolumn{{{len(table.names) + 1}}}{{l}}{{\emph{{{escape(heading)}}}}} \\"
             source = rf"\textsuperscript{{{row.source}}}" if row.source else ""
             cite = rf"~\cite{{{row.cite}}}" if row.cite else ""
-            yield _line(escape(row.name) + source + cite, row.cells, escape)
+            yield _line(_heading(Heading(row.name, row.latex)) + source + cite, row.cells, escape)
     yield r"\bottomrule"
     yield r"\end{tabular}"
 
 
+def _row_heading(row: TextRow) -> str:
+    return ": ".join(filter(None, ["Quoted" if row.source else "", row.group]))
+
+
+def _heading(heading: Heading) -> str:
+    return f"{{{heading.latex}}}" if heading.latex else escape(heading.text)
+
+
 def _line(first: str, cells: Sequence[CellText], spell: Callable[[str], str]) -> str:
-    texts = (rf"\textbf{{{spell(text)}}}" if bold else spell(text) for text, bold in cells)
-    return " & ".join([first, *texts]) + r" \\"
+    def emphasised(cell: CellText) -> str:
+        command = "textbf" if cell.bold else "underline" if cell.underlined else None
+        return rf"\{command}{{{spell(cell.text)}}}" if command else spell(cell.text)
+
+    return " & ".join([first, *map(emphasised, cells)]) + r" \\"
 
 
-def _column_groups(table: TextTable) -> list[tuple[str, list[int]]]:
-    """Each heading, with the places of the neighbouring columns under it."""
-    places = range(len(table.names))
-    return [(group, list(members)) for group, members in groupby(places, lambda place: table.groups[place])]
+def _column_groups(table: TextTable) -> list[tuple[Heading, list[int]]]:
+    """Each heading, with the places of the neighbouring columns under it. One of them may give it in LaTeX."""
+    found = [list(members) for _, members in groupby(range(len(table.names)), lambda place: table.groups[place].text)]
+    return [(max(table.groups[place] for place in places), places) for places in found]
 
 
 def _parts(table: TextTable) -> list[TextTable]:
@@ -154,7 +176,7 @@ def _parts(table: TextTable) -> list[TextTable]:
 
     parts: list[list[int]] = [[]]
     for group, places in _column_groups(table):
-        for block in [places] if group and fits(places) else [[place] for place in places]:
+        for block in [places] if group.text and fits(places) else [[place] for place in places]:
             if parts[-1] and not fits(parts[-1] + block):
                 parts.append([])
             parts[-1] += block
@@ -163,10 +185,13 @@ def _parts(table: TextTable) -> list[TextTable]:
 
 def _width(table: TextTable, size: str) -> float:
     """An estimate, in points."""
-    lines = [[table.corner, *table.names], *([row.name, *(cell.text for cell in row.cells)] for row in table.rows)]
+    lines = [
+        [table.corner, *(name.text for name in table.names)],
+        *([row.name, *(cell.text for cell in row.cells)] for row in table.rows),
+    ]
     digits, *lengths = (max(map(_length, texts)) for texts in zip(*lines, strict=True))
     for group, places in _column_groups(table):
-        digits += max(sum(lengths[place] for place in places), _length(group))
+        digits += max(sum(lengths[place] for place in places), _length(group.text))
     return digits * _CHARACTER_WIDTH * _SIZES[size] + _GAP * (1 + len(lengths))
 
 

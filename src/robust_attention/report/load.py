@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from robust_attention.errors import DamagedFile, UserError, explain, some_of
 from robust_attention.hashing import digest
 from robust_attention.options import require
+from robust_attention.report.corruptions import by_corruption
+from robust_attention.report.tunings import Tunings, read_tunings, superseded_names
 from robust_attention.runs.folder import RunFolder, expand, find_runs
 from robust_attention.runs.identity import Identity, code_names
 from robust_attention.runs.metrics import metric_of
@@ -36,6 +38,7 @@ class ScoredRun:
     records: list[Record]  # of its current weights, oldest first
     edits: dict[str, str] = field(default_factory=dict)  # the name that all runs share for each `edited_variant`
     lost: str | None = None  # "diverged" or "failed", for a run that has no scores because of that
+    tunings: Tunings = field(default_factory=dict)
 
 
 class _Lost(UserError):
@@ -61,10 +64,11 @@ def load_results(*runs: str | os.PathLike[str], by: Literal["class", "sample"] |
             its `prediction`, and `value` is 100 or 0.
 
     Returns:
-        The columns `run` (its folder), `seed`, `suite`, `metric`, `value` and `samples`. A suite has a row for each
-        protocol, such as each budget of an attack: `score` is its title, and `protocol` its hash. `weights` is `last`,
-        `best`, `EMA` or the like. `partial`, `lower_is_better` and `warnings` follow, and then the run's settings
-        under their keys, such as `attention.name`; `swap.name` is the variant that `eval` put in its place.
+        The columns `run` (its folder), `seed`, `suite`, `metric`, `value` and `samples`. Each corruption has a metric
+        of its own, such as `top1/fog`. A suite has a row for each protocol, such as each budget of an attack: `score`
+        is its title, and `protocol` its hash. `weights` is `last`, `best`, `EMA` or the like. `partial`,
+        `lower_is_better` and `warnings` follow, and then the run's settings under their keys, such as
+        `attention.name`; `swap.name` is the variant that `eval` put in its place.
     """
     if not all(isinstance(run, str | os.PathLike) for run in runs):
         raise UserError('load_results takes folders or globs; write load_results("runs"), or load_results(*folders).')
@@ -95,7 +99,9 @@ def as_frame(runs: Iterable[tuple[Path, Mapping[str, Any], Iterable[Record]]], b
                     "protocol": protocol_hash(record),
                     "weights": weights_name(record) or "last",
                     "partial": record["partial"],
-                    "lower_is_better": metric_of(record, name).lower_is_better,
+                    "lower_is_better": metric_of(
+                        record, name if name in record["metrics"] else name.partition("/")[0]
+                    ).lower_is_better,
                     "warnings": " ".join(record["warnings"]),
                     **details,
                 }
@@ -108,6 +114,8 @@ def _values(record: Record) -> Iterator[tuple[str, float, dict[str, Any]]]:
     """Each row's metric, value and further columns."""
     for name, value in record["metrics"].items():
         yield name, value, {}
+    for name, part in by_corruption(record).items():
+        yield name, part["metrics"][record["main_metric"]], {"samples": part["samples"]}
 
 
 def _accuracies(record: Record, by: str, path: Path) -> Iterator[tuple[str, float, dict[str, Any]]]:
@@ -146,27 +154,56 @@ def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
     for folder, path in zip(folders, paths, strict=True):
         name = os.path.relpath(path, top)
         damaged: list[str] = []
+        tunings: Tunings = {}
         try:
+            tunings = _tunings_of(folder, damaged)
             results = _finished_results(folder, damaged)
             records, superseded = _split_by_weights(folder, ResultStore(folder).records(damaged), damaged)
         except (UserError, OSError) as error:
             left_out += [f"{name}: {text}" for text in (*damaged, explain(error))]
             if isinstance(error, _Lost):
                 head = error.status | {"task": error.status["settings"]["task"]}
-                runs.append(ScoredRun(name, folder.path.resolve(), head, [], lost=head["state"]))
+                runs.append(ScoredRun(name, folder.path.resolve(), head, [], lost=head["state"], tunings=tunings))
             continue
         left_out += [f"{name}: {text}" for text in damaged]
         if superseded:
             titles = sorted({score_title(record) for record in superseded})
             left_out.append(f"{name}: scores of superseded weights ({some_of(titles, 6)}); evaluate it again.")
         if records:
-            runs.append(ScoredRun(name, folder.path.resolve(), results, records))
+            runs.append(ScoredRun(name, folder.path.resolve(), results, records, tunings=tunings))
         elif not superseded and not damaged:
             left_out.append(f"{name}: its records/ folder is missing or empty; evaluate it again.")
+    runs = _without_superseded(runs, left_out)
     if all(run.lost for run in runs):
         raise UserError(f"No run has scores to compare. {some_of(left_out)}")
     _tell_apart(runs, left_out)
     return runs, left_out
+
+
+def _tunings_of(folder: RunFolder, damaged: list[str]) -> Tunings:
+    try:
+        return read_tunings(folder)
+    except DamagedFile as error:
+        damaged.append(str(error))
+        return {}
+
+
+def _without_superseded(runs: list[ScoredRun], left_out: list[str]) -> list[ScoredRun]:
+    """A larger budget may choose other settings, and leave the earlier final runs in the same `final` folder."""
+    by_root, dropped = defaultdict(list), []
+    for run in (run for run in runs if run.tunings):
+        trained = run.path.parents[1] if RunFolder(run.path).is_swap else run.path
+        by_root[trained.parent.parent].append(run)
+    for own in by_root.values():
+        for run, names in zip(
+            own, superseded_names([(one.results["settings"], one.tunings) for one in own]), strict=True
+        ):
+            for name in names:
+                del run.tunings[name]
+            if not run.tunings:
+                left_out.append(f"{run.name}: tune has since chosen other settings for {' and '.join(sorted(names))}.")
+                dropped.append(run.path)
+    return [run for run in runs if run.path not in dropped]
 
 
 def _tell_apart(runs: list[ScoredRun], left_out: list[str]) -> None:

@@ -8,8 +8,9 @@ import jinja2
 import matplotlib as mpl
 from matplotlib.colors import to_hex
 
-from robust_attention.report import plots
+from robust_attention.report import drawing, plots
 from robust_attention.report.document import Report
+from robust_attention.report.table import Table
 
 
 class Page(NamedTuple):
@@ -21,29 +22,46 @@ def as_page(report: Report, against: str | None = None, with_pdfs: bool = False)
     """`against` is the setting to plot scores against; by default each number that was swept."""
     sections, pdfs = [], dict[str, bytes]()
     for table in report.tables:
-        task = table.task
+        (view,) = plots.views_of(table)
         galleries: dict[str, dict[str, str]] = defaultdict(dict)
-        heat_maps = list(plots.corruption_maps(task))
-        with plots.plot_style():
-            for gallery, title, axes, by_row in plots.plots_of(table, against):
-                galleries[gallery][title] = plots.data_url(axes.figure if by_row else plots.with_legend(axes))
+        with drawing.plot_style():
+            for plot in plots.plots_of(view, against):
+                galleries[plot.gallery][plot.title] = drawing.data_url(plot.axes.figure)
                 if with_pdfs:
-                    figure = plots.with_legend(axes) if by_row else axes.figure
-                    pdfs[pdf_name(pdfs, task.name, gallery, title)] = plots.as_file(figure, "pdf")
+                    _add_plot(pdfs, table.task.name, plot)
             if with_pdfs:
-                for heat_map in heat_maps:
-                    name = pdf_name(pdfs, task.name, "heat map", heat_map.title.rpartition(": ")[0])
-                    pdfs[name] = plots.as_file(plots.draw_heat_map(heat_map), "pdf")
+                _add_heat_maps(pdfs, table.task.name, view)
         sections.append(
             {
                 "tables": report.text_tables(table),
-                "styles": plots.row_styles(task),
+                "models": view.rows,
                 "galleries": galleries,
-                "heat_maps": heat_maps,
-                "class_maps": list(plots.class_maps(task)),
+                "heat_maps": list(plots.corruption_maps(view)),
+                "class_maps": list(plots.class_maps(view)),
             }
         )
     return Page(render(__package__, sections=sections, notes=report.sections), pdfs)
+
+
+def pdfs_of(table: Table) -> dict[str, bytes]:
+    """The plots of a table file, by file name."""
+    pdfs: dict[str, bytes] = {}
+    with drawing.plot_style():
+        for view in plots.views_of(table):
+            for plot in plots.plots_of(view, None):
+                _add_plot(pdfs, view.name, plot)
+            _add_heat_maps(pdfs, view.name, view)
+    return pdfs
+
+
+def _add_plot(pdfs: dict[str, bytes], prefix: str, plot: plots.Plot) -> None:
+    pdfs[pdf_name(pdfs, prefix, plot.gallery, plot.title)] = drawing.as_file(drawing.with_legend(plot.axes), "pdf")
+
+
+def _add_heat_maps(pdfs: dict[str, bytes], prefix: str, view: plots.View) -> None:
+    for heat_map in plots.corruption_maps(view):
+        name = pdf_name(pdfs, prefix, "heat map", heat_map.title.rpartition(": ")[0])
+        pdfs[name] = drawing.as_file(plots.draw_heat_map(heat_map), "pdf")
 
 
 def pdf_name(taken: dict[str, bytes], *parts: str) -> str:

@@ -1,19 +1,28 @@
 """Finds the experiments and the scores that a table's rows and columns stand for."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from robust_attention.errors import UserError, some_of
+from robust_attention.report.columns import (
+    MEASURED_COSTS,
+    Column,
+    Missing,
+    can_fill,
+    cost_column,
+    has_seed,
+    mean_column,
+    seeds_in,
+    why_no_score,
+)
 from robust_attention.report.defaults import GROUPS, IMPLIED, is_same, task_defaults
 from robust_attention.report.experiments import Experiment, Score, TaskResults
 from robust_attention.report.labels import differing_keys, is_hash
 from robust_attention.report.spec import ColumnSpec, RowSpec, TableSpec, Where
-from robust_attention.runs.metrics import Metric
-from robust_attention.runs.records import AT_CHANCE, Record, has_warning, is_flattered
+from robust_attention.report.tunings import is_tuned
+from robust_attention.runs.schemas import Tuning
 from robust_attention.runs.settings import flatten, spell
 from robust_attention.runs.titles import spell_budget
 
@@ -25,58 +34,8 @@ _MUST_BE_NAMED = ("source",)
 _SHORTCUTS = ("subset", "samples", "autocast", "tf32", "model_seed")
 _CODE_KEYS = ("code", "scored_code", "swap_code")
 _PARENT_KEYS = ("init_from.run", "init_from.attention")
-_ALWAYS_KNOWN = ("seed", "swap", "trained", "checkpoint", "data.digest", *_CODE_KEYS, *GROUPS)
+_ALWAYS_KNOWN = ("seed", "tuned", "swap", "trained", "checkpoint", "data.digest", *_CODE_KEYS, *GROUPS)
 _NOT_OF_A_RECIPE = ("task", "trainer.precision", "data.classes", "data.digest", *_PARENT_KEYS, *_CODE_KEYS)
-
-
-@dataclass(frozen=True)
-class Seeds:
-    """What one row has in one column."""
-
-    experiment: Experiment | None
-    metric: str
-    records: dict[Any, Record]  # by seed
-    lost: list[str] = field(default_factory=list)  # "diverged" or "failed", for each seed that has no score
-
-    @cached_property
-    def values(self) -> dict[Any, float]:
-        records = self.records.items()
-        return {seed: float(one["metrics"][self.metric]) for seed, one in records if self.metric in one["metrics"]}
-
-    @property
-    def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for record in self.records.values() for text in record["warnings"]))
-
-    @cached_property
-    def chosen_on_scored_split(self) -> bool:
-        weights = [record["weights"] for record in self.records.values()]
-        return any(one["chosen_on_scored_split"] or self.metric in one.get("chosen_on_metrics", ()) for one in weights)
-
-    @cached_property
-    def is_at_chance(self) -> bool:
-        """Whether the score rests on a guess at the labels, and is no better than chance."""
-        return any(has_warning(record, AT_CHANCE) for record in self.records.values())
-
-    @property
-    def is_flattered(self) -> bool:
-        """Whether a warning says that the score is too good."""
-        return any(map(is_flattered, self.records.values()))
-
-
-@dataclass(frozen=True)
-class Column:
-    spec: ColumnSpec
-    score: Score
-    metric_name: str
-    seeds: list[Seeds]  # for each row
-
-    @property
-    def title(self) -> str:
-        return self.spec.title
-
-    @property
-    def metric(self) -> Metric:
-        return self.score.metrics[self.metric_name]
 
 
 @dataclass(frozen=True)
@@ -92,10 +51,6 @@ class Selection:
         return [one for task in self.tasks for one in task.all_experiments]
 
 
-class _Missing(UserError):
-    """The runs have nothing for a row or a column. The message has the cause, a semicolon, and the fix."""
-
-
 class Selector:
     """Checks a specification's columns and rows against the runs, and then fills each column."""
 
@@ -108,7 +63,7 @@ class Selector:
 
     def select(self) -> Selection:
         spec = self.spec
-        asked = self._find_each(spec.columns, self._with_suite)
+        asked = self._find_each([column for column in spec.columns if not column.mean], self._with_suite)
         self.named_keys = self._keys_named_by(spec.rows, asked)
         if not spec.skip_missing:
             self._require_known_keys()
@@ -124,8 +79,12 @@ class Selector:
         places += [place for place in range(len(named), len(rows)) if _has_scores(place, columns)]
         rows = [rows[place] for place in places]
         columns = [replace(column, seeds=[column.seeds[place] for place in places]) for column in columns]
-        found = replace(spec, rows=rows, columns=[column.spec for column in columns], baseline=baseline)
         warnings = [] if spec.is_plain else list(self._warnings(rows, columns))  # A label says all that differs.
+        if any(column.mean for column in spec.columns):
+            by_title = {one.title: one for one in columns}
+            left = [column for column in spec.columns if column.mean or column.title in by_title]
+            columns = self._find_each(left, lambda one: mean_column(one, by_title) if one.mean else by_title[one.title])
+        found = replace(spec, rows=rows, columns=[column.spec for column in columns], baseline=baseline)
         return Selection(found, columns, self.tasks, self.skipped, warnings)
 
     def _find_each(self, parts: Sequence[Part], find: Callable[[Part], Found]) -> list[Found]:
@@ -134,7 +93,7 @@ class Selector:
         for number, part in enumerate(parts, 1):
             try:
                 found.append(find(part))
-            except _Missing as error:
+            except Missing as error:
                 if not self.spec.skip_missing or (number == len(parts) and not found):
                     raise
                 self.skipped.append(str(error).partition(";")[0] + ".")
@@ -142,8 +101,8 @@ class Selector:
 
     def _with_suite(self, column: ColumnSpec) -> ColumnSpec:
         suites = sorted({score.suite for task in self.tasks for score in task.scores})
-        if column.suite not in suites:
-            raise _Missing(
+        if column.suite and column.suite not in suites:
+            raise Missing(
                 f"No run has the suite {column.suite} of the column '{column.title}'; score it with eval, "
                 f"or choose from {', '.join(suites)}."
             )
@@ -182,7 +141,7 @@ class Selector:
         if all(self._misfits(one, where) for one in self.experiments):
             nearest = min(self.experiments, key=lambda one: len(self._misfits(one, where)))
             wanted = " ".join(f"{key}={value}" for key, value in where.items())
-            raise _Missing(
+            raise Missing(
                 f"No run fits the row '{row.name}' ({wanted}); mend its `where`, or remove it. "
                 f"The nearest run has {some_of(_words(nearest, self._misfits(nearest, where)), 8)}. "
                 f"The runs are: {some_of([one.label for one in self.experiments], 20)}."
@@ -193,7 +152,7 @@ class Selector:
         """The keys in which an experiment is not what `where` asks for."""
         misfits = [key for key, value in where.items() if key != "seed" and not experiment.has(key, value)]
         seeds = [*(run.results["seed"] for run in experiment.runs), *experiment.lost]
-        if not any(_has_seed(where, seed) for seed in seeds):
+        if not any(has_seed(where, seed) for seed in seeds):
             misfits.append("seed")
         if self.spec.exact:
             named = where.keys() | (self.named_keys & IMPLIED.keys())
@@ -215,29 +174,30 @@ class Selector:
         return others
 
     def _column(self, column: ColumnSpec, rows: Sequence[RowSpec]) -> Column:
-        scores = [score for score in self._scores(column.suite) if _can_fill(score, column)]
+        if column.cost:
+            return cost_column(column, self._experiments(column, rows))
+        scores = [score for score in self._scores(column.suite) if can_fill(score, column)]
         if not scores:
-            metrics = ", ".join(sorted({name for score in self._scores(column.suite) for name in score.metrics}))
-            raise _Missing(f"The column '{column.title}' has metric: {column.metric}; choose from {metrics}.")
+            raise Missing(why_no_score(column, self._scores(column.suite)))
         found = self._experiments(column, rows)
         present = [score for score in scores if any(one and one.records(score) for one, _ in found)]
         if not present:
             edited = [one for one in self.experiments if one.is_edited and any(map(one.records, scores))]
             if edited:
-                raise _Missing(
+                raise Missing(
                     f"The column '{column.title}' has only scores that edited code made; score it with the code of "
                     f"training, or add scored_code={edited[0].settings['scored_code']} to its `where`."
                 )
-            raise _Missing(
+            raise Missing(
                 f"No row has a score in the column '{column.title}'; score them with eval, or mend its `where`."
             )
         score = present[0] if column.protocol_hash else _choose_score(present, self._split_where(column)[1], column)
         metric = column.metric or score.example["main_metric"]
-        return Column(column, score, metric, [_seeds(one, where, score, metric) for one, where in found])
+        return Column(column, score, metric, [seeds_in(one, where, score, metric, column) for one, where in found])
 
     def _experiments(self, column: ColumnSpec, rows: Sequence[RowSpec]) -> list[tuple[Experiment | None, Where]]:
         """Each row's experiment in that column, and all that was asked of it."""
-        tasks = [task for task in self.tasks if any(_can_fill(score, column) for score in task.scores)]
+        tasks = [task for task in self.tasks if column.cost or any(can_fill(one, column) for one in task.scores)]
         candidates = [one for task in tasks for one in task.all_experiments]
         of_runs, found = self._split_where(column)[0], []
         for row in rows:
@@ -277,7 +237,10 @@ class Selector:
         for column in columns:
             pairs = zip(rows, column.seeds, strict=True)
             shown = [(row, seeds.experiment) for row, seeds in pairs if seeds.experiment and seeds.values]
-            recipes = [(row.name, _recipe(one, named)) for row, one in shown if not one.is_published]
+            tunings = [tuning for _, one in shown for tuning in one.tunings]
+            recipes = [(row.name, _recipe(one, named, tunings)) for row, one in shown if not one.is_published]
+            if column.spec.cost in MEASURED_COSTS and len({one.cost()["hardware"] for _, one in shown}) > 1:
+                yield f"The rows of '{column.title}' were trained on different hardware, so they are not comparable."
             for name, recipe in recipes[1:]:
                 first, first_recipe = recipes[0]
                 if keys := differing_keys([first_recipe, recipe]):
@@ -295,29 +258,11 @@ def _has_scores(place: int, columns: Sequence[Column]) -> bool:
 
 def _with_scores(place: int, rows: Sequence[RowSpec], columns: Sequence[Column]) -> int:
     if not _has_scores(place, columns) and not rows[place].experiment_id:
-        raise _Missing(
+        raise Missing(
             f"The row '{rows[place].name}' has no score in any column; score its runs with eval, or name in its "
             "`where` each setting that another `where` names and that it has changed."
         )
     return place
-
-
-def _can_fill(score: Score, column: ColumnSpec) -> bool:
-    if score.suite != column.suite or (column.protocol_hash and column.protocol_hash != score.protocol_hash):
-        return False
-    return not column.metric or column.metric in score.metrics
-
-
-def _seeds(experiment: Experiment | None, where: Where, score: Score, metric: str) -> Seeds:
-    if experiment is None:
-        return Seeds(None, metric, {})
-    records = {seed: record for seed, record in experiment.records(score).items() if _has_seed(where, seed)}
-    lost = [state for seed, state in experiment.lost.items() if _has_seed(where, seed)]
-    return Seeds(experiment, metric, records, lost)
-
-
-def _has_seed(where: Where, seed: int | None) -> bool:
-    return "seed" not in where or str(seed) in re.split(r"[\[\], ]", where["seed"])
 
 
 def _is_changed(experiment: Experiment, key: str) -> bool:
@@ -347,15 +292,15 @@ def _attention_where(experiment: Experiment) -> tuple[tuple[str, str], ...]:
     return *trained, ("attention", experiment.attention[0]), *_changed_options(experiment).items()
 
 
-def _recipe(experiment: Experiment, named: set[str]) -> dict[str, str]:
-    """Its settings, without the attention and those that the table names."""
+def _recipe(experiment: Experiment, named: set[str], tunings: Sequence[Tuning]) -> dict[str, str]:
+    """Its settings, without the attention, those that the table names, and those that were tuned."""
     # Each variant may have a parent of its own, and a group's choice sets all of the group's keys.
     free = ("attention.", "swap.", *_PARENT_KEYS, *_CODE_KEYS, *(f"{key}." for key in named))
     return {
         key: spell(value)
         for key, value in flatten(experiment.settings).items()
         if key not in named and not key.startswith(free) and (key == "data.fingerprint" or not is_hash(key))
-        if not is_same(value, IMPLIED.get(key))
+        if not is_same(value, IMPLIED.get(key)) and not is_tuned(key, tunings)
     }
 
 
@@ -369,7 +314,7 @@ def _not_default(experiment: Experiment) -> list[str]:
         key
         for key in dict.fromkeys([*own, *turned_off])
         if not key.startswith(("attention.", "swap.")) and not is_hash(key) and key not in _NOT_OF_A_RECIPE
-        if not is_same(own.get(key), defaults.get(key))
+        if not is_same(own.get(key), defaults.get(key)) and not is_tuned(key, experiment.tunings)
     ]
 
 
@@ -428,7 +373,7 @@ def _choose_score(scores: Sequence[Score], where: Where, column: ColumnSpec) -> 
             f"choose one in its `where`. The one that was scored last has {example}."
         )
     advice = f"mend its `where`, as in {example}" if value is not None else f"leave {key} out of its `where`"
-    raise _Missing(f"No score fits the column '{column.title}'; there are {titles}. Score it with eval, or {advice}.")
+    raise Missing(f"No score fits the column '{column.title}'; there are {titles}. Score it with eval, or {advice}.")
 
 
 def _is_shortcut_of(score: Score, other: Score) -> bool:

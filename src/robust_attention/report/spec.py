@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,7 +11,7 @@ from annotated_types import Interval
 from pydantic import StringConstraints
 
 from robust_attention.errors import UserError
-from robust_attention.options import Options, require_choice, require_known
+from robust_attention.options import Name, OneOrMore, Options, as_list, require_choice, require_known
 from robust_attention.report.experiments import USUAL_BASELINES, Experiment, Score, TaskResults
 
 Where = dict[str, str]  # each key's value, as it was typed
@@ -19,55 +19,87 @@ Words = Annotated[str, "text, in quotes"]
 # It goes into the LaTeX as it is.
 LatexKey = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_:./+-]*$"), "only letters, digits and : . - _"]
 
+Decimals = Annotated[int, Interval(ge=0, le=9)]
+UNITS = {"K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
+
 _NOT_IN_A_FILE = ("experiment_id", "protocol_hash", "quoted_rows", "task", "baseline_is_guess")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowSpec(Options):
-    key_prefix = ""
-
+class _AnyRow(Options):
     name: Words
-    where: Where
+    latex: Words = ""  # takes the name's place in LaTeX, as it is
     cite: LatexKey = ""
+    group: Words = ""  # a heading over neighbouring rows
+    rule: bool = False  # above it
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSpec(_AnyRow):
+    where: Where
     experiment_id: str = ""  # a generated row names its experiment, and needs no `where`
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuotedRowSpec(Options):
-    key_prefix = ""
-
-    name: Words
+class QuotedRowSpec(_AnyRow):
     quoted: Words  # the source
-    values: dict[str, float]  # by the column's title
-    cite: LatexKey = ""
+    values: dict[str, tuple[float, float | None]]  # by the column's title: the figure, and any ± after it
 
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSpec(Options):
+    """It shows the score of a `suite`, a `cost`, or the `mean` of other columns."""
+
     name: Words
-    suite: Words
+    suite: Words = ""
     metric: Words = ""  # by default the suite's main one
+    corruption: OneOrMore[str] | None = None
+    severity: OneOrMore[float] | None = None
+    cost: Literal["parameters", "macs", "samples_per_second", "peak_memory"] | None = None
+    mean: Annotated[list[Name] | None, "a list of other columns' names"] = None
     where: Where = field(default_factory=dict)
+    decimals: Decimals | None = None
+    latex: Words = ""
     group: Words = ""  # a heading
+    group_latex: Words = ""
     protocol_hash: str = ""  # a generated column names its score, and needs no `where`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if sum(map(bool, (self.suite, self.cost, self.mean))) != 1:
+            raise UserError(f"The column '{self.title}' needs one of `suite`, `cost` and `mean`; give just one.")
+        of_a_suite = {"metric": self.metric, "corruption": self.corruption, "severity": self.severity}
+        for key, value in (of_a_suite | {"where": self.mean and self.where}).items():
+            if value and not self.suite:
+                raise UserError(f"The column '{self.title}' has no `suite`, so `{key}` would do nothing; remove it.")
 
     @property
     def title(self) -> str:
         return f"{self.group}: {self.name}" if self.group else self.name
 
+    @property
+    def part(self) -> tuple[list[str], list[float]] | None:
+        """The corruptions and the severities that it is narrowed to, if any."""
+        if self.corruption is None and self.severity is None:
+            return None
+        corruptions, severities = ([] if one is None else as_list(one) for one in (self.corruption, self.severity))
+        return corruptions, severities
+
 
 @dataclass(frozen=True, kw_only=True)
 class TableSpec(Options):
-    key_prefix = ""
-
     rows: list[RowSpec]
     columns: list[ColumnSpec]
     caption: Words = ""
+    caption_latex: Words = ""
     label: LatexKey = ""
     where: Where = field(default_factory=dict)
     spread: Literal["ci95", "std", "none"] = "ci95"
-    decimals: Annotated[int, Interval(ge=0, le=9)] = 2
-    baseline: Words = ""  # a row's name; if given, the differences from it are a second table
+    decimals: Decimals = 2
+    emphasis: Literal["significant", "rank", "none"] = "significant"
+    baseline: Words = ""  # a row's name
+    differences: Literal["table", "cell"] = "table"  # from the baseline: in a second table, or after each mean
+    bare: bool = False  # whether the LaTeX is only a `tabular`
     other_rows: bool = False
     skip_missing: bool = False
     exact: bool = False  # whether a setting that no `where` names must be the task's default
@@ -93,10 +125,13 @@ class TableSpec(Options):
         if content is None:
             raise UserError("The table is empty; give it the keys rows and columns.")
         given = _read_keys(cls, "The table", content)
+        if given.get("differences") == "cell" and not given.get("baseline"):
+            raise UserError("`differences` needs a row to differ from; name it as `baseline`.")
         columns = [
             ColumnSpec(**_read_keys(ColumnSpec, f"The column {_name(entry)}", entry))
             for entry in _entries(given, "columns")
         ]
+        columns = [_with_titles_of_parts(column, columns) for column in columns]
         rows, quoted_rows = [], []
         for entry in _entries(given, "rows"):
             if isinstance(entry, Mapping) and ("quoted" in entry or "values" in entry):
@@ -159,19 +194,43 @@ def _read_quoted_row(entry: Mapping[str, Any], columns: Sequence[ColumnSpec]) ->
         raise UserError(f"{owner} needs a source and values by column, as in `values: {{{columns[0].name}: 71.49}}`.")
     values = {}
     for name, value in given["values"].items():
-        fitting = [column for column in columns if str(name) in (column.title, column.name)]
-        if len(fitting) != 1:
-            titles = ", ".join(f"'{column.title}'" for column in columns)
-            raise UserError(f"{owner} has a value for '{name}', which is not one column; choose from {titles}.")
-        try:
-            number = float(str(value).replace("−", "-"))
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            raise UserError(f"{owner} has {value!r} for '{name}'; give a number such as 71.49, or leave it out.")
-        values[fitting[0].title] = number
+        values[_find_column(f"{owner} has a value for", name, columns).title] = _read_figure(owner, name, value)
     given["values"] = values
     return QuotedRowSpec(**given)
+
+
+def _read_figure(owner: str, name: str, value: Any) -> tuple[float, float | None]:
+    numbers = []
+    for text in re.split(r"±|\+/?-", str(value).replace("−", "-"), maxsplit=1):
+        text, scale = text.strip(), UNITS.get(text.strip()[-1:])
+        try:
+            numbers.append(float(text) if scale is None else float(text[:-1]) * scale)
+        except ValueError:
+            numbers.append(math.nan)
+    if not all(map(math.isfinite, numbers)):
+        raise UserError(
+            f"{owner} has {value!r} for '{name}'; give a number such as 71.49, 71.49 ± 0.2 or 5.7M, or leave it out."
+        )
+    return numbers[0], numbers[1] if len(numbers) > 1 else None
+
+
+def _find_column(owner: str, name: Any, columns: Sequence[ColumnSpec]) -> ColumnSpec:
+    fitting = [column for column in columns if str(name) in (column.title, column.name)]
+    if len(fitting) != 1:
+        titles = ", ".join(f"'{column.title}'" for column in columns)
+        raise UserError(f"{owner} '{name}', which is not one column; choose from {titles}.")
+    return fitting[0]
+
+
+def _with_titles_of_parts(column: ColumnSpec, columns: Sequence[ColumnSpec]) -> ColumnSpec:
+    """A mean may name a column of its own group without that group."""
+    if not column.mean:
+        return column
+    scores, titles = [one for one in columns if one.suite], []
+    for name in map(str, column.mean):
+        own = [one for one in scores if (one.group, one.name) == (column.group, name)]
+        titles.append(_find_column(f"The column '{column.title}' is a mean of", name, own or scores).title)
+    return replace(column, mean=titles)
 
 
 def _entries(given: Mapping[str, Any], key: str) -> list[Any]:

@@ -7,8 +7,9 @@ from statistics import fmean
 import numpy as np
 
 from robust_attention.report import statistics
+from robust_attention.report.columns import MEASURED_COSTS, Column, Seeds
 from robust_attention.report.experiments import Experiment, TaskResults
-from robust_attention.report.selection import Column, Seeds, Selection
+from robust_attention.report.selection import Selection
 from robust_attention.report.statistics import Estimate
 from robust_attention.runs.records import Record
 
@@ -19,6 +20,7 @@ class Entry:
     values: list[float]
     mean: Estimate
     winner: bool
+    rank: int | None = None  # 1 for the best mean; equal printed means share a rank
     difference: Estimate | None = None  # from the baseline
     over_samples: bool = False  # whether that difference's interval is over the test set, and not over seeds
     pairs: int | None = None  # the seeds behind a paired difference, if some have no partner
@@ -56,6 +58,14 @@ class Table:
         return task
 
     @property
+    def score_columns(self) -> list[Column]:
+        """Those that show a suite's score, or a part of one."""
+        return [column for column in self.columns if column.spec.suite]
+
+    def experiments_of(self, row: int) -> list[Experiment]:
+        return [one for one in dict.fromkeys(column.seeds[row].experiment for column in self.columns) if one]
+
+    @property
     def compared_places(self) -> list[int]:
         """The places of the columns in which some row has a difference from the baseline."""
         by_column = zip(*self.entries, strict=True)
@@ -70,6 +80,8 @@ class Table:
     def spread(self, column: Column) -> float | None:
         """The standard deviation between seeds, pooled over the rows; or that of their paired differences."""
         baseline = column.seeds[self.baseline]
+        if column.spec.cost:
+            return None
         if self.paired:
             groups = [_differences_by_seed(seeds, baseline) for seeds in column.seeds if seeds is not baseline]
         else:
@@ -84,8 +96,8 @@ class Table:
         values = list(own.values.values())
         if not values:
             return None
-        entry = Entry(own, values, statistics.mean_of(values), self._wins(own, column))
-        if own is baseline or not baseline.values:
+        entry = Entry(own, values, statistics.mean_of(values), self._wins(own, column), self._rank(own, column))
+        if own is baseline or not baseline.values or column.spec.cost:
             return entry
         over_samples = _difference_over_samples(own, baseline)
         entry.difference = over_samples or self._difference_over_seeds(own, baseline)
@@ -108,6 +120,22 @@ class Table:
             return statistics.paired_difference_of(differences)
         return Estimate(fmean(values) - fmean(other_values), None)
 
+    def decimals(self, column: Column) -> int:
+        if column.spec.decimals is not None:
+            return column.spec.decimals
+        return 0 if column.spec.cost in MEASURED_COSTS else self.spec.decimals
+
+    def _rank(self, own: Seeds, column: Column) -> int | None:
+        """Among the rows that could win."""
+        ranked = [one for one in _rivals(column) if not one.lost and not one.is_flattered]
+        if column.metric.lower_is_better is None or len(ranked) < 2 or not any(one is own for one in ranked):
+            return None
+
+        def printed(seeds: Seeds) -> float:
+            return round(fmean(seeds.values.values()), self.decimals(column))
+
+        return 1 + sorted(set(map(printed, ranked)), reverse=not column.metric.lower_is_better).index(printed(own))
+
     def _wins(self, own: Seeds, column: Column) -> bool:
         """Whether it leads every other row. The columns share the 5% level, and each has at most one winner."""
         others, lower_is_better = [one for one in _rivals(column) if one is not own], column.metric.lower_is_better
@@ -124,7 +152,7 @@ def _competes(seeds: Seeds) -> bool:
 
 
 def _rivals(column: Column) -> list[Seeds]:
-    return list(filter(_competes, column.seeds))
+    return [] if column.spec.cost else list(filter(_competes, column.seeds))
 
 
 def _is_one_training(own: Seeds, other: Seeds) -> bool:

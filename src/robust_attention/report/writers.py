@@ -8,20 +8,24 @@ from dataclasses import replace
 from typing import Any
 
 from robust_attention.printing import aligned
-from robust_attention.report.document import Report, TextTable, why_empty
+from robust_attention.report.corruptions import by_corruption, corruptions_of
+from robust_attention.report.document import RANK_NOTE, CellText, Report, TextTable, why_empty
 from robust_attention.report.selection import Selector
 from robust_attention.report.spec import plain_column
 from robust_attention.report.statistics import deviation
 from robust_attention.report.table import Entry, Table
+from robust_attention.runs.records import Record
 from robust_attention.runs.settings import flatten, spell
 
 
 def as_terminal(report: Report) -> str:
-    """It has no bold, and so marks a winner with *."""
+    """It has no bold, and so marks a winner with *, and ranks with words."""
+    by_rank = report.tables[0].spec.emphasis == "rank"
+    bold, underlined = (" (1st)", " (2nd)") if by_rank else (" *", "")
     parts = []
     for table in report.text_tables(for_terminal=True):
-        lines = [[f"{text} *" if bold else text for text, bold in line] for line in table.lines()]
-        notes = [note.replace("in bold", "with *") for note in table.notes]
+        lines = [[one.text + bold * one.bold + underlined * one.underlined for one in line] for line in table.lines()]
+        notes = [note.replace("in bold", "with *") for note in table.notes if note != RANK_NOTE]
         parts.append("\n".join(filter(None, [table.title, aligned(lines), *notes])))
     for heading, texts in report.sections.items():
         if heading != "Protocols" or not report.is_plain:  # The plain report has too many for a screen.
@@ -40,11 +44,15 @@ def as_markdown(report: Report) -> str:
 def markdown_table(table: TextTable, title_is_heading: bool = True) -> str:
     lines = []
     for cells in table.lines():
-        texts = (f"**{markdown_text(text)}**" if bold else markdown_text(text) for text, bold in cells)
-        lines.append(f"| {' | '.join(texts)} |")
+        lines.append(f"| {' | '.join(map(_markdown_cell, cells))} |")
     lines.insert(1, "| --- |" + " ---: |" * len(table.names))
     title = f"## {markdown_text(table.title)}" if title_is_heading else markdown_text(table.title)
     return "\n\n".join(filter(None, [title, "\n".join(lines), markdown_text(" ".join(table.notes))]))
+
+
+def _markdown_cell(cell: CellText) -> str:
+    text = markdown_text(cell.text)
+    return f"**{text}**" if cell.bold else f"<u>{text}</u>" if cell.underlined else text
 
 
 def markdown_list(texts: Sequence[str]) -> str:
@@ -60,17 +68,24 @@ def as_csv(report: Report) -> str:
     """A line for each row and column, at full precision. The plain report adds all other metrics."""
     if not report.is_plain:
         return csv_text(_named_lines(report.tables[0]))
-    lines = []
+    lines: list[dict[str, Any]] = []
     for table in report.tables:
-        lines += [*_plain_lines(table), *_plain_lines(_other_metrics(table))]
+        for one in (table, *_other_metrics(table)):
+            lines += _plain_lines(one)
     return csv_text(lines + [{"notes": f"Left out: {text}"} for text in report.left_out])
 
 
-def _other_metrics(table: Table) -> Table:
-    """A table of the metrics that a generated one leaves out. They are corrected among themselves."""
-    every = [plain_column(score, name) for score in table.task.scores for name in score.metrics]
-    spec = replace(table.spec, columns=[column for column in every if column not in table.spec.columns])
-    return Table(Selector(spec, [table.task]).select(), table.paired)
+def _other_metrics(table: Table) -> Iterator[Table]:
+    """The metrics that a generated table leaves out, and then each corruption. Each table has its own correction."""
+    scores = table.task.scores
+    every = [plain_column(score, name) for score in scores for name in score.metrics]
+    corruptions = [
+        replace(plain_column(score, score.example["main_metric"]), name=name, corruption=name)
+        for score in scores
+        for name in corruptions_of(score.example)
+    ]
+    for columns in ([column for column in every if column not in table.spec.columns], corruptions):
+        yield Table(Selector(replace(table.spec, columns=columns), [table.task]).select(), table.paired)
 
 
 def _plain_lines(table: Table) -> Iterator[dict[str, Any]]:
@@ -83,9 +98,9 @@ def _plain_lines(table: Table) -> Iterator[dict[str, Any]]:
                     "suite": column.score.suite,
                     "score": column.score.title,
                     "protocol": f"#{column.score.protocol_hash}",  # A spreadsheet would take 1e345678 for a number.
-                    "metric": column.metric_name,
+                    "metric": column.full_metric_name,
                     **_mean_fields(table, entry),
-                    "samples": column.score.example["samples"],
+                    "samples": next(iter(entry.seeds.records.values()))["samples"],
                     "partial": column.score.example["partial"],
                     "chosen_on_scored_split": entry.seeds.chosen_on_scored_split,
                     **entry.experiment.cost(),
@@ -100,19 +115,19 @@ def _named_lines(table: Table) -> list[dict[str, Any]]:
     measured, quoted, empty = [], [], []
     for row, (name, entries) in enumerate(zip(table.names, table.entries, strict=True)):
         for entry, column in zip(entries, table.columns, strict=True):
-            line: dict[str, Any] = {"row": name, "column": column.title, "metric": column.metric_name}
+            line: dict[str, Any] = {"row": name, "column": column.title, "metric": column.full_metric_name}
             if entry is None:
                 empty.append(line | {"notes": why_empty(table, row, column)})
             else:
-                line |= _mean_fields(table, entry) | _test_fields(entry) | {"quoted": None}
+                line |= _mean_fields(table, entry) | _test_fields(entry) | {"quoted": None, "rank": entry.rank}
                 line["chosen_on_scored_split"] = entry.seeds.chosen_on_scored_split
                 measured.append(line | {"notes": " ".join(entry.seeds.warnings)})
-    metrics = {column.title: column.metric_name for column in table.columns}
+    metrics = {column.title: column.full_metric_name for column in table.columns}
     for spec in table.spec.quoted_rows:
-        for title, value in spec.values.items():
+        for title, (value, spread) in spec.values.items():
             if title in metrics:  # Its column may have been skipped.
                 line = {"row": spec.name, "column": title, "metric": metrics[title]}
-                quoted.append(line | {"mean": value, "quoted": spec.quoted})
+                quoted.append(line | {"mean": value, "quoted": spec.quoted, "quoted_spread": spread})
     return measured + quoted + empty
 
 
@@ -150,7 +165,7 @@ def as_seeds_csv(report: Report) -> str:
                     f"{score.title}: {name}": float(value)
                     for score in task.scores
                     if seed in one.records(score)
-                    for name, value in one.records(score)[seed]["metrics"].items()
+                    for name, value in _all_metrics(one.records(score)[seed]).items()
                 }
                 lines.append((head | {"run": run.name}, _setting_fields(one.settings), scores))
         for one in task.all_experiments:
@@ -160,6 +175,11 @@ def as_seeds_csv(report: Report) -> str:
                     lines.append((head, _setting_fields(one.settings), {}))
     empty = dict.fromkeys(key for parts in zip(*lines, strict=True) for part in parts for key in part)
     return csv_text([empty | head | settings | scores for head, settings, scores in lines])
+
+
+def _all_metrics(record: Record) -> dict[str, float]:
+    main = record["main_metric"]
+    return record["metrics"] | {name: part["metrics"][main] for name, part in by_corruption(record).items()}
 
 
 def _setting_fields(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -92,6 +92,18 @@ class RunFolder:
         return self.path / "identity.json"
 
     @property
+    def commands_file(self) -> Path:
+        return self.path / "commands.json"
+
+    @property
+    def console_log(self) -> Path:
+        return self.path / "console.log"
+
+    @property
+    def results_lock(self) -> Path:
+        return self.path / ".results.lock"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".training.lock"
 

@@ -122,7 +122,7 @@ class ResultStore:
     def add_identity(self, identity: Identity) -> None:
         """Stores what the folder does not know yet."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder.path / ".results.lock"):
+        with FileLock(self.folder.results_lock):
             stored = unless_damaged(partial(Identity.read, self.folder))
             if (merged := identity if stored is None else stored.merged(identity)) != stored:
                 merged.write(self.folder)
@@ -197,7 +197,7 @@ class ResultStore:
     def updating(self, head: dict[str, Any]) -> Iterator[None]:
         """Change records under a lock; `results.json` is then made anew from all of them."""
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder.path / ".results.lock"):
+        with FileLock(self.folder.results_lock):
             self.require_owner(head)
             for folder in (self.folder.path / name for name in (".", "records", "cells")):
                 remove_partial_files(folder, ABANDONED_SECONDS)

@@ -34,6 +34,7 @@ class Status(TypedDict):
     error: str | None
     step: int
     total_steps: int
+    seconds: NotRequired[float]
     seed: int
     settings: _Settings
 
@@ -169,6 +170,38 @@ class StoredIdentity(TypedDict):
     edits: list[_Code]
     swap: dict[str, Any] | None
     taken_later: list[str]
+
+
+class Tuning(TypedDict):
+    """How `tune` chose the settings of a final run."""
+
+    name: str  # under `variants` in its file
+    trials: int
+    is_exhaustive: bool  # whether those were all the settings that there are
+    keys: list[str]  # that were searched
+    own_keys: list[str]  # those, and the ones that its entry fixes
+
+
+class _Command(TypedDict):
+    name: str
+    line: list[str]
+    overrides: list[str]
+    suites: list[str]
+    tunings: list[Tuning]
+    cwd: str
+    time: str
+
+
+class Commands(TypedDict):
+    """`commands.json`."""
+
+    commands: list[_Command]
+
+
+class StoredWaitingJob(TypedDict):
+    command: _Command
+    run: str | None
+    error: str | None
 
 
 class _PreparedSplit(TypedDict):

@@ -17,12 +17,13 @@ from robust_attention.hashing import derive_seed
 from robust_attention.models import Backbone, Model
 from robust_attention.models.base import BACKBONES
 from robust_attention.models.parents import Parent
-from robust_attention.options import from_options
+from robust_attention.options import ShareBelowOne, from_options, require
 from robust_attention.plugins.loading import helpers_of, plugin_of, source_files, wrap_plugin_errors
 from robust_attention.plugins.registry import Registry
 from robust_attention.robustness.subject import DataSubject
 from robust_attention.robustness.suites.base import inherit_suites
 from robust_attention.runs.folder import default_root
+from robust_attention.runs.identity import data_digest
 from robust_attention.runs.settings import canonical
 from robust_attention.runs.weight_source import absolute
 from robust_attention.seeding import seed_all
@@ -61,6 +62,9 @@ class Task:
         self.backbone_class = self._choose_backbone(model.pop("backbone", self.backbone))
         self.shape: Any = from_options(self.backbone_class.config_class, "model", model)
         data = {key: value for key, value in config.data.items() if key not in self.loader_options}
+        self._holdout = 0.0  # for a plug-in's task whose `data_config` has none
+        if "holdout" not in (field.name for field in fields(self.data_config)):
+            self._holdout = require("data.holdout", data.pop("holdout", 0), ShareBelowOne)
         self.data: Any = from_options(self.data_config, "data", data)
         self.augmentation: Any = None
         if self.augment_config is not None:
@@ -113,6 +117,13 @@ class Task:
                 raise UserError(f"In eval, the task {cls.name} has no data.{key}; leave it out.")
         usual = trained or cls.defaults.get("data", {})
         options = {key: usual[key] for key in known if key in usual} | dict(changes)
+        if "holdout" in known and "val_split" in changes and "holdout" not in changes:
+            options["holdout"] = 0
+        if changes.get("holdout", 0) not in (0, trained.get("holdout", 0)):
+            raise UserError(
+                f"The model was not trained with data.holdout={changes['holdout']}, so it has seen those samples; "
+                "leave data.holdout out, or give 0 for the validation split."
+            )
         if "root" not in known:
             return options
         root = options.get("root")
@@ -128,6 +139,8 @@ class Task:
             attention = parent.keeping_queries(self.shape.plan(attention), attention)
         with wrap_plugin_errors(type(self)):
             data = self.datamodule(trainer, parent)
+            if self._holdout:
+                data.hold_out(self._holdout)
             seed_all(derive_seed("weights", trainer.seed))
             model = self.model(self.backbone_class(self.shape, data.outputs, attention), data)
             module = self.module_class(model, data, self.optimiser, self.config.ema, parent)
@@ -145,6 +158,20 @@ class Task:
             return None
         files = sorted(os.fsencode(file.relative_to(root)) for file in visible_files(root))
         return [canonical(code), files_stamp(root, np.array(files, dtype=bytes), np.arange(len(files)))]
+
+
+def require_same_training_data(
+    trained: Mapping[str, Any], fingerprint: str, hashes: Callable[[], np.ndarray] | None = None
+) -> None:
+    """For scoring a run's holdout. The last two describe its training samples, as they would be chosen now."""
+    digests = trained.get("digests")
+    if fingerprint != trained.get("fingerprint") or (
+        digests and hashes is not None and data_digest(hashes()) not in digests
+    ):
+        raise UserError(
+            "The training data has changed, so the holdout would take samples that the model has seen; "
+            "restore it, or give data.holdout=0 for the validation split."
+        )
 
 
 TASKS = Registry[Task]("task", "register_task", "task")

@@ -28,8 +28,8 @@ from robust_attention.models.parents import Parent
 from robust_attention.options import PositiveShare, require, require_choice
 from robust_attention.robustness.contamination import Contamination
 from robust_attention.robustness.subject import Subject
-from robust_attention.runs.identity import data_digest, was_chosen_on
-from robust_attention.tasks.base import Task, register_task
+from robust_attention.runs.identity import was_chosen_on
+from robust_attention.tasks.base import Task, register_task, require_same_training_data
 from robust_attention.training.adversarial import Adversary
 from robust_attention.training.config import TaskConfig
 from robust_attention.training.datamodule import TaskDataModule
@@ -254,29 +254,16 @@ class ImageClassification(Task):
     def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> Subject:
         if is_trained_here := "fingerprint" in trained:
             trained = {**cls.earlier_defaults, **trained}
-        options, holdout = cls.data_options(trained, changes), trained.get("holdout", 0)
-        if "val_split" in changes and "holdout" not in changes:
-            options["holdout"] = 0
-        data = cls.data_config(**options)
-        if data.holdout not in (0, holdout):
-            raise UserError(
-                f"The model was not trained with data.holdout={data.holdout}, so it has seen those images; "
-                "leave data.holdout out, or give 0 for the validation split."
-            )
+        data = cls.data_config(**cls.data_options(trained, changes))
         if data.holdout:
             train, _ = replace(data, classes=model.classes, exif_rotation=trained["exif_rotation"]).for_training()
-            digests = trained.get("digests")
-            if train.fingerprint() != trained["fingerprint"] or (
-                digests and data_digest(train.hashes()) not in digests
-            ):
-                raise UserError(
-                    "The training images have changed, so the holdout would take some that the model has seen; "
-                    "restore them, or give data.holdout=0 for the validation split."
-                )
+            require_same_training_data(trained, train.fingerprint(), train.hashes)
         same_split = was_chosen_on(trained, lambda: data.validation().content_hashes())
         same_place = is_trained_here and data.root == cls.data_options(trained, {})["root"]
         training_split = same_place and data.val_split == data.train_split
-        return Subject(model, data, same_split, bool(holdout), trained.get("fingerprint"), training_split)
+        return Subject(
+            model, data, same_split, bool(trained.get("holdout")), trained.get("fingerprint"), training_split
+        )
 
     @classmethod
     def validation_hashes(cls, subject: Subject) -> np.ndarray:

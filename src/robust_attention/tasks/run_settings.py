@@ -38,4 +38,6 @@ def run_settings(task: Any, module: TaskModule, parent: Parent | None, callbacks
     if plugin_of(task.data_config):  # Any of a user's options may change the samples.
         options = {key: value for key, value in asdict(task.data).items() if key != "root"}
         settings["data"] = options | settings.get("data", {})
+    if data.held_out:
+        settings["data"] = settings.get("data", {}) | {"holdout": data.held_out}
     return settings | {"callbacks": callbacks.settings()}

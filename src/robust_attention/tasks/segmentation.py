@@ -20,7 +20,7 @@ from robust_attention.models.segmenter import SegmentationModel, Segmenter, Wind
 from robust_attention.robustness.cells.confusion import ClassCounts, confusion_matrix, predict
 from robust_attention.robustness.subject import SceneSubject
 from robust_attention.runs.identity import was_chosen_on
-from robust_attention.tasks.base import Task, register_task
+from robust_attention.tasks.base import Task, register_task, require_same_training_data
 from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
 from robust_attention.training.trainer import TrainerConfig
@@ -42,9 +42,8 @@ class SegmentationDataModule(TaskDataModule):
 
     def settings(self) -> dict[str, Any]:
         train = self.train_images
-        return {
-            "data": {"fingerprint": train.fingerprint(), "images": self.options.limit, **train.mask_classes.settings()}
-        }
+        data = {"fingerprint": train.fingerprint(), "images": self.options.limit, **train.mask_classes.settings()}
+        return {"data": data | {"holdout": self.options.holdout or None}}
 
     def train_hashes(self) -> np.ndarray:
         return self.train_images.hashes()
@@ -90,7 +89,7 @@ class Segmentation(Task):
     data_config = SegmentationData
     augment_config = SegmentationAugmentation
     module_class = SegmentationModule
-    eval_options = ("root", "val_split", "images", "classes", "ignore_label")
+    eval_options = ("root", "val_split", "holdout", "images", "classes", "ignore_label")
     earlier_defaults: ClassVar[Mapping[str, Any]] = {"classes": "ade20k"}
 
     def datamodule(self, trainer: TrainerConfig, parent: Parent | None) -> SegmentationDataModule:
@@ -106,6 +105,8 @@ class Segmentation(Task):
         assumes_ade20k = "classes" not in {**trained, **changes} and _was_taken_for_ade20k(data, trained)
         if assumes_ade20k:
             data = replace(data, **cls.earlier_defaults)
+        if data.holdout:
+            require_same_training_data(trained, data.train().fingerprint(), data.train().hashes)
         same_split = was_chosen_on(trained, lambda: data.validation().content_hashes())
         same_place = data.root == cls.data_options(trained, {})["root"]
         return SceneSubject(

@@ -20,7 +20,7 @@ from robust_attention.models.hf.tokenizer import Encoded, TokenBatch, Tokenizer
 from robust_attention.models.parents import Parent
 from robust_attention.robustness.subject import SentenceSubject
 from robust_attention.runs.identity import was_chosen_on
-from robust_attention.tasks.base import Task, register_task
+from robust_attention.tasks.base import Task, register_task, require_same_training_data
 from robust_attention.training.config import TaskConfig
 from robust_attention.training.datamodule import TaskDataModule
 from robust_attention.training.module import TaskModule
@@ -29,7 +29,7 @@ from robust_attention.training.trainer import TrainerConfig
 
 class SentenceDataModule(TaskDataModule):
     def __init__(self, options: TextData, tokenizer: Tokenizer, config: TrainerConfig) -> None:
-        train = options.train()
+        train, self._holdout = options.train(), options.holdout
         self.max_tokens, self._train = options.max_tokens or tokenizer.longest, train
         self.classes = train.classes if options.labels is None else list(map(str, options.labels))
         if len(self.classes) < 2 or len(self.classes) == len(train) > 20:
@@ -48,7 +48,9 @@ class SentenceDataModule(TaskDataModule):
 
     def settings(self) -> dict[str, Any]:
         data = {"fingerprint": self._train.fingerprint, "pairs": len(self._train.texts[0]) == 2}
-        return {"data": data | {"classes": self.classes, "max_tokens": self.max_tokens}}
+        return {
+            "data": data | {"classes": self.classes, "max_tokens": self.max_tokens, "holdout": self._holdout or None}
+        }
 
     def train_hashes(self) -> None:
         return None
@@ -80,7 +82,7 @@ class TextClassification(Task):
     backbone = HFTextClassifier.architecture
     data_config = TextData
     module_class = SentenceModule
-    eval_options = ("root", "val_split", "text_columns", "label_column", "labels", "max_tokens")
+    eval_options = ("root", "val_split", "holdout", "text_columns", "label_column", "labels", "max_tokens")
 
     def __init__(self, config: TaskConfig) -> None:
         model = {key: value for key, value in config.model.items() if (key, value) != ("image_size", None)}
@@ -99,6 +101,8 @@ class TextClassification(Task):
     @classmethod
     def subject(cls, model: Any, trained: Mapping[str, Any], changes: Mapping[str, Any]) -> SentenceSubject:
         data = cls.data_config(**cls.data_options(trained, changes))
+        if data.holdout:
+            require_same_training_data(trained, data.train().fingerprint)
         same_split = was_chosen_on(trained, lambda: data.validation().hashes())
         is_own_data = bool(trained) and Path(str(data.root)).resolve() == Path(str(trained.get("root"))).resolve()
         is_own_data |= bool(trained) and "root" not in changes

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from robust_attention.data.loading import TimedLoader, TrainingLoader, ValidationLoader, make_loader
 from robust_attention.data.reading import sample_hashes
-from robust_attention.data.sampling import EpochOrder, RankSampler, SeededSamples, hash_samples
+from robust_attention.data.sampling import EpochOrder, RankSampler, SeededSamples, choose_holdout, hash_samples
 from robust_attention.distributed import signals
 from robust_attention.errors import UserError
 from robust_attention.seeding import seeded
@@ -61,19 +61,33 @@ class TaskDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.config, self.outputs = config, outputs
-        self.train_count, self.validation_count = sizes or (len(train), len(validation))
-        self.order = EpochOrder(self.train_count, config.batch.size, config.seed, repeats, config.step_limit)
-        if self.validation_count < config.devices.ranks:
-            raise UserError(f"There are fewer validation samples ({self.validation_count}) than devices; use fewer.")
-        self.train_samples: Any = train if self.takes_seeds else SeededSamples(train)
-        self.validation_samples = validation
-        self.summary = f"{self.train_count:,} training and {self.validation_count:,} validation samples"
+        self._use(train, validation, sizes or (len(train), len(validation)), repeats)
+        self.held_out = 0.0  # by `hold_out`
         self.replaced_samples: set[str] = set()  # the broken ones that this rank has met
         self.signals_end_validation = True
         # Changes whenever a training sample may have. If it gives None, they are read for `train_hashes` every time.
         self.files_stamp: Callable[[], Any] = lambda: None
         self._train_loader: TimedLoader | None = None
         self._validation_loader: TimedLoader | None = None
+
+    def hold_out(self, share: float) -> None:
+        """Validates on that share of the training samples, and trains on the rest."""
+        if self.takes_seeds:
+            raise UserError("This task's data cannot be split for you; give its data_config a field `holdout`.")
+        whole, is_held_out = self.train_samples.samples, choose_holdout([0] * self.train_count, share)
+        train, validation = (Subset(whole, np.flatnonzero(one).tolist()) for one in (~is_held_out, is_held_out))
+        self._use(train, validation, (len(train), len(validation)), self.order.repeats)
+        self.held_out = share
+
+    def _use(self, train: Any, validation: Any, sizes: tuple[int, int], repeats: int) -> None:
+        config = self.config
+        self.train_count, self.validation_count = sizes
+        self.order = EpochOrder(self.train_count, config.batch.size, config.seed, repeats, config.step_limit)
+        if self.validation_count < config.devices.ranks:
+            raise UserError(f"There are fewer validation samples ({self.validation_count}) than devices; use fewer.")
+        self.train_samples: Any = train if self.takes_seeds else SeededSamples(train)
+        self.validation_samples = validation
+        self.summary = f"{self.train_count:,} training and {self.validation_count:,} validation samples"
 
     @property
     def steps_per_epoch(self) -> int:

@@ -55,6 +55,7 @@ def fit(
     config: dict[str, Any],
     *,
     callbacks: UserCallbacks | None = None,
+    when_accepted: Callable[[], None] = lambda: None,
     when_finished: Callable[[Loggers], None] | None = None,
     resume_from: str | None = None,
     allow_changed: Collection[str] = (),
@@ -64,6 +65,7 @@ def fit(
 
     Args:
         config: is only stored.
+        when_accepted: is called on rank 0, once the folder is known to be this run's.
         when_finished: is called while the run still holds its folder and its loggers.
         resume_from: a checkpoint that takes the place of a missing or damaged `last.ckpt`.
         allow_changed: "code" or "data", if the run may go on although that has changed.
@@ -80,7 +82,7 @@ def fit(
                 lambda: stack.enter_context(open_loggers(logger, folder.path, devices.rank))
             )
             with allowing_tf32(devices.tf32):
-                training.train(loggers, resume_from)
+                training.train(loggers, resume_from, when_accepted)
             if when_finished is not None and training.saved.finished:
                 when_finished(loggers)
     except StoppedTogether:
@@ -120,13 +122,14 @@ class _Training:
 
         self.ranks.run_and_sync_errors(compare)
 
-    def train(self, loggers: Loggers, resume_from: str | None) -> None:
+    def train(self, loggers: Loggers, resume_from: str | None, when_accepted: Callable[[], None]) -> None:
         self.identity = self.ranks.broadcast(lambda: self.module.identify(self.run, self.allow_changed))
         checkpoint = self._read_checkpoint(resume_from)
         if checkpoint is not None:
             self.saved = Progress(**checkpoint["progress"])
             if self.folder.last_checkpoint.is_file():  # Otherwise this is the state of the run that it branches from.
                 self.ranks.run_and_sync_errors(lambda: self.module.data.resume_on(self.saved.pipeline))
+        self.ranks.broadcast(when_accepted)
         self._record_pipeline()
         if self.saved.finished:
             log.info("%s has finished training, and is not trained again.", self.folder.path)
@@ -257,7 +260,7 @@ class _Training:
             self._write_status(state, None)
 
     def _write_status(self, state: str, error: str | None) -> None:
-        steps = {"step": self.saved.step, "total_steps": self.saved.total_steps}
+        steps = {"step": self.saved.step, "total_steps": self.saved.total_steps, "seconds": self.saved.seconds}
         changed = {"changed_attention": list(self.module.network.plan.changed_settings())}
         write_versioned(self.folder.status_file, {"state": state, "error": error, **steps, **self.run.entry, **changed})
 

@@ -17,7 +17,7 @@ SHOWN = 4  # of each kind, for each model and condition
 class Answer(NamedTuple):
     """What one classifier made of one sample."""
 
-    index: int
+    number: int
     label: str
     prediction: str
     is_right: bool

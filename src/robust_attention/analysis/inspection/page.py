@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from robust_attention.analysis.inspection.findings import CORRUPTED_SHARE, Findings
 from robust_attention.analysis.inspection.gallery import Answer, readable
 from robust_attention.analysis.layer_statistics import TITLES
-from robust_attention.report import plots
+from robust_attention.report import drawing
 from robust_attention.report.page import pdf_name, render
 from robust_attention.report.writers import csv_text
 
@@ -23,18 +23,18 @@ def as_files(findings: Findings, remarks: Sequence[str], block_output: bool) -> 
     pdfs: dict[str, bytes] = {}
 
     def keep(figure: Figure, *title: str) -> str:
-        pdfs[pdf_name(pdfs, *title)] = plots.as_file(figure, "pdf")
-        return plots.data_url(figure)
+        pdfs[pdf_name(pdfs, *title)] = drawing.as_file(figure, "pdf")
+        return drawing.data_url(figure)
 
     curves: dict[str, dict[str, str]] = {condition: {} for condition in findings.samples}
     galleries = []
-    with plots.plot_style():
+    with drawing.plot_style():
         for (condition, name), rows in findings.statistics.groupby(["condition", "statistic"], sort=False):
             if rows.value.notna().any():
-                figure = plots.with_legend(_by_depth(rows, findings.models, TITLES[name]))
+                figure = drawing.with_legend(_by_depth(rows, findings.models, TITLES[name]))
                 curves[condition][TITLES[name]] = keep(figure, condition, name)
         sparse = {
-            model: keep(plots.with_legend(_sparse_part(rows)), "sparse part", model)
+            model: keep(drawing.with_legend(_sparse_part(rows)), "sparse part", model)
             for model, rows in (findings.sparse_part.groupby("model", sort=False) if len(findings.sparse_part) else ())
         }
         for (condition, model), changes in findings.changes.items():
@@ -78,9 +78,9 @@ def _absent(statistics: pd.DataFrame) -> Iterator[str]:
 
 
 def _by_depth(rows: pd.DataFrame, models: Sequence[str], title: str) -> Axes:
-    axes = plots.small_axes()
+    axes = drawing.small_axes()
     for place, model in enumerate(models):
-        own, (colour, marker) = rows[rows.model == model], plots.style(place)
+        own, (colour, marker) = rows[rows.model == model], drawing.style(place)
         if own.value.notna().any():
             axes.plot(own.layer, own.value, color=colour, marker=marker, markersize=4, label=model)
             axes.fill_between(own.layer, own.value - own.margin, own.value + own.margin, color=colour, alpha=0.15, lw=0)
@@ -91,10 +91,10 @@ def _by_depth(rows: pd.DataFrame, models: Sequence[str], title: str) -> Axes:
 
 def _sparse_part(rows: pd.DataFrame) -> Axes:
     """Each fill in each RPC layer."""
-    axes = plots.small_axes()
+    axes = drawing.small_axes()
     axes.axhline(0.5, color="0.5", linewidth=1)
     for place, (score, label) in enumerate({"|S|": "|S|", "|K|": "|K|, the control"}.items()):
-        own, (colour, marker) = rows[rows.score == score], plots.style(place)
+        own, (colour, marker) = rows[rows.score == score], drawing.style(place)
         axes.errorbar(
             np.arange(len(own)) + 0.16 * place - 0.08,
             own.value,
@@ -152,7 +152,7 @@ def _images(pairs: Sequence[tuple[Answer, Answer]], names: Sequence[str]) -> Fig
                 right.imshow(answer.attention, interpolation="nearest")
             for axes in (left, right):
                 axes.set(xticks=[], yticks=[], frame_on=False)
-        row[0].set_ylabel(f"{pair[0].index}: {readable(pair[0].label)[:20]}", size=7.5)
+        row[0].set_ylabel(f"{pair[0].number}: {readable(pair[0].label)[:20]}", size=7.5)
     return figure
 
 

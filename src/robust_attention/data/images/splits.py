@@ -18,6 +18,7 @@ from robust_attention.data.images.digits import DigitsReader
 from robust_attention.data.images.layouts import SplitReader, open_layout
 from robust_attention.data.images.prepared import PreparedReader
 from robust_attention.data.images.subsets import choose_classes, split_off
+from robust_attention.data.sampling import require_one_validation
 from robust_attention.errors import GETTING_THE_DATA, UserError, some_of
 from robust_attention.options import Name, Options, PositiveShare, ShareBelowOne
 
@@ -46,8 +47,7 @@ class ImageData(Options):
         super().__post_init__()
         if self.source == "digits" and self.root is not None:
             raise UserError("The digits need no data.root; for your own images, train with task=imagenet.")
-        if self.holdout and self.val_split is not None:
-            raise UserError("data.holdout takes the place of data.val_split; set only one of them.")
+        require_one_validation(self.holdout, self.val_split)
 
     def for_training(self) -> tuple[LabelledImages, LabelledImages]:
         """Training and validation images, with the same classes."""

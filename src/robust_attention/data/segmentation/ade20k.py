@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,11 +14,11 @@ from robust_attention.data.hub import HUB_PREFIX, VALIDATION_NAMES, DatasetSplit
 from robust_attention.data.images.hub import ImageRows
 from robust_attention.data.images.sources import ImageFiles, ImageSource
 from robust_attention.data.listing import list_images, subfolders
-from robust_attention.data.sampling import fixed_order
+from robust_attention.data.sampling import choose_holdout, fixed_order, require_one_validation
 from robust_attention.data.segmentation.classes import MaskClasses, UnknownClasses, find_class_list
 from robust_attention.data.segmentation.dataset import SegmentationDataset, mmseg
 from robust_attention.errors import GETTING_THE_DATA, UserError, some_of
-from robust_attention.options import Count, CountOrZero, Name, Options
+from robust_attention.options import Count, CountOrZero, Name, Options, ShareBelowOne
 
 log = logging.getLogger(__name__)
 
@@ -42,20 +42,30 @@ class SegmentationData(Options):
     images: Count | Literal["all"] | None = None  # at most so many of each split
     classes: _Classes = None
     ignore_label: CountOrZero | None = None
+    holdout: ShareBelowOne = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_one_validation(self.holdout, self.val_split)
 
     @property
     def limit(self) -> int | None:
         return None if self.images == "all" else self.images
 
     def train(self) -> SegmentationDataset:
-        return self._read(self.train_split, "train_split")
+        return self._part_of_train(held_out=False) if self.holdout else self._read(self.train_split, "train_split")
 
     def validation(self) -> SegmentationDataset:
-        return self._read(self.val_split, "val_split")
+        return self._part_of_train(held_out=True) if self.holdout else self._read(self.val_split, "val_split")
+
+    def _part_of_train(self, held_out: bool) -> SegmentationDataset:
+        scenes = self._read(self.train_split, "train_split")
+        chosen = choose_holdout([0] * len(scenes), self.holdout) == held_out
+        return replace(scenes, positions=scenes.positions[chosen])
 
     @property
     def validates_on_training_split(self) -> bool:
-        return bool({*_spellings(self.train_split)} & {*_spellings(self.val_split)})
+        return not self.holdout and bool({*_spellings(self.train_split)} & {*_spellings(self.val_split)})
 
     def _read(self, split: Name | None, key: str) -> SegmentationDataset:
         return once((repr(self), split), lambda: self._open(split, key))

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,10 +14,11 @@ import numpy as np
 
 from robust_attention.caching import once
 from robust_attention.data.hub import VALIDATION_NAMES
+from robust_attention.data.sampling import choose_holdout, require_one_validation
 from robust_attention.data.text.tables import TOTAL, Row, open_split
 from robust_attention.errors import UserError, some_of
 from robust_attention.hashing import digest
-from robust_attention.options import Count, Name, OneOrMore, Options, as_list
+from robust_attention.options import Count, Name, OneOrMore, Options, ShareBelowOne, as_list
 from robust_attention.runs.identity import hashes_of
 
 _VALIDATION_NAMES = ("dev", *VALIDATION_NAMES)
@@ -107,9 +108,11 @@ class TextData(Options):
     label_column: Name | None = None
     labels: Annotated[Sequence[Any] | None, "a list of two labels or more, such as [neg,pos]"] = None
     max_tokens: Count | None = None
+    holdout: ShareBelowOne = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_one_validation(self.holdout, self.val_split)
         if self.text_columns is not None and len(as_list(self.text_columns)) not in (1, 2):
             raise UserError("data.text_columns takes one column, or two for a pair; write it as [premise,hypothesis].")
         if self.labels is not None:
@@ -117,17 +120,30 @@ class TextData(Options):
 
     @property
     def split_title(self) -> str:
+        if self.holdout:
+            return "holdout"
         if self.root is not None and Path(self.root).is_file():
             return Path(self.root).name
         return "validation" if self.val_split in (None, *_VALIDATION_NAMES) else str(self.val_split)
 
     def train(self) -> LabelledTexts:
+        return self._part_of_train(held_out=False) if self.holdout else self._whole_train()
+
+    def validation(self) -> LabelledTexts:
+        if self.holdout:
+            return self._part_of_train(held_out=True)
+        return self._split(_VALIDATION_NAMES if self.val_split is None else [str(self.val_split)], "val_split")
+
+    def _part_of_train(self, held_out: bool) -> LabelledTexts:
+        whole = self._whole_train()
+        rows = np.flatnonzero(choose_holdout(whole.labels, self.holdout) == held_out)
+        texts, labels = [whole.texts[row] for row in rows], [whole.labels[row] for row in rows]
+        return replace(whole, texts=texts, labels=labels, left_out=() if held_out else whole.left_out)
+
+    def _whole_train(self) -> LabelledTexts:
         if self.root is not None and Path(self.root).is_file():
             raise UserError(f"{self.root} is one file, and training needs two splits; set data.root to their folder.")
         return self._split([str(self.train_split)], "train_split")
-
-    def validation(self) -> LabelledTexts:
-        return self._split(_VALIDATION_NAMES if self.val_split is None else [str(self.val_split)], "val_split")
 
     def _split(self, names: Sequence[str], key: str) -> LabelledTexts:
         if self.root is None:

@@ -5,9 +5,9 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import submitit
@@ -19,18 +19,20 @@ from robust_attention.errors import UserError, explain, first_line
 from robust_attention.hashing import digest
 from robust_attention.jobs.planning import Planned, plan
 from robust_attention.launch import scheduler
-from robust_attention.launch.run import Composed, with_titles
+from robust_attention.launch.run import Composed, JobEnd, Launched, with_titles
 from robust_attention.launch.scheduler import SlurmJobRecord
 from robust_attention.launch.slurm.options import SlurmOptions, default_resources
 from robust_attention.launch.snapshot import take_snapshot
 from robust_attention.launch.worker import run_queued
 from robust_attention.plugins.loading import named_plugins, with_imported_plugins
 from robust_attention.printing import aligned, with_progress
+from robust_attention.runs.commands import Command, add_command
 from robust_attention.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 60
+_FAILED = ("failed", "stopped")
 _USERS_VARIABLES = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS")  # slurm/submit.sh keeps the same.
 
 
@@ -42,6 +44,7 @@ class _Job:
     title: str
     options: SlurmOptions
     parts: list[Planned]
+    commands: list[Command] = field(default_factory=list)
 
     @property
     def folder(self) -> Path:
@@ -52,16 +55,18 @@ class _Job:
         return self.options.sbatch(*self.parts[0].resources)
 
 
-def submit(command: str, composed: list[Composed]) -> None:
+def submit(command: str, composed: Sequence[Composed]) -> Launched:
     check_timeouts()
     with reading_data_once():
-        queue, jobs = scheduler.queue(), _plan_all(command, composed)
+        queue, (jobs, in_order) = scheduler.queue(), _plan_all(command, composed)
     states = {job.name: _state(job, queue) for job in jobs}
     missing = [job for job in jobs if states[job.name][0] == "missing"]
     requests = {str(job.flags): job.flags for job in missing}
     accepted = {key: scheduler.with_defaults(flags, default_resources(flags)) for key, flags in requests.items()}
 
     options = jobs[0].options
+    if not options.dry_run:
+        _note_commands(job for job in jobs if states[job.name][0] != "failed")
     if missing and not options.dry_run:
         configs = [part.config for job in missing for part in job.parts]
         plugins = [file for config in configs for file in named_plugins(config["plugins"])]
@@ -70,11 +75,20 @@ def submit(command: str, composed: list[Composed]) -> None:
         for job in missing:
             states[job.name] = "submitted", f"job {_submit_one(command, job, accepted[str(job.flags)], snapshot)}"
     _show(jobs, states)
-    if options.wait and not options.dry_run:
-        _wait(jobs, states)
+    failure = _wait(jobs, states) if options.wait and not options.dry_run else None
+    return Launched([JobEnd(job.parts[0].folder, states[job.name][0] in _FAILED) for job in in_order], failure)
 
 
-def _plan_all(command: str, composed: list[Composed]) -> list[_Job]:
+def _note_commands(jobs: Iterable[_Job]) -> None:
+    """Of training jobs, so that `status` can name those that never start. An evaluation notes its own."""
+    for job in jobs:
+        for command in job.commands:
+            add_command(RunFolder(job.parts[0].folder), command)
+
+
+def _plan_all(command: str, composed: Sequence[Composed]) -> tuple[list[_Job], list[_Job]]:
+    """The jobs to submit, and for each composed training the one that it is a part of."""
+    in_order = []
     jobs: dict[str, _Job] = {}
     gpus: dict[str | None, bool] = {}
     if len(composed) > 1:
@@ -110,9 +124,12 @@ def _plan_all(command: str, composed: list[Composed]) -> list[_Job]:
                     "leave run_dir out, or vary it, as in 'run_dir=runs/${attention.name}-${seed}'."
                 )
             job.parts.append(part)
+            if command == "train":
+                job.commands.append(Command.from_stored(one.config["command"]))
+                in_order.append(job)
     if not any(gpus.values()) and composed[0].config["trainer"]["accelerator"] == "auto":
         log.warning("SLURM lists no GPUs there, so the jobs run on CPUs.")
-    return list(jobs.values())
+    return list(jobs.values()), in_order
 
 
 def _state(job: _Job, queue: dict[str, scheduler.Queued]) -> tuple[str, str]:
@@ -194,7 +211,7 @@ def _show(jobs: list[_Job], states: dict[str, tuple[str, str]]) -> None:
     log.info("%s", aligned([["job", "state", "folder", ""], *rows]))
 
 
-def _wait(jobs: list[_Job], states: dict[str, tuple[str, str]]) -> None:
+def _wait(jobs: list[_Job], states: dict[str, tuple[str, str]]) -> UserError | None:
     records = [
         one
         for job in jobs
@@ -210,10 +227,11 @@ def _wait(jobs: list[_Job], states: dict[str, tuple[str, str]]) -> None:
             pause = min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
         states |= {record.name: record.state({}) for record in records}
         _show(jobs, states)
-    if failed := sum(state in ("failed", "stopped") for state, _ in states.values()):
-        raise UserError(
+    if failed := sum(state in _FAILED for state, _ in states.values()):
+        return UserError(
             f"{failed} of {len(jobs)} jobs did not finish, as said above; the same command submits what is missing."
         )
+    return None
 
 
 def _have_ended(records: list[SlurmJobRecord]) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from robust_attention.hardware import autocast
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.cells.pixels import PixelCell, data_hash
 from robust_attention.robustness.subject import model_crop
-from robust_attention.robustness.trials import ClassificationOutcome, EvalContext, calibration_error
+from robust_attention.robustness.trials import ClassificationOutcome, EvalContext, Outcome, calibration_error
 from robust_attention.runs.records import pack_predictions
 
 
@@ -109,7 +109,7 @@ class ImageOutcome(ClassificationOutcome):
 class ImageCell(PixelCell):
     """`options` must tell its crop, distortion and attack from any other."""
 
-    outcome_type = ImageOutcome
+    outcome_type: ClassVar[type[Outcome]] = ImageOutcome
 
     images: Callable[[], LabelledImages]  # its classes are the logits that count
     keep_confidence: bool = False

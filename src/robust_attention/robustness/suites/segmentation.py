@@ -80,7 +80,7 @@ class SceneSuite(ImageSuite):
         return _ClassTrial(
             suite=self.name,
             protocol={
-                "split": split_name(subject.data.val_split),
+                "split": "holdout" if subject.data.holdout else split_name(subject.data.val_split),
                 "window": subject.image_size,
                 **self._inference(subject),
                 "absent_classes": "left out",
