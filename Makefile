@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install quickstart test pytest test-quick test-long test-gpu test-slurm lint format hooks study-without-training study-from-scratch
+.PHONY: install quickstart test pytest test-quick test-long test-gpu test-slurm lint format hooks study-without-training study-rpc-controls
 
 install: .venv/installed
 
@@ -51,9 +51,9 @@ study-without-training: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python eval.py sweep=without_training
 	$(BIN)/robust-attention report runs/without_training --table without_training
 
-study-from-scratch: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python train.py sweep=from_scratch
-	$(BIN)/robust-attention report runs/from_scratch --table from_scratch
+study-rpc-controls: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/robust-attention tune rpc_controls data.workers=0
+	$(BIN)/robust-attention report runs/rpc_controls/final --table rpc_controls
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

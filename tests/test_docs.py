@@ -92,7 +92,11 @@ def follow_briefly(page, *overrides):
     for words, _, _ in runnable(page):
         if words[0] == "train":
             words = [*(word for word in words if not word.startswith(replaced)), *_BRIEFLY, *overrides]
-        elif page is not README and words == ["report", "runs"]:
+        elif words[0] == "tune":
+            words += [*_BRIEFLY, *overrides]
+        elif words[0] == "inspect":
+            words += ["samples=2"]
+        elif page is not README and words == ["report", "runs/final"]:
             words += ["--format", "markdown"]  # The README's report has drawn the plots, which are slow.
         run(*words)
 
@@ -109,21 +113,22 @@ def test_the_readmes_variant_learns_and_is_compared_with_its_baselines():
     assert {model for model, _ in top1} == {"gated", "softmax", "rpc"}
     for model in ("gated", "softmax", "rpc"):
         assert top1[model, "clean"] > _WELL_ABOVE_CHANCE
-        assert top1[model, "fgsm"] < top1[model, "clean"]
+        assert top1[model, "cascade"] < top1[model, "clean"]
     assert "gated" in Path("report/report.html").read_text()
 
 
 def test_the_tutorial_ends_in_its_table():
     one_cell = "suites.patch_corruption.shares=[0.2]", "suites.patch_corruption.fills=[noise]"
-    follow_briefly(TUTORIAL, "seed=0", "attention.radius=2", *one_cell)
+    follow_briefly(TUTORIAL, "seed=1", "trials=1", *one_cell)
 
     table = Path("report/table.tex").read_text()
     for name in ("Softmax", "Elliptical", "Clipped (ours)"):
         (row,) = (line for line in table.splitlines() if line.startswith(name))
-        clean, _patches, pgd = map(float, re.findall(r"\d+\.\d\d", row))
+        clean, _patches, attacked = (float(re.search(r"\d+\.\d", cell)[0]) for cell in row.split("&")[2:])
         assert clean > _WELL_ABOVE_CHANCE
-        assert pgd < clean
+        assert attacked < clean
     assert Path("report/table-differences.pdf").is_file()
+    assert table.startswith(run("report", "supplement", "--table", "supplement/table.yaml", "--format", "latex"))
 
 
 def list_jobs(command, words):
@@ -166,7 +171,7 @@ def test_a_pages_commands_succeed(page):
         if words[0] == "torchrun":
             subprocess.run([sys.executable, "-m", "torch.distributed.run", "--standalone", *words[1:]], check=True)
         else:
-            succeed(*words, *(_ONE_STEP if words[0] == "train" and takes_minutes else ()))
+            succeed(*words, *(_ONE_STEP if words[0] in ("train", "tune") and takes_minutes else ()))
 
 
 @pytest.mark.parametrize("page", pages_with(snippets))

@@ -1,5 +1,7 @@
-# The whole family from scratch, on clean and on contaminated data: 130 runs. See docs/results/from-scratch.md.
-# DATA_ROOT holds tiny_imagenet_10/{train,val}/<class>/.
+# The whole family from scratch, on clean and on contaminated data: 130 runs.
+# DATA_ROOT holds tiny_imagenet_10/{train,val}/<class>/, with these classes of Tiny ImageNet: n01855672, n01882714,
+# n01910747, n02106662, n02165456, n02279972, n02802426, n02814860, n04146614 and n07749582.
+# The learning rate was tuned for softmax alone.
 shared:
   - experiment=imagenet_mini data.root=${oc.env:DATA_ROOT}/tiny_imagenet_10
   - model.image_size=48 model.width=48 model.depth=2

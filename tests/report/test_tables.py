@@ -12,7 +12,7 @@ import pytest
 from scipy import stats
 
 from robust_attention.config.composing import compose_one
-from robust_attention.config.files import read_table_yaml
+from robust_attention.config.files import read_plain_yaml
 from robust_attention.errors import UserError
 from robust_attention.jobs.config import TrainConfig
 from robust_attention.jobs.train import check_options
@@ -198,7 +198,7 @@ def test_a_shipped_table_names_the_recipe_of_its_sweep(name, monkeypatch):
     settings = {"task": task.name, "model": task.shape.settings(), "optim": task.optimiser.settings()}
     settings |= trainer.settings(1) | {"augment": task.augmentation and asdict(task.augmentation)}
     settings = canonical(settings)
-    spec = TableSpec.from_dict(read_table_yaml(CONF / f"table/{name}.yaml"))
+    spec = TableSpec.from_dict(read_plain_yaml(CONF / f"table/{name}.yaml"))
     where = {key: value for key, value in spec.where.items() if not key.startswith(("data.", "steps", "init_from."))}
     rows, columns = [RowSpec(name="Softmax", where={})], [ColumnSpec(name="Clean", suite="clean")]
     spec = replace(spec, where=where, rows=rows, columns=columns, baseline="")
@@ -233,7 +233,7 @@ def test_labels_show_what_was_set():
     adversarial = asdict(AdversarialConfig(eps=4 / 255))
     assert labels({"adversarial": adversarial}) == ["softmax", "softmax adversarial.eps=4/255"]
     assert all(IMPLIED.get(f"adversarial.{key}") == value for key, value in adversarial.items() if key != "eps")
-    small = read_table_yaml(CONF / "model/deit_tiny.yaml") | {"width": 384, "heads": 6}
+    small = read_plain_yaml(CONF / "model/deit_tiny.yaml") | {"width": 384, "heads": 6}
     assert labels({"model": small})[1] == "softmax model=deit_small"
     many = [
         {"optim": base["settings"]["optim"] | {"lr": 1, "weight_decay": 1, "min_lr": 1, "eps": eps}} for eps in (1, 2)
@@ -276,5 +276,5 @@ def test_a_bad_table_is_named(runs, old, new, message):
 
 @pytest.mark.parametrize("name", group_choices("table"))
 def test_a_shipped_table_is_valid_and_has_a_sweep(name):
-    assert TableSpec.from_dict(read_table_yaml(CONF / f"table/{name}.yaml")).label.startswith("tab:")
+    assert TableSpec.from_dict(read_plain_yaml(CONF / f"table/{name}.yaml")).label.startswith("tab:")
     assert name in group_choices("sweep")

@@ -17,7 +17,8 @@ _ANONYMOUS = "anonymous"
 _NOBODY = ("root", "localhost", "user", "admin")  # They name no one, and are words of our own files.
 _PATH = re.compile(r"""(?<![\w./~*)\]}>-])(?<!:(?=//))(?:~|/[^\s/'"`,;:=()\[\]{}]+)(?:/[^\s/'"`,;:=()\[\]{}]+)+/?""")
 _HOME = re.compile(r"/(?:home|Users)/([\w.-]+)")
-_ADDRESS = re.compile(r"[\w.+-]+@[A-Za-z][\w-]*(?:\.[\w-]+)*\.[A-Za-z]{2,}\b(?::[\w./-]+)?")
+# With a known ending, since q@k.mT is a matrix product.
+_ADDRESS = re.compile(r"[\w.+-]+@(?!self\.)([\w-]+\.)+([a-z]{2}|com|org|edu|net|gov|dev|info|example)\b(:[\w./-]+)?")
 
 
 class Anonymiser:

@@ -61,6 +61,7 @@ class Tuner:
         first = self._one_job(spec.for_trials(spec.variants[0]))
         self.root, self.seed = Path(str(first.config["runs_root"])).expanduser(), first.config["seed"]
         self.holdout = first.config["data"].get("holdout")  # None for a task with a validation and a test split
+        self.names_split = first.config["data"].get("val_split") is not None  # The holdout takes its place.
         config = TrainConfig.from_dict(first.config)
         module, adversarial = check_options(config)[0].module_class, config.task_config.adversarial
         self.metric = module.monitored if adversarial is None else adversarial.monitor
@@ -100,8 +101,8 @@ class Tuner:
         own = {"runs_root": _as_value(self.root / "trials"), **values}
         line = self.spec.for_trials(variant)
         if self.holdout is not None:
-            line.pop("data.val_split", None)
             own["data.holdout"] = str(self.holdout or _HOLDOUT)
+            own |= {"data.val_split": "null"} if self.names_split else {}
         return self._one_job(line | _as_line(own | {"suite": "clean"}))
 
     def _final(self, search: _Search, best: _Trial) -> list[Composed]:
