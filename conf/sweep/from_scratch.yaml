@@ -8,10 +8,11 @@ shared:
   - optim.lr=4e-3 trainer.max_epochs=4 trainer.check_val_every_n_epoch=4
   - runs_root=runs/from_scratch
   - seed=0,1,2,3,4 data.contamination=0,0.5
-  - suite=[corruptions,patch_corruption,pgd,patch_fool]
+  - suite=[corruptions,patch_corruption,pgd,cascade,patch_fool]
   - suites.corruptions.corruptions=standard suites.corruptions.severities=3 suites.corruptions.samples=200
   - suites.corruptions.generator=torch
   - suites.patch_corruption.shares=0.2 suites.patch_corruption.fills=noise
+  - suites.cascade.eps=2/255
   - suites.pgd.eps=2/255 suites.pgd.steps=5 suites.pgd.step_size=0.5 suites.pgd.early_stop=false
   - suites.patch_fool.steps=5 suites.patch_fool.samples=200
 jobs:

@@ -1,5 +1,5 @@
 # For sweep=from_scratch. A variant of your own that ran with that sweep gets a row too.
-caption: Top-1 in percent of small ViTs on ten classes of Tiny ImageNet. PGD is at 2/255, and Patch-Fool has one patch.
+caption: Top-1 in percent of small ViTs on ten classes of Tiny ImageNet. PGD and the cascade are at 2/255, and Patch-Fool has one patch.
 label: tab:from-scratch
 decimals: 1
 spread: std
@@ -30,9 +30,11 @@ columns:
   - {group: Clean training, name: Corruptions, suite: corruptions}
   - {group: Clean training, name: Patches, suite: patch_corruption}
   - {group: Clean training, name: PGD, suite: pgd}
+  - {group: Clean training, name: Cascade, suite: cascade}
   - {group: Clean training, name: Patch-Fool, suite: patch_fool}
   - {group: Dirty training, name: Clean, suite: clean, where: data.contamination=0.5}
   - {group: Dirty training, name: Corruptions, suite: corruptions, where: data.contamination=0.5}
   - {group: Dirty training, name: Patches, suite: patch_corruption, where: data.contamination=0.5}
   - {group: Dirty training, name: PGD, suite: pgd, where: data.contamination=0.5}
+  - {group: Dirty training, name: Cascade, suite: cascade, where: data.contamination=0.5}
   - {group: Dirty training, name: Patch-Fool, suite: patch_fool, where: data.contamination=0.5}

@@ -150,7 +150,8 @@ def require_known(owner: str, given: Iterable[str], known: Collection[str]) -> N
 
 def parse_budget(name: str, value: object, norm: str = "Linf") -> float:
     try:
-        budget = float(Fraction(str(value).replace(" ", "")))
+        above, slash, below = str(value).replace(" ", "").partition("/")
+        budget = float(Fraction(above) / Fraction(below if slash else 1))
     except (ValueError, ZeroDivisionError):
         raise UserError(f"{name} is {value!r}; give a budget such as 4/255.") from None
     if budget < 0:

@@ -94,6 +94,10 @@ def test_signed_weights_have_no_entropy_and_the_identity_has_only_a_diagonal():
     assert [found[0, name] for name in ("diagonal_weight", "entropy", "head_distance")] == [1, 0, 0]
 
 
+def test_an_attack_that_keeps_no_images_is_refused_by_name(trained_run):
+    assert "cascade stops early" in mistake("inspect", trained_run, "suite=[fgsm,cascade]")
+
+
 def rows(name):
     return list(csv.DictReader(Path("out", name).read_text().splitlines()))
 

@@ -68,6 +68,10 @@ def test_mathematics_and_addresses_of_papers_stay_and_two_paths_stay_two(author)
         "self.q@k.transpose(1, 2)",
     ):
         assert anonymiser.text(text) == text
+    code = "wombat = attn@v.to(q.dtype).wombat()"
+    assert anonymiser.source(f"{code}  # by Wombat\n") == f"{code}  # by anonymous\n"
+    assert anonymiser.word("trainer.wombat_steps=1") == "trainer.wombat_steps=1"
+    assert anonymiser.word("callbacks.x.dirpath=results/lab/x") == "callbacks.x.dirpath=x"
     assert anonymiser.content(["/a/data", "/b/data", "/a/data/"]) == ["data", "2-data", "data"]
     assert anonymiser.word("init_from=hf/google/vit") == "init_from=hf/google/vit"
     assert anonymiser.word("plugins=[../lab/a.py,b.py]") == "plugins=[a.py,b.py]"

@@ -63,10 +63,11 @@ def test_every_job_is_listed_by_what_differs_and_the_command_finishes_them(monke
 
 
 def test_a_killed_evaluation_leaves_its_suite_missing(monkeypatch):
-    run("train", *SHORT)
+    run("train", *SHORT, "suite=fgsm", "suites.fgsm.samples=4")
+    assert "To finish" not in run("status")
     kill_at(monkeypatch, Evaluator, "finish", call=1)
     with pytest.raises(Killed):
-        run("eval", "checkpoint=runs", "suite=fgsm", "data.workers=0")
+        run("eval", "checkpoint=runs", "suite=fgsm", "suites.fgsm.eps=8/255", "data.workers=0")
     printed = run("status")
     assert re.search(r"done .* fgsm +runs/", printed)
     assert "eval checkpoint=runs suite=fgsm" in printed

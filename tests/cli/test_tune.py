@@ -96,6 +96,24 @@ def test_a_larger_budget_and_a_new_variant_repeat_nothing_and_supersede_the_earl
     assert printed.count("tune has since chosen other settings for softmax") == 2
 
 
+def test_a_changed_range_adds_to_the_budget_and_a_deeper_model_is_not_called_tuned(tuned):
+    shutil.copytree(tuned, "runs")
+    deeper = {"optim.lr": "choice(0.002, 0.004, 0.008)", "attention": "quest", "model.mlp_ratio": 1}
+    run("tune", tuning_file(variants={"sharp": deeper}), "seed=1")
+    Path("table.yaml").write_text(TABLE.replace("attention=sharp", "attention.name=quest"))
+    printed = run("report", "runs", "--table", "table.yaml", "--format", "terminal")
+    assert "with 2 trials for Softmax; 4 trials for Sharp." in printed
+    assert "also differ in model.mlp_ratio" in printed
+    assert "6 trial(s) of tune" in printed
+
+
+def test_a_bundle_has_the_ranges_and_the_trials(tuned):
+    run("bundle", tuned, "out")
+    assert yaml.safe_load(Path("out/commands/tune.yaml").read_text()) == FILE
+    listed = list(csv.DictReader(Path("out/commands/trials.csv").read_text().splitlines()))
+    assert listed == [{key: value for key, value in row.items() if key != "run"} for row in trials(tuned)]
+
+
 def test_a_diverged_trial_counts_and_a_best_value_at_the_edge_is_named(monkeypatch, capsys):
     loss = ClassificationModule.loss
 
@@ -139,6 +157,7 @@ def test_every_task_is_tuned_without_the_split_that_it_reports(task):
     (trial,), (final,) = results("runs/trials"), results("runs/final")
     if task == "wikitext103":  # It has a validation split beside its test split.
         assert float(trials()[0]["val/perplexity"]) == trial["training"]["history"][-1]["val/perplexity"]
+        assert [one["suites"]["clean"]["protocol"]["split"] for one in (trial, final)] == ["validation", "test"]
         return
     assert (trial["settings"]["data"]["holdout"], final["settings"]["data"].get("holdout")) == (0.1, None)
     assert trial["settings"]["data"]["fingerprint"] != final["settings"]["data"]["fingerprint"]
@@ -187,6 +206,7 @@ def test_the_first_trials_cover_the_range_and_later_ones_approach_the_best():
         losses.append(math.inf if x < 2 else abs(x - 6))
     assert sorted(float(one["x"]) // 2 for one in tried[:4]) == [0, 1, 2, 3]
     assert {one["n"] for one in tried} == {"1", "2", "3"}
+    assert [spaces["x"].edge(best, ["1.9", "6.1", "6.5"]) for best in ("1.9", "6.1", "6.5")] == ["lower", None, "upper"]
     assert sorted(losses[4:])[10] < 1.5  # Random draws would have a median of 2.
 
 

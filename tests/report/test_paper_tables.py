@@ -95,7 +95,7 @@ def test_differences_in_cells_rules_quoted_spreads_and_mathematics_in_a_bare_tab
         r"\toprule",
         r"Model & {Top-1 $\uparrow$} & Params \\",
         r"\midrule",
-        r"softmax & 60.0 & 1.1K \\",
+        r"softmax & 60.0 \phantom{(+0.0)} & 1.1K \\",
         r"\midrule",
         r"\multicolumn{3}{l}{\emph{50\%}} \\",
         r"{RPC, $\lambda=4$} & \textbf{70.0 (+10.0*)} & 1.1K \\",

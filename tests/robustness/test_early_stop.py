@@ -14,7 +14,7 @@ from robust_attention.data.images.splits import ImageData
 from robust_attention.models import ImageClassifier
 from robust_attention.robustness.attacks import runner
 from robust_attention.robustness.attacks.black_box import SquareSearch, square
-from robust_attention.robustness.attacks.gradient_searches import MarginSearch, PGDSearch
+from robust_attention.robustness.attacks.gradient_searches import MarginSearch, PGDSearch, are_gradients_hiding
 from robust_attention.robustness.attacks.pool import Pool
 from robust_attention.robustness.attacks.runner import Target, image_generators
 from robust_attention.robustness.cells import survival
@@ -180,6 +180,26 @@ def test_gradients_are_averaged_over_the_draws_of_a_random_model():
     assert exact <= many < one - 10
 
 
+def test_the_noise_of_a_random_model_is_not_taken_for_hidden_gradients():
+    model = Network()
+    images, labels = labelled(model, 16)
+
+    def noisy(x):
+        return model(x) + 0.02 * torch.randn(len(x), 5)
+
+    searches = MarginSearch(budget=1e-6, targets=4, steps=6), SquareSearch(budget=1e-6, queries=50)
+    assert not are_gradients_hiding(
+        *(fates_of(noisy, images, labels, one, 128, is_random=True, draws=8) for one in searches)
+    )
+
+
+def test_a_cascade_that_loses_to_pgd_says_so(trained_run, monkeypatch):
+    monkeypatch.setattr(MarginSearch, "step", lambda _, state, logits: ({}, state["step"] == 0))
+    monkeypatch.setattr(survival, "are_gradients_hiding", lambda *_: False)
+    cascade, _ = score(trained_run, lambda x: x)
+    assert "pgd is stronger than cascade" in " ".join(cascade["warnings"])
+
+
 def score(trained_run, alter, *words):
     honest = load_model(trained_run)
     model = ImageClassifier(Altered(honest.network, alter), honest.classes, honest.preprocessing)
@@ -235,7 +255,12 @@ def test_a_table_tells_the_norms_and_the_two_forms_of_pgd_apart(trained_run):
 
 @pytest.mark.parametrize(
     ("word", "fix"),
-    [("norm=L1", "choose from Linf, L2"), ("eps=4", "write 4/255"), ("source=run", "has no option 'source'")],
+    [
+        ("norm=L1", "choose from Linf, L2"),
+        ("eps=4", "write 4/255"),
+        ("eps=1/0", "such as 4/255"),
+        ("source=run", "has no option 'source'"),
+    ],
 )
 def test_a_bad_option_is_one_line(trained_run, word, fix):
     assert fix in mistake("eval", f"suites.cascade.{word}", suite="cascade", checkpoint=trained_run)

@@ -54,7 +54,7 @@ def of_one_sample(tokens: Tensor, weights: Tensor | None) -> dict[str, float | s
     if weights is None:
         return found | dict.fromkeys(_OF_WEIGHTS, "its variant has no attention_map")
     weights = weights.double()
-    entropy = float(torch.special.entr(weights).sum(2).mean())
+    entropy = float(torch.special.entr(normalize(weights, p=1, dim=2)).sum(2).mean())  # Not all rows sum to 1.
     return found | {
         "head_distance": head_distance(weights) if len(weights) > 1 else "there is only one head",
         "entropy": "its weights are signed" if (weights < 0).any() else entropy,
@@ -134,6 +134,8 @@ def layer_statistics(model: nn.Module, inputs: Any, *, block_output: bool = Fals
         raise UserError(
             f"layer_statistics takes a model, not a {type(model).__name__}; give run.model, or load_model(...)."
         )
+    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Tensor):
+        raise UserError("layer_statistics takes one batch, not a list of tensors; join them with torch.stack.")
     positional, named = ([], {**inputs, **arguments}) if isinstance(inputs, Mapping) else ([inputs], arguments)
     first = [*positional, *named.values()][0]
     if isinstance(first, str) or not len(first):

@@ -1,5 +1,6 @@
 """Softmax attention (Vaswani et al., arXiv:1706.03762)."""
 
+import math
 from typing import Annotated
 
 from annotated_types import Interval
@@ -18,7 +19,7 @@ class Softmax(Variant):
 
     def __init__(self, site: Site, temperature: float = 1.0) -> None:
         super().__init__(site)
-        self._temperature = require("attention.temperature", temperature, Annotated[float, Interval(gt=0)])
+        self._temperature = require("attention.temperature", temperature, Annotated[float, Interval(gt=0, le=math.inf)])
 
     def scaled(self, q: Tensor) -> Tensor:
         """Dividing the queries divides the logits. An infinite temperature gives every key the same weight."""

@@ -1,11 +1,14 @@
 """Takes paths, user names, host names, e-mail addresses and git remotes out of stored values and texts."""
 
 import getpass
+import io
 import re
 import socket
 import subprocess
+import tokenize
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import PurePath
 from typing import Any
 
@@ -16,6 +19,7 @@ from robust_attention.version import PACKAGE
 _ANONYMOUS = "anonymous"
 _NOBODY = ("root", "localhost", "user", "admin")  # They name no one, and are words of our own files.
 _PATH = re.compile(r"""(?<![\w./~*)\]}>-])(?<!:(?=//))(?:~|/[^\s/'"`,;:=()\[\]{}]+)(?:/[^\s/'"`,;:=()\[\]{}]+)+/?""")
+_PATH_ENDINGS = ("path", "dir", "root", "folder", "file", "filename")  # of keys, also of plug-ins and callbacks
 _HOME = re.compile(r"/(?:home|Users)/([\w.-]+)")
 # With a known ending, since q@k.mT is a matrix product.
 _ADDRESS = re.compile(r"[\w.+-]+@(?!self\.)([\w-]+\.)+([a-z]{2}|com|org|edu|net|gov|dev|info|example)\b(:[\w./-]+)?")
@@ -33,22 +37,24 @@ class Anonymiser:
             rf"(?<![^\W_])(?:{'|'.join(map(re.escape, wanted)) or '(?!)'})(?![^\W_])", re.IGNORECASE
         )
 
-    def content(self, value: Any) -> Any:
+    def content(self, value: Any, key: str = "") -> Any:
         """Of a JSON or YAML file. Keys stay as they are."""
         if isinstance(value, Mapping):
-            return {key: self.content(inner) for key, inner in value.items()}
+            return {name: self.content(inner, str(name)) for name, inner in value.items()}
         if isinstance(value, list):
-            return list(map(self.content, value))
+            return [self.content(inner, key) for inner in value]
         if isinstance(value, str):
-            return self.text(self._short_name(value) if value.startswith(("/", "~/")) else value)
+            if value.startswith(("/", "~/")):
+                return self.text(self._short_name(value))
+            return self.text(_last_part(value) if key.endswith(_PATH_ENDINGS) else value)
         return value
 
     def word(self, word: str) -> str:
         """Of a command line, where a path may also be relative."""
         key, equals, value = word.partition("=")
-        if equals and (PATH_KEY.fullmatch(key) or key.endswith(("sweep", "config-dir", "_dir"))):
+        if equals and (PATH_KEY.fullmatch(key) or key.endswith(("sweep", *_PATH_ENDINGS))):
             paths = (one.strip("'\" ") for one in value.strip("[]").split(","))
-            names = ",".join(one if one.startswith(("hf:", *PREFIXES)) else _last_part(one) for one in paths)
+            names = ",".join(map(_last_part, paths))
             word = f"{key}=[{names}]" if value.startswith("[") else f"{key}={names}"
         elif not equals:
             word = _last_part(word)
@@ -58,7 +64,19 @@ class Anonymiser:
         for path in self._known_paths:  # These may have spaces.
             text = text.replace(path, self._short_name(path)) if " " in path else text
         text = _PATH.sub(lambda path: self._short_name(path[0]), _ADDRESS.sub(_ANONYMOUS, text))
-        return self._names.sub(_ANONYMOUS, text)
+        # An override's key stays, as in trainer.max_steps=1 for a user named max.
+        parts = re.split(r"(\b[\w.]+=)", text)
+        return "".join(one if place % 2 else self._names.sub(_ANONYMOUS, one) for place, one in enumerate(parts))
+
+    def source(self, code: str) -> str:
+        """Changes only the comments and the strings of Python code."""
+        lines = io.StringIO(code).readlines()
+        starts = [0, *accumulate(map(len, lines))]
+        for token in reversed(list(tokenize.generate_tokens(iter(lines).__next__))):
+            if tokenize.tok_name[token.type] in ("COMMENT", "STRING", "FSTRING_MIDDLE"):
+                start, end = (starts[line - 1] + column for line, column in (token.start, token.end))
+                code = code[:start] + self.text(code[start:end]) + code[end:]
+        return code
 
     def _short_name(self, path: str) -> str:
         """Its last part. Two paths never get the same, or the runs that they tell apart would share a row."""
@@ -71,7 +89,8 @@ class Anonymiser:
 
 
 def _last_part(path: str) -> str:
-    return PurePath(path).name or "."
+    """The name of something that is published stays whole."""
+    return path if path.startswith(("hf:", *PREFIXES)) else PurePath(path).name or "."
 
 
 def _own_names() -> Iterator[str]:

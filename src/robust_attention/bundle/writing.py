@@ -1,5 +1,8 @@
 """Copies what `report` reads of some runs into a new folder, with their plug-ins, commands and table files."""
 
+import csv
+import io
+import re
 import shlex
 import shutil
 import tempfile
@@ -15,12 +18,13 @@ from robust_attention.bundle.anonymiser import Anonymiser
 from robust_attention.errors import UserError
 from robust_attention.files import read_json, read_text, visible_files, write_json, write_text
 from robust_attention.report.load import ScoredRun
-from robust_attention.runs.commands import Command, read_commands, write_commands
+from robust_attention.runs.commands import Command, readable_commands, write_commands
 from robust_attention.runs.folder import RunFolder, unless_damaged
 from robust_attention.runs.records import ResultStore
 from robust_attention.runs.settings import flatten
 
-_OF_A_SITE = ("logger", "hydra.launcher.")  # Their values name accounts, teams and clusters.
+_OVERRIDE = re.compile(r"""([\w./]+)=(?:\[[^\]\s]*\]|[^\s"'\],]+)""")
+_OF_A_SITE = ("logger.", "hydra.launcher.")  # Their values name accounts, teams and clusters.
 
 
 def write_bundle(runs: Sequence[ScoredRun], tables: Sequence[Path], out: Path, with_weights: bool) -> list[str]:
@@ -42,13 +46,9 @@ def write_bundle(runs: Sequence[ScoredRun], tables: Sequence[Path], out: Path, w
 def _paths_of(run: ScoredRun) -> Iterator[str]:
     folder = RunFolder(run.path)
     yield str(run.path)
-    yield from (command.cwd for command in _commands(folder))
+    yield from (command.cwd for command in readable_commands(folder))
     for value in flatten(_config(folder)).values():
         yield from (one for one in (value if isinstance(value, list) else [value]) if isinstance(one, str))
-
-
-def _commands(folder: RunFolder) -> list[Command]:
-    return unless_damaged(lambda: read_commands(folder)) or []
 
 
 def _config(folder: RunFolder) -> dict[str, Any]:
@@ -72,6 +72,7 @@ class _Bundle:
         self.folder, self.anonymiser = folder, anonymiser
         self.changed: list[str] = []
         self._commands: list[tuple[str, Command]] = []  # each after its run's name
+        self._files: dict[str, list[str]] = {}
         self._versions: dict[str, set[str]] = {}
 
     def add_run(self, run: ScoredRun, with_weights: bool) -> None:
@@ -87,12 +88,14 @@ class _Bundle:
         if config := _config(source):
             kept = {key: value for key, value in config.items() if key not in ("logger", "run_dir", "runs_root")}
             write_text(copy.config, yaml.safe_dump(self._stored(kept), sort_keys=False, allow_unicode=True))
-        if commands := list(map(self._command, _commands(source))):
+        if commands := list(map(self._command, readable_commands(source))):
             write_commands(copy, commands)
             self._commands += [(name, command) for command in commands]
         for file in (file for plugins in source.path.glob("plugins*") for file in visible_files(plugins)):
             if file.suffix == ".py":
                 self.copy_text(file, copy.path / self.anonymiser.text(str(file.relative_to(source.path))))
+        if run.tunings and not source.is_swap and (trials := run.path / "../../../../trials/trials.csv").is_file():
+            self._add_trials(trials)
         if with_weights and not run.lost and not source.is_swap and "training" in run.results:
             self._add_weights(source, copy)
 
@@ -113,8 +116,29 @@ class _Bundle:
         def words(given: Sequence[str]) -> list[str]:
             return [self.anonymiser.word(one) for one in given if not one.lstrip("+~").startswith(_OF_A_SITE)]
 
-        tunings = self.anonymiser.content(command.tunings)
-        return replace(command, line=words(command.line), overrides=words(command.overrides), tunings=tunings, cwd=".")
+        for name, text in command.files.items():
+            text = _OVERRIDE.sub(lambda found: (words([found[0]]) or [f"{found[1]}=null"])[0], text)
+            self._add_file(self.anonymiser.text(name), self.anonymiser.text(text))
+        tunings, names = self.anonymiser.content([command.tunings, command.trial_of])
+        line, overrides = words(command.line), words(command.overrides)
+        return replace(command, line=line, overrides=overrides, tunings=tunings, trial_of=names, files={}, cwd=".")
+
+    def _add_file(self, name: str, text: str) -> None:
+        """A file of a command, such as its tuning file. Another version of it gets a folder of its own."""
+        versions = self._files.setdefault(name, [])
+        if text not in versions:
+            versions.append(text)
+            folder = "commands" if len(versions) == 1 else f"commands/version{len(versions)}"
+            write_text(self.folder / folder / name, text)
+
+    def _add_trials(self, file: Path) -> None:
+        rows = csv.DictReader(io.StringIO(read_text(file)))
+        text = io.StringIO()
+        columns = [name for name in rows.fieldnames or () if name != "run"]
+        writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(map(self.anonymiser.content, rows))
+        self._add_file(file.name, text.getvalue())
 
     def _add_weights(self, source: RunFolder, copy: RunFolder) -> None:
         """As an export, since a checkpoint has the whole config inside it."""
@@ -133,7 +157,8 @@ class _Bundle:
     def copy_text(self, file: Path, copy: Path) -> str:
         """Returns the copy's name."""
         text = read_text(file)
-        if (anonymous := self.anonymiser.text(text)) != text:
+        anonymous = self.anonymiser.source(text) if file.suffix == ".py" else self.anonymiser.text(text)
+        if anonymous != text:
             self.changed.append(file.name)
             write_text(copy, anonymous)
         else:  # Byte for byte, so that a plug-in keeps its hash.
@@ -149,7 +174,7 @@ class _Bundle:
             "To make the tables, install robust-attention, and run in this folder:": [
                 shlex.join(["robust-attention", "report", "runs", *options]) for options in reports
             ],
-            "These commands made the runs and their scores. Each path is cut to its last part.": list(
+            "These commands made the runs and scores. Paths are cut short, and their files are in `commands/`.": list(
                 dict.fromkeys(shlex.join(command.line) for _, command in in_order)
             ),
             "Each run on its own, with the plug-ins that its folder holds:": [

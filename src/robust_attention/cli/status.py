@@ -15,7 +15,7 @@ from robust_attention.launch.scheduler import SlurmJobRecord
 from robust_attention.printing import aligned
 from robust_attention.report.labels import differing_keys
 from robust_attention.report.load import weights_name
-from robust_attention.runs.commands import Command, WaitingJob, read_commands
+from robust_attention.runs.commands import Command, WaitingJob, readable_commands
 from robust_attention.runs.folder import RunFolder, RunState, expand, find_runs, unless_damaged
 from robust_attention.runs.metrics import metric_of
 from robust_attention.runs.migrations import main_metric
@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
         if not find_runs(expand(pattern)) and not WaitingJob.all_below(expand(pattern)):
             raise UserError(f"There is no run in {pattern}; give run folders, or a folder or glob that has some.")
     paths = [path for pattern in patterns for path in expand(pattern)]
-    commands = {run: unless_damaged(lambda: read_commands(run)) or [] for run in find_runs(paths)}  # noqa: B023
+    commands = {run: readable_commands(run) for run in find_runs(paths)}
     waiting = [job for job in WaitingJob.all_below(paths) if not _joins_its_run(job, commands)]
     records = {run: SlurmJobRecord.all_in(run.slurm_folder) for run in commands}
     queue = scheduler.queue() if any(records.values()) and scheduler.is_installed() else {}
@@ -82,7 +82,9 @@ def _as_typed(command: Command) -> str:
 
 def _settings(command: Command) -> dict[str, str]:
     pairs = (override.partition("=") for override in command.overrides)
-    return {key: value for key, _, value in pairs if not key.startswith((*_NOT_OF_A_RUN, "-"))}
+    settings = {key: value for key, _, value in pairs if not key.startswith((*_NOT_OF_A_RUN, "-"))}
+    names = [*command.trial_of, *(one["name"] for one in command.tunings)]
+    return settings | ({"attention": names[0]} if names else {})
 
 
 def _joins_its_run(job: WaitingJob, commands: Mapping[RunFolder, list[Command]]) -> bool:
@@ -90,7 +92,7 @@ def _joins_its_run(job: WaitingJob, commands: Mapping[RunFolder, list[Command]])
     for run, own in commands.items():
         is_same = any(one.name == "train" and _settings(one) == _settings(job.command) for one in own)
         if is_same and job.run is None and run.path.resolve().is_relative_to(job.file.resolve().parents[1]):
-            own.append(job.command)
+            own.append(replace(job.command, time=""))  # Any score of its suites will do.
             return True
     return job.has_run
 
@@ -98,7 +100,10 @@ def _joins_its_run(job: WaitingJob, commands: Mapping[RunFolder, list[Command]])
 def _waiting_row(job: WaitingJob) -> _Row:
     state, detail = ("failed", job.error) if job.error else ("not started", "")
     command = job.command
-    return _Row(job.file.parent, state, detail, _settings(command), date=_date(job.file), unfinished=[command])
+    missing = list(dict.fromkeys(command.suites))
+    return _Row(
+        job.file.parent, state, detail, _settings(command), date=_date(job.file), missing=missing, unfinished=[command]
+    )
 
 
 def _date(file: Path) -> str:
@@ -141,14 +146,16 @@ def _described(run: RunFolder, status: dict[str, Any] | None, commands: list[Com
         seconds = status.get("seconds", results.get("training", {}).get("seconds"))
         row = replace(
             row,
-            settings={**row.settings, **own},
+            settings=own | row.settings,
             step=f"{status['step']:,} of {status['total_steps']:,}",
             date=_date(run.status_file),
             duration="" if seconds is None else str(timedelta(seconds=round(seconds))),
         )
         if status["state"] == "diverged":  # It is not tried again.
             return row
-    asking = {suite: command for command in commands for suite in command.suites if suite not in results["suites"]}
+    # A score that is older than its command may be of another protocol.
+    scored = {suite: record.get("requested", "") for suite, record in results["suites"].items()}
+    asking = {suite: one for one in commands for suite in one.suites if scored.get(suite, "") <= one.time}
     is_trained = status is not None and status["state"] == "finished"
     unfinished = [*([] if is_trained else trainings[-1:]), *asking.values()]
     return replace(row, missing=list(asking), unfinished=unfinished)
@@ -179,4 +186,4 @@ def _own_state(run: RunFolder, state: str, error: str | None) -> tuple[str, str]
         return "done", ""
     if state == "running":
         return "failed", "it was killed"
-    return ("stopped", "") if state == "stopped" else ("failed", error or "")
+    return state, error or ""

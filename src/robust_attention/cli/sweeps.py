@@ -12,7 +12,7 @@ from typing import Any
 from robust_attention import limits
 from robust_attention.config.composing import compose
 from robust_attention.config.help import help_text
-from robust_attention.config.sweep_files import SweepGrid, grids
+from robust_attention.config.sweep_files import SweepGrid, grids, users_sweep_file
 from robust_attention.console import describe, mistakes_as_messages, program_for
 from robust_attention.errors import UserError, explain
 from robust_attention.jobs.config import Config, TrainConfig, with_command
@@ -50,7 +50,10 @@ def run_command(command: str, overrides: Sequence[str]) -> None:
         if listing:
             print("\n".join(shlex.join(job.overrides) for job in jobs))
             return
-        jobs = [job._replace(config=with_command(job.config, command, line, job.overrides)) for job in jobs]
+        files = users_sweep_file(overrides)
+        jobs = [
+            job._replace(config=with_command(job.config, command, line, job.overrides, files=files)) for job in jobs
+        ]
         if first.slurm is None and first.sweep is None:
             run_job(command, jobs[0].config)
         elif failure := launch(command, jobs).failure:

@@ -37,6 +37,13 @@ def grids(overrides: Sequence[str]) -> list[SweepGrid]:
     return [SweepGrid(["-m", *(shared | line | given).values()], line) for line in lines]
 
 
+def users_sweep_file(overrides: Sequence[str]) -> dict[str, str]:
+    """Its text, by its name. Empty if the command has none, or a shipped one."""
+    named = (override.partition("=")[2] for override in overrides if override.startswith("sweep="))
+    files = (Path(name).expanduser() for name in named if name not in group_choices("sweep"))
+    return {file.name: read_yaml_text(file) for file in files}
+
+
 def _variants(line: Line) -> list[str]:
     return line.get("attention", "").partition("=")[2].split(",")
 

@@ -163,10 +163,10 @@ class JobResult:
     metric: float | None = None  # a training's monitored metric, at its last validation
 
 
-def with_command(config: Config, name: str, line: Sequence[str], overrides: Sequence[str], tunings: Any = ()) -> Config:
-    """Adds what the run's `commands.json` is to say of this job."""
+def with_command(config: Config, name: str, line: Sequence[str], overrides: Sequence[str], **more: Any) -> Config:
+    """Adds what the run's `commands.json` is to say of this job. `more` has further fields of `Command`."""
     suites = [*(["clean"] if name == "train" else []), *map(str, as_list(config["suite"]))]
-    return config | {"command": asdict(Command(name, list(line), list(overrides), suites, list(tunings)))}
+    return config | {"command": asdict(Command(name, list(line), list(overrides), suites, **more))}
 
 
 def _fields_of(kind: type[Options], config: Config) -> Config:

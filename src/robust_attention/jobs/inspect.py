@@ -11,6 +11,8 @@ from robust_attention.jobs.config import EvalConfig
 from robust_attention.jobs.evaluate import find_checkpoints
 from robust_attention.jobs.suites import build_suites, suite_options
 from robust_attention.models.swap import swap_attention
+from robust_attention.report.experiments import USUAL_BASELINES
+from robust_attention.robustness.cells.survival import SurvivalCell
 from robust_attention.robustness.loaded_checkpoint import LoadedCheckpoint
 from robust_attention.robustness.suites import trials_of
 from robust_attention.robustness.trials import Cell
@@ -37,6 +39,8 @@ def load_models(configs: Sequence[EvalConfig]) -> tuple[list[Inspected], list[st
                 checkpoint, config.weights, config.backend, in_sweep=True, attention=config.attention
             )
             found.setdefault(loaded.weights["hash"], (checkpoint, loaded, config))
+    if len(configs) == len(configs[0].checkpoints) == 1:  # The runs in a folder have no order that the user chose.
+        found = dict(sorted(found.items(), key=lambda one: _attention_of(one[1][1]) not in USUAL_BASELINES))
     tasks = {loaded.run["task"]: checkpoint for checkpoint, loaded, _ in found.values()}
     if len(tasks) > 1:
         listed = some_of([f"{checkpoint} is of {task}" for task, checkpoint in tasks.items()])
@@ -88,6 +92,11 @@ def _conditions(loaded: LoadedCheckpoint, config: EvalConfig) -> dict[str, Cell]
         scored = [cell for cell in trial.cells if not cell.reference]
         title = score_title({"suite": trial.suite, "protocol": trial.protocol, "main_metric": None})
         for cell in scored:
+            if isinstance(cell, SurvivalCell):
+                raise UserError(
+                    f"{trial.suite} stops early and keeps no attacked images, so it cannot be inspected; "
+                    "use fgsm, spsa, or pgd with its early_stop left out."
+                )
             detail = f": {cell.name}" if len(scored) > 1 or "/" in cell.name else ""
             cells[CLEAN if trial.suite == CLEAN else title + detail] = cell
     if len(cells) > _MOST_CONDITIONS:

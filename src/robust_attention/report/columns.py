@@ -67,6 +67,11 @@ class Column:
         return self.score.metrics[self.metric_name]
 
     @property
+    def example(self) -> Record:
+        """One of its records."""
+        return next((record for seeds in self.seeds for record in seeds.records.values()), self.score.example)
+
+    @property
     def full_metric_name(self) -> str:
         """With the part that it is narrowed to, as in `top1/fog` or `top1/noise/5`."""
         parts = ("+".join(map(str, one)) for one in self.spec.part or () if one)
@@ -103,7 +108,8 @@ def why_no_score(column: ColumnSpec, scores: Sequence[Score]) -> str:
                 f"the severities {levels}, or score the rest with eval. The groups are {', '.join(CORRUPTION_GROUPS)}."
             )
         metrics = {name for part in parts for name in part["metrics"]}
-    return f"The column '{column.title}' has metric: {column.metric}; choose from {', '.join(sorted(metrics))}."
+    hint = " A single corruption goes under `corruption`." if "/" in column.metric else ""
+    return f"The column '{column.title}' has metric: {column.metric}; choose from {', '.join(sorted(metrics))}.{hint}"
 
 
 def seeds_in(experiment: Experiment | None, where: Where, score: Score, metric: str, column: ColumnSpec) -> Seeds:

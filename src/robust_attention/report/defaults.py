@@ -37,7 +37,8 @@ def is_same(value: Any, other: Any) -> bool:
 
 
 def _number(text: str) -> float:
-    return float(Fraction(text)) if "/" in text else float(text)
+    above, slash, below = text.partition("/")
+    return float(Fraction(above) / Fraction(below)) if slash else float(text)
 
 
 @cache

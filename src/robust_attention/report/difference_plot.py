@@ -53,7 +53,7 @@ def _draw_differences(figure: SubFigure, table: Table, places: Sequence[int]) ->
     short = [row for row, entries in enumerate(table.entries) if any(one and one.seeds.lost for one in entries)]
     entries = table.all_entries
     remarks = {
-        _BARS[table.spec.spread]: True,
+        _BARS[table.spec.spread]: table.most_seeds != 2 or table.spec.spread == "std",
         "; dots: seeds": any(1 < len(entry.values) < FEW_SEEDS for entry in entries),
         "; * significant": any(entry.significant for entry in entries),
         "; hollow: an interval over the test set alone": any(entry.over_samples for entry in entries),

@@ -41,6 +41,7 @@ class CellText(NamedTuple):
     text: str
     bold: bool = False
     underlined: bool = False
+    padding: str = ""  # LaTeX leaves room for this after it, so that the baseline's mean lines up with the others
 
 
 class Heading(NamedTuple):
@@ -162,9 +163,7 @@ class Report:
             unused = [one for one in table.selection.experiments if not any(one in row for row in shown)]
             sections["Not in this table"] = [one.full_label for one in unused]
             sections["Warnings"] = list(_warnings(table))
-            sections["Protocols"] = [
-                protocol_note(column.title, column.score.example) for column in table.score_columns
-            ]
+            sections["Protocols"] = [protocol_note(column.title, column.example) for column in table.score_columns]
             sections["Rows"] = [
                 f"{name}: {'; '.join(one.full_label for one in row)}"
                 for name, row in zip(table.names, shown, strict=True)
@@ -242,7 +241,8 @@ def _mean_cell(table: Table, entry: Entry | None, column: Column) -> CellText:
         words.append(f"({number(min(entry.values))} to {number(max(entry.values))})")
     elif margin is not None:
         words.append(f"± {number(margin)}")
-    if spec.differences == "cell" and spec.baseline and entry.difference is not None:
+    in_cell = spec.differences == "cell" and bool(spec.baseline)
+    if in_cell and entry.difference is not None:
         words.append(f"({number(entry.difference.value, sign='+')}{'*' if entry.significant else ''})")
     if not spec.is_plain:
         if count < table.most_seeds:
@@ -254,9 +254,10 @@ def _mean_cell(table: Table, entry: Entry | None, column: Column) -> CellText:
     if entry.winner and (spec.is_plain or spec.emphasis != "significant"):
         words.append("*")
     text = " ".join(words + _doubts(entry.seeds))
+    padding = f" ({number(0, sign='+')})" if in_cell and entry.difference is None else ""
     if spec.emphasis == "rank":
-        return CellText(text, bold=entry.rank == 1, underlined=entry.rank == 2)
-    return CellText(text, bold=entry.winner and spec.emphasis == "significant")
+        return CellText(text, entry.rank == 1, entry.rank == 2, padding)
+    return CellText(text, entry.winner and spec.emphasis == "significant", padding=padding)
 
 
 def _difference_cell(table: Table, entry: Entry | None, column: Column) -> CellText:
@@ -273,11 +274,11 @@ def _difference_cell(table: Table, entry: Entry | None, column: Column) -> CellT
 
 
 def _number(value: float, table: Table, column: Column, sign: str = "") -> str:
-    """Parameters and MACs are in the one unit that suits the column's largest."""
+    """Parameters and MACs are in the unit that suits the column's largest, unless a quoted one needs a larger."""
     unit, commas = "", "," if column.spec.cost else ""
     if column.spec.cost and column.spec.cost not in MEASURED_COSTS:
         largest = max((one for seeds in column.seeds for one in seeds.values.values()), default=value)
-        unit = next((name for name in reversed(UNITS) if largest >= UNITS[name]), "")
+        unit = next((name for name in reversed(UNITS) if max(largest, value) >= UNITS[name]), "")
     return f"{value / UNITS.get(unit, 1):{sign}z{commas}.{table.decimals(column)}f}{unit}".replace("-", "−")
 
 

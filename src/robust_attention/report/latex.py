@@ -15,6 +15,7 @@ _COLUMNS_PER_TABLE = 4  # of the whole document
 # Widths in points, at the size \small of a 10 pt article.
 _COLUMN_WIDTH, _PAGE_WIDTH, _CHARACTER_WIDTH, _GAP = 225, 465, 4.5, 8
 _SIZES = {"small": 1.0, "footnotesize": 0.92, "scriptsize": 0.86}
+_MOST_SHRINKING = 1.15  # A wider table is cut in parts.
 # Other page sizes are left to LaTeX.
 _SHRINK_TO_FIT = r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi"
 
@@ -103,6 +104,8 @@ def _float(table: TextTable, wide: bool | None) -> Iterator[str]:
         wide = _width(table, "footnotesize") > _COLUMN_WIDTH
     kind, room = ("table*", _PAGE_WIDTH) if wide else ("table", _COLUMN_WIDTH)
     size = next((name for name in _SIZES if _width(table, name) <= room), None)
+    if size is None and _width(table, "scriptsize") <= _MOST_SHRINKING * room:
+        size = "scriptsize"
     yield rf"\begin{{{kind}}}[t]"
     yield r"\centering"
     if table.title or table.title_latex or table.label:  # A label refers to its caption's number.
@@ -157,7 +160,8 @@ def _heading(heading: Heading) -> str:
 def _line(first: str, cells: Sequence[CellText], spell: Callable[[str], str]) -> str:
     def emphasised(cell: CellText) -> str:
         command = "textbf" if cell.bold else "underline" if cell.underlined else None
-        return rf"\{command}{{{spell(cell.text)}}}" if command else spell(cell.text)
+        text = rf"\{command}{{{spell(cell.text)}}}" if command else spell(cell.text)
+        return rf"{text} \phantom{{{cell.padding.strip()}}}" if cell.padding else text
 
     return " & ".join([first, *map(emphasised, cells)]) + r" \\"
 

@@ -13,7 +13,7 @@ from robust_attention.errors import DamagedFile, UserError, explain, some_of
 from robust_attention.hashing import digest
 from robust_attention.options import require
 from robust_attention.report.corruptions import by_corruption
-from robust_attention.report.tunings import Tunings, read_tunings, superseded_names
+from robust_attention.report.tunings import Tunings, is_trial, read_tunings, superseded_names
 from robust_attention.runs.folder import RunFolder, expand, find_runs
 from robust_attention.runs.identity import Identity, code_names
 from robust_attention.runs.metrics import metric_of
@@ -123,7 +123,11 @@ def _accuracies(record: Record, by: str, path: Path) -> Iterator[tuple[str, floa
         if "correct" not in stored or record["cells"][cell].get("reference") or record["suite"] == "worst_case":
             continue
         if "predictions" not in stored:
-            log.warning("Left out: %s of %s has no predictions; run eval on it again.", score_title(record), path)
+            log.warning(
+                "Left out: %s of %s has no predictions, as in a bundle or an older run; run eval on the run.",
+                score_title(record),
+                path,
+            )
             return
         found = unpack_predictions(stored["predictions"])
         labels, predictions = (
@@ -148,6 +152,10 @@ def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
         if not find_runs(expand(pattern), with_swaps=True):
             raise UserError(f"There is no run in {pattern}; give run folders, or a folder or glob that has some.")
     folders = find_runs((path for pattern in patterns for path in expand(pattern)), with_swaps=True)
+    trials = 0
+    if any(_tunings_of(folder, []) for folder in folders):  # The final runs are the result.
+        others = [folder for folder in folders if not is_trial(folder)]
+        folders, trials = others, len(folders) - len(others)
     paths = [os.path.abspath(folder.path) for folder in folders]  # noqa: PTH100  (links keep their names)
     top = os.path.commonpath([Path(path).parent for path in paths])
     runs, left_out = [], []
@@ -174,6 +182,8 @@ def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
         elif not superseded and not damaged:
             left_out.append(f"{name}: its records/ folder is missing or empty; evaluate it again.")
     runs = _without_superseded(runs, left_out)
+    if trials:
+        left_out.append(f"{trials:,} trial(s) of tune; to compare those, give only their folder.")
     if all(run.lost for run in runs):
         raise UserError(f"No run has scores to compare. {some_of(left_out)}")
     _tell_apart(runs, left_out)

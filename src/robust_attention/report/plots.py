@@ -14,8 +14,9 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from robust_attention.errors import UserError
 from robust_attention.hashing import digest
+from robust_attention.options import as_list
 from robust_attention.report.columns import Column
-from robust_attention.report.corruptions import by_corruption, grid_of
+from robust_attention.report.corruptions import by_corruption, choose_cells
 from robust_attention.report.defaults import IMPLIED
 from robust_attention.report.drawing import FEW_SEEDS, PAGE_INCHES, Style, draw_seeds, small_axes, style, wrapped
 from robust_attention.report.experiments import Experiment, Score, TaskResults
@@ -127,24 +128,26 @@ def plots_of(view: View, against: str | None) -> Iterator[Plot]:
 
 
 def _severity_plots(view: View) -> Iterator[Plot]:
-    def plot(score: Score, title: str, x_label: str, only: str | None = None) -> Plot:
+    def plot(score: Score, title: str, x_label: str, only: Sequence[str] = ()) -> Plot:
         points: list[Point] = []
         for row in view.rows:
             for record in row.records(score).values():
                 levels, metric = defaultdict(list), record["main_metric"]
-                for cell in grid_of(record):
-                    if only in (None, cell.corruption):
-                        levels[cell.severity].append(record["cells"][cell.name][metric])
+                for cell in choose_cells(record, only, []):
+                    levels[cell.severity].append(record["cells"][cell.name][metric])
                 if "clean" in record["cells"]:
                     levels.setdefault(0, [record["cells"]["clean"][metric]])
                 points += [(row, level, fmean(values)) for level, values in levels.items()]
         return Plot("Accuracy against severity", title, _draw_curves(view, points, x_label, f"{_metric(score)} (%)"))
 
+    for column in view.columns:
+        if column.score.suite in _CORRUPTION_SUITES and column.spec.corruption is not None:
+            yield plot(column.score, column.title, "severity", as_list(column.spec.corruption))
     for score in view.scores:
         if score.suite in _CORRUPTION_SUITES:
             yield plot(score, score.title, "severity")
         for fill in score.example["protocol"].get("fills", ()):
-            yield plot(score, f"{score.title}: {fill}", "share of patches replaced", fill)
+            yield plot(score, f"{score.title}: {fill}", "share of patches replaced", [fill])
 
 
 def _metric(score: Score) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from robust_attention.runs.commands import read_commands
+from robust_attention.runs.commands import read_commands, readable_commands
 from robust_attention.runs.folder import RunFolder
 from robust_attention.runs.migrations import changed_attention
 from robust_attention.runs.schemas import Tuning
@@ -18,9 +18,13 @@ def read_tunings(folder: RunFolder) -> Tunings:
     return {one["name"]: (command.time, one) for command in read_commands(run) for one in command.tunings}
 
 
+def is_trial(folder: RunFolder) -> bool:
+    return any(command.trial_of for command in readable_commands(folder))
+
+
 def is_tuned(key: str, tunings: Iterable[Tuning]) -> bool:
-    """Whether a setting was searched, or is fixed by a variant's entry. A group's choice covers all its keys."""
-    own = (name.lstrip("+") for one in tunings for name in one["own_keys"] if name != "attention")
+    """Whether a setting was searched, or is an attention's option that its entry fixes. A group covers its keys."""
+    own = (name.lstrip("+") for one in tunings for name in one["own_keys"])
     return any(f"{key}.".startswith(f"{name}.") for name in own)
 
 
@@ -64,9 +68,7 @@ def budget_notes(rows: Mapping[str, Sequence[Tuning]]) -> list[str]:
     for name, tunings in rows.items():
         for one in tunings:
             count = f"{one['trials']} trial{'s' * (one['trials'] > 1)}"
-            by_budget[
-                one["trials"], f"{count}, which cover the whole search," if one["is_exhaustive"] else count
-            ].append(name)
+            by_budget[one["trials"], f"all {count} of the search" if one["is_exhaustive"] else count].append(name)
     if not by_budget:
         return []
     untuned = [name for name, tunings in rows.items() if not tunings]

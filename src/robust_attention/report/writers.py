@@ -100,7 +100,7 @@ def _plain_lines(table: Table) -> Iterator[dict[str, Any]]:
                     "protocol": f"#{column.score.protocol_hash}",  # A spreadsheet would take 1e345678 for a number.
                     "metric": column.full_metric_name,
                     **_mean_fields(table, entry),
-                    "samples": next(iter(entry.seeds.records.values()))["samples"],
+                    "samples": column.example["samples"],
                     "partial": column.score.example["partial"],
                     "chosen_on_scored_split": entry.seeds.chosen_on_scored_split,
                     **entry.experiment.cost(),

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +26,8 @@ class Command:
     overrides: list[str]  # of this job alone
     suites: list[str]
     tunings: list[schemas.Tuning] = field(default_factory=list)  # of a final run of `tune`
+    trial_of: list[str] = field(default_factory=list)  # of a trial: its names under `variants`
+    files: dict[str, str] = field(default_factory=dict)  # the text of its sweep file or tuning file, by name
     cwd: str = field(default_factory=lambda: str(Path.cwd()))
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="microseconds"))
 
@@ -40,6 +43,11 @@ def read_commands(folder: RunFolder) -> list[Command]:
     return list(map(Command.from_stored, read_versioned(folder.commands_file, schemas.Commands)["commands"]))
 
 
+def readable_commands(folder: RunFolder) -> list[Command]:
+    """A damaged file is named in a warning, and gives none."""
+    return unless_damaged(lambda: read_commands(folder)) or []
+
+
 def write_commands(folder: RunFolder, commands: Iterable[Command]) -> None:
     write_versioned(folder.commands_file, {"commands": list(map(asdict, commands))})
 
@@ -48,7 +56,7 @@ def add_command(folder: RunFolder, command: Command) -> None:
     """A command that is repeated is listed once."""
     folder.path.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.results_lock):
-        earlier = unless_damaged(lambda: read_commands(folder)) or []
+        earlier = readable_commands(folder)
         others = [one for one in earlier if (one.line, one.overrides) != (command.line, command.overrides)]
         write_commands(folder, [*others, command])
 
@@ -76,7 +84,7 @@ class WaitingJob:
     @classmethod
     def all_below(cls, paths: Iterable[Path]) -> list[Self]:
         files = {file.resolve(): file for path in paths for file in path.glob(f"**/{_WAITING}/[!.]*.json")}
-        jobs = (unless_damaged(lambda: cls.read(file)) for file in files.values())  # noqa: B023
+        jobs = (unless_damaged(partial(cls.read, file)) for file in files.values())
         return sorted(filter(None, jobs), key=lambda job: job.command.time)
 
     @property

@@ -176,10 +176,10 @@ class Tuning(TypedDict):
     """How `tune` chose the settings of a final run."""
 
     name: str  # under `variants` in its file
-    trials: int
+    trials: int  # with those of earlier searches in the same folder
     is_exhaustive: bool  # whether those were all the settings that there are
     keys: list[str]  # that were searched
-    own_keys: list[str]  # those, and the ones that its entry fixes
+    own_keys: list[str]  # those, and the attention's options that its entry fixes
 
 
 class _Command(TypedDict):
@@ -188,6 +188,8 @@ class _Command(TypedDict):
     overrides: list[str]
     suites: list[str]
     tunings: list[Tuning]
+    trial_of: list[str]
+    files: dict[str, str]
     cwd: str
     time: str
 

@@ -18,7 +18,7 @@ from robust_attention.config.overrides import quoted
 from robust_attention.config.sweep_files import Line
 from robust_attention.data.hub import split_name
 from robust_attention.errors import UserError, explain
-from robust_attention.files import write_text
+from robust_attention.files import read_text, write_text
 from robust_attention.jobs.config import TrainConfig, with_command
 from robust_attention.jobs.planning import plan
 from robust_attention.jobs.train import check_options
@@ -26,7 +26,8 @@ from robust_attention.launch.run import Composed, with_group
 from robust_attention.launch.sweep import launch
 from robust_attention.printing import aligned
 from robust_attention.report.writers import csv_text
-from robust_attention.runs.folder import RunFolder
+from robust_attention.runs.commands import Command, readable_commands
+from robust_attention.runs.folder import RunFolder, find_runs, unless_damaged
 from robust_attention.runs.schemas import Tuning
 from robust_attention.runs.settings import settings_hash
 from robust_attention.tuning.spaces import RANDOM_TRIALS, Values, draw
@@ -51,6 +52,7 @@ class _Search:
     variant: VariantSpec
     budget: int
     trials: list[_Trial] = field(default_factory=list)
+    earlier: int = 0  # its trials in the same folder that had other ranges, settings or code
 
 
 class Tuner:
@@ -60,8 +62,8 @@ class Tuner:
         self.searches = [_Search(one, int(min(spec.trials, one.size))) for one in spec.variants]
         first = self._one_job(spec.for_trials(spec.variants[0]))
         self.root, self.seed = Path(str(first.config["runs_root"])).expanduser(), first.config["seed"]
-        self.holdout = first.config["data"].get("holdout")  # None for a task with a validation and a test split
-        self.names_split = first.config["data"].get("val_split") is not None  # The holdout takes its place.
+        self.task, self.data = first.config["task"], first.config["data"]
+        self.holdout = self.data.get("holdout")  # None for a task with a validation and a test split
         config = TrainConfig.from_dict(first.config)
         module, adversarial = check_options(config)[0].module_class, config.task_config.adversarial
         self.metric = module.monitored if adversarial is None else adversarial.monitor
@@ -74,6 +76,7 @@ class Tuner:
                 log.info("The trials have not ended. When they have, the same command goes on.")
                 return
             self._write_trials()
+        self._count_earlier_trials()
         best = [self._best(search) for search in self.searches]
         summary = self._summary(best)
         log.info("\n%s\n", summary)
@@ -86,12 +89,13 @@ class Tuner:
         if failure is not None:
             raise failure
 
-    def _compose(self, line: Line) -> list[Composed]:
+    def _compose(self, line: Line, **of_command: Any) -> list[Composed]:
         jobs = compose("train", ["-m", *self.flags, *line.values()])
-        return [job._replace(config=with_command(job.config, "train", self.line, job.overrides)) for job in jobs]
+        configs = (with_command(job.config, "train", self.line, job.overrides, **of_command) for job in jobs)
+        return [job._replace(config=config) for job, config in zip(jobs, configs, strict=True)]
 
-    def _one_job(self, line: Line) -> Composed:
-        jobs = self._compose(line)
+    def _one_job(self, line: Line, **of_command: Any) -> Composed:
+        jobs = self._compose(line, **of_command)
         if len(jobs) > 1:
             swept = next((one for one in jobs[0].overrides if one not in jobs[-1].overrides), "=").partition("=")[0]
             raise UserError(f"{swept or 'A key'} has several values in the trials; move it to `search` or `final`.")
@@ -102,8 +106,10 @@ class Tuner:
         line = self.spec.for_trials(variant)
         if self.holdout is not None:
             own["data.holdout"] = str(self.holdout or _HOLDOUT)
-            own |= {"data.val_split": "null"} if self.names_split else {}
-        return self._one_job(line | _as_line(own | {"suite": "clean"}))
+            own |= {"data.val_split": "null"} if self.data.get("val_split") is not None else {}
+        elif "test_split" in self.data:  # A trial does not even show its score on that.
+            own["data.test_split"] = quoted(str(self.data["val_split"] or "validation"))
+        return self._one_job(line | _as_line(own | {"suite": "clean"}), trial_of=[variant.name])
 
     def _final(self, search: _Search, best: _Trial) -> list[Composed]:
         variant = search.variant
@@ -111,15 +117,12 @@ class Tuner:
         line = self.spec.for_final(variant) | _as_line(own | ({"data.holdout": "0"} if self.holdout else {}))
         tuning = Tuning(
             name=variant.name,
-            trials=search.budget,
+            trials=search.budget + search.earlier,
             is_exhaustive=search.budget == variant.size,
             keys=list(variant.spaces),
-            own_keys=[*variant.spaces, *variant.fixed],
+            own_keys=[*variant.spaces, *(key for key in variant.fixed if key.startswith("attention."))],
         )
-        jobs = self._compose(line)
-        return [
-            job._replace(config=with_command(job.config, "train", self.line, job.overrides, [tuning])) for job in jobs
-        ]
+        return self._compose(line, tunings=[tuning], files={self.spec.file.name: read_text(self.spec.file)})
 
     def _check(self) -> None:
         """Each choice and each end of an interval, the final runs' options, and the data of their suites."""
@@ -132,7 +135,7 @@ class Tuner:
                 for job in (*(self._trial(variant, values) for values in (first, *others)), *finals):
                     check_options(TrainConfig.from_dict(job.config))
             except UserError as error:
-                raise UserError(f"Nothing was started. {variant.name}: {explain(error)}") from error
+                raise UserError(f"Nothing was started. {variant.name}: {_with_hint(explain(error))}") from error
             if any(job.config["seed"] == self.seed for job in finals):
                 raise UserError(
                     f"The trials have seed={self.seed}, whose luck has then been selected; give the final runs other "
@@ -178,6 +181,14 @@ class Tuner:
             trial.score = score if math.isfinite(score) else None
         return True
 
+    def _count_earlier_trials(self) -> None:
+        """They were tuning too, so a table's note counts them."""
+        runs = find_runs([self.root / "trials" / self.task])
+        names = {run.path.resolve(): {name for one in _commands_of(run) for name in one.trial_of} for run in runs}
+        for search in self.searches:
+            own = {trial.folder.resolve() for trial in search.trials if trial.folder}
+            search.earlier = sum(search.variant.name in found for path, found in names.items() if path not in own)
+
     def _best(self, search: _Search) -> _Trial:
         best = min(search.trials, key=self._loss)
         if best.score is None:
@@ -197,11 +208,22 @@ class Tuner:
         rows = [["variant", "trials", "diverged", f"best {self.metric}", "settings"]]
         for search, trial in zip(self.searches, best, strict=True):
             diverged, words = sum(one.score is None for one in search.trials), _as_line(trial.values).values()
-            rows.append([search.variant.name, str(search.budget), str(diverged), f"{trial.score:.2f}", " ".join(words)])
+            count = f"{search.budget} and {search.earlier} earlier" if search.earlier else str(search.budget)
+            rows.append([search.variant.name, count, str(diverged), f"{trial.score:.2f}", " ".join(words)])
         return aligned(rows)
 
     def _report_command(self) -> str:
         return shlex.join(["robust-attention", "report", str(self.root / "final")])
+
+
+def _commands_of(run: RunFolder) -> list[Command]:
+    """Of a run that came to an end."""
+    state = (unless_damaged(run.status) or {}).get("state")
+    return readable_commands(run) if state in ("finished", "diverged") else []
+
+
+def _with_hint(text: str) -> str:
+    return f"{text} To search whole numbers, write int(interval(a, b))." if "whole number" in text else text
 
 
 def _as_line(values: Values) -> Line:
@@ -221,15 +243,16 @@ def _merged(jobs: Sequence[Composed]) -> list[Composed]:
     distinct: dict[str, Composed] = {}
     for job in jobs:
         first = distinct.setdefault(_job_key(job), job)
-        tunings = first.config["command"]["tunings"]
-        tunings += [one for one in job.config["command"]["tunings"] if one not in tunings]
+        for key in ("tunings", "trial_of"):
+            known = first.config["command"][key]
+            known += [one for one in job.config["command"][key] if one not in known]
     return [with_group(job._replace(sweep=jobs[0].sweep)) for job in distinct.values()]
 
 
 def _edges(search: _Search, best: _Trial) -> Iterator[str]:
     for key, space in search.variant.spaces.items():
-        if edge := space.edge(best.values[key]):
+        if edge := space.edge(best.values[key], [one.values[key] for one in search.trials]):
             yield (
                 f"{search.variant.name}: the best {key}, {best.values[key]}, is at the {edge} edge of its range, "
-                "so a better one may lie beyond. Widen the range, and run this again."
+                "so a better one may lie beyond. Widen the range for every variant that has it, and run this again."
             )

@@ -21,7 +21,6 @@ from robust_attention.hashing import derive_seed
 Values = dict[str, str]  # of one trial, by key, as they are typed
 
 RANDOM_TRIALS = 4  # TPE starts with so many. They need no earlier score, and so run at once.
-_EDGE = 0.1  # the share of an interval, at each end
 _TPE_DRAWS, _MOST_DRAWS = 5, 1000
 _FORMS = "interval(0, 0.2), tag(log, interval(1e-4, 1e-2)), int(interval(1, 6)) or choice(1, 4, 16)"
 
@@ -49,7 +48,7 @@ class Choices:
     def as_param(self, value: str) -> int:
         return self.values.index(value)
 
-    def edge(self, value: str) -> str | None:
+    def edge(self, value: str, tried: Sequence[str]) -> str | None:
         """Gives "lower" or "upper" if the value is the first or last of several numbers."""
         with suppress(ValueError):
             numbers = sorted(map(float, self.values))
@@ -92,10 +91,13 @@ class Interval:
     def as_param(self, value: str) -> float:
         return int(value) if self.is_whole else float(value)
 
-    def edge(self, value: str) -> str | None:
+    def edge(self, value: str, tried: Sequence[str]) -> str | None:
+        """Its outer tenth, or its outer quarter if nothing beyond was tried."""
         low, own, high = (math.log(one) if self.is_log else one for one in (self.low, float(value), self.high))
-        place = (own - low) / (high - low)
-        return "lower" if place < _EDGE else "upper" if place > 1 - _EDGE else None
+        place, numbers = (own - low) / (high - low), list(map(float, tried))
+        if place < (0.25 if float(value) == min(numbers) else 0.1):
+            return "lower"
+        return "upper" if place > (0.75 if float(value) == max(numbers) else 0.9) else None
 
 
 Space = Choices | Interval

@@ -39,6 +39,7 @@ class TuningSpec:
     shared: Line
     final: Line
     given: Line  # on the command line
+    file: Path
 
     @classmethod
     def read(cls, name: str, overrides: Sequence[str]) -> Self:
@@ -61,7 +62,7 @@ class TuningSpec:
             variants = _read_variants(content["variants"], content.get("search"))
         except UserError as error:
             raise UserError(f"In {file}: {error}") from error
-        spec = cls(require("trials", trials, Count), variants, shared, final, given)
+        spec = cls(require("trials", trials, Count), variants, shared, final, given, file)
         limits.require_at_most("The number of trials", spec.trials * len(variants), limits.SWEEP_JOBS, "lower trials")
         spec._check_keys()
         return spec
@@ -99,7 +100,9 @@ def _read_variants(entries: Any, search: Any) -> list[VariantSpec]:
         raise UserError("`variants` needs a line for each, such as `softmax: {}`.")
     fixed, shared = _read_keys("`search`", search)
     if fixed:
-        raise UserError(f"`search` has the one value {next(iter(fixed.values()))}; move it to `shared`.")
+        raise UserError(
+            f"`search` has the one value {next(iter(fixed.values()))}; write choice(a, b), or move it to `shared`."
+        )
     variants = []
     for name, entry in entries.items():
         if not re.fullmatch(r"\w[\w.+-]*", name):

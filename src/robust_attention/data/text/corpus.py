@@ -108,7 +108,8 @@ class Corpus(Options):
         return self._split(VALIDATION_NAMES[::-1] if self.val_split is None else [self.val_split], "val_split")
 
     def test(self) -> Text:
-        return self._split([self.test_split], "test_split")
+        others = VALIDATION_NAMES if self.test_split == "validation" else ()
+        return self._split([self.test_split, *others], "test_split")
 
     def _split(self, spellings: Sequence[Name], key: str) -> Text:
         if self.root is None:

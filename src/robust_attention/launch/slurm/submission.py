@@ -5,9 +5,9 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import submitit
@@ -66,7 +66,7 @@ def submit(command: str, composed: Sequence[Composed]) -> Launched:
 
     options = jobs[0].options
     if not options.dry_run:
-        _note_commands(job for job in jobs if states[job.name][0] != "failed")
+        _note_commands(jobs, states)
     if missing and not options.dry_run:
         configs = [part.config for job in missing for part in job.parts]
         plugins = [file for config in configs for file in named_plugins(config["plugins"])]
@@ -79,11 +79,13 @@ def submit(command: str, composed: Sequence[Composed]) -> Launched:
     return Launched([JobEnd(job.parts[0].folder, states[job.name][0] in _FAILED) for job in in_order], failure)
 
 
-def _note_commands(jobs: Iterable[_Job]) -> None:
+def _note_commands(jobs: list[_Job], states: dict[str, tuple[str, str]]) -> None:
     """Of training jobs, so that `status` can name those that never start. An evaluation notes its own."""
     for job in jobs:
-        for command in job.commands:
-            add_command(RunFolder(job.parts[0].folder), command)
+        state = states[job.name][0]
+        for command in job.commands if state != "failed" else ():
+            # A job that is done has nothing left to ask for.
+            add_command(RunFolder(job.parts[0].folder), replace(command, suites=[]) if state == "done" else command)
 
 
 def _plan_all(command: str, composed: Sequence[Composed]) -> tuple[list[_Job], list[_Job]]:

@@ -112,7 +112,8 @@ def _signs(record: Record, peers: list[Record]) -> Iterator[str]:
         return
     own = _what_is_left(record)
     for other in peers:
-        if other["suite"] != "fgsm" and _access(other) not in ("queries", "none", "transfer"):
+        is_weak = other["suite"] == "fgsm" or _access(other) in ("queries", "none", "transfer")
+        if not is_weak and (name != "cascade" or other["suite"] == "cascade"):  # The cascade should lose to none.
             continue
         theirs = _what_is_left(other)
         shared = own.keys() & theirs.keys()

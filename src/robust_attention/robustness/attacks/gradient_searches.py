@@ -108,8 +108,9 @@ def are_gradients_hiding(with_gradients: Sequence[Fate], without: Sequence[Fate]
 
     On models with honest gradients it gets about a fifth as far.
     """
-    close = sum(2 * _progress(other) > _progress(own) for own, other in zip(with_gradients, without, strict=True))
-    return any(fate.broken_by for fate in without) or 4 * close >= len(without)
+    pairs = [(own, other) for own, other in zip(with_gradients, without, strict=True) if _progress(other) > 0]
+    close = sum(2 * _progress(other) > _progress(own) for own, other in pairs)
+    return any(other.broken_by for _, other in pairs) or 4 * close >= len(without)
 
 
 def _progress(fate: Fate) -> float:

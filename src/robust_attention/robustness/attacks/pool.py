@@ -16,6 +16,7 @@ from robust_attention.robustness.attacks.runner import Target, image_generators,
 # number of the `stage` that made them. One that uses gradients also has `no_gradient`, true until it has had one.
 State = dict[str, Tensor]
 
+_STANDARD_ERRORS = 4
 CLEAN = "clean"  # the stage of an image that the model gets wrong with no attack
 
 
@@ -90,9 +91,11 @@ class Pool:
     def add(self, images: Tensor, labels: Tensor, indices: Sequence[int]) -> Iterator[tuple[int, Fate]]:
         with torch.no_grad():
             logits = self._model(images)
-        wrong, margin = _predictions(logits) != labels, margins(logits, labels).nan_to_num(0)
+        wrong, margin = _predictions(logits) != labels, self._clean_margin(images, labels, logits)
         verdicts = zip(indices, wrong.tolist(), _predictions(logits).tolist(), strict=True)
-        fates = {index: Fate(CLEAN, answer, None, 0, 0, 1, 0) for index, is_wrong, answer in verdicts if is_wrong}
+        fates = {
+            index: Fate(CLEAN, answer, None, 0, 0, self._draws, 0) for index, is_wrong, answer in verdicts if is_wrong
+        }
         if standing := [index for index in indices if index not in fates]:
             right = ~wrong
             target = Target(
@@ -109,6 +112,15 @@ class Pool:
         yield from fates.items()
         while self._count >= self._batch_size:
             yield from self._advance().items()
+
+    @torch.no_grad()
+    def _clean_margin(self, images: Tensor, labels: Tensor, logits: Tensor) -> Tensor:
+        """With several draws, the lowest that their mean would reach by chance, so that noise is not progress."""
+        further = (self._model(images) for _ in range(self._draws - 1))
+        drawn = torch.stack([margins(one, labels).nan_to_num(0) for one in (logits, *further)])
+        if self._draws == 1:
+            return drawn[0]
+        return drawn.mean(0) - _STANDARD_ERRORS * drawn.std(0) / self._draws**0.5
 
     def drain(self) -> Iterator[tuple[int, Fate]]:
         while self._count:
@@ -163,7 +175,7 @@ class Pool:
                 no_gradient=image["no_gradient"] if took_a_step else None,
                 clean_margin=image["clean_margin"],
                 lowest_margin=image["lowest_margin"],
-                forward_passes=1 + passes + image["confirmations"],
+                forward_passes=self._draws + passes + image["confirmations"],
                 backward_passes=passes if uses_gradients else 0,
             )
         return fates

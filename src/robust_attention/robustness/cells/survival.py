@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from robust_attention.errors import UserError
 from robust_attention.robustness.attacks.black_box import SquareSearch
 from robust_attention.robustness.attacks.gradient_searches import (
     CHECK,
@@ -98,9 +97,6 @@ class SurvivalCell(ImageCell):
         )
         return _Attack(pool, context.progress and context.progress / self.name)
 
-    def attacked_inputs(self, model: Any, inputs: Any, context: EvalContext) -> NoReturn:
-        raise UserError("This attack keeps no attacked images, so they cannot be inspected; use suite=pgd or spsa.")
-
     def step(self, model: Any, inputs: Any, context: EvalContext) -> dict[str, Tensor]:
         images, labels, indices, checksums, oriented = inputs
         with torch.autocast(images.device.type, enabled=False):  # The wrapped model has its own.
@@ -175,7 +171,7 @@ class _SquareCell(SurvivalCell):
 
     def outcome(self, values: Mapping[str, Any], title: str) -> SurvivalOutcome:
         outcome = self.cascade.outcome(self._merged(values), title)
-        return replace(outcome, broken=outcome.broken | {self.name: outcome.broken.get(self.name, 0)})
+        return replace(outcome, broken=outcome.broken | {one: outcome.broken.get(one, 0) for one in (CHECK, self.name)})
 
     def _merged(self, values: Mapping[str, Any]) -> dict[str, Any]:
         fates = list(self.earlier["fate"])
