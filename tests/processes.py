@@ -19,16 +19,17 @@ from unittest import mock
 from robust_attention.distributed.env import RENDEZVOUS_FILE, DistributedEnv
 
 _CONTEXT = multiprocessing.get_context("forkserver")
+# Not multiprocessing's own, which another test may have started without the imports that make a job start at once.
+_SERVER = forkserver.ForkServer()
 
 
 def _start_server():
     """The server does not get this process's `sys.path`, without which `tests` may be some library's package."""
-    _CONTEXT.set_forkserver_preload(
+    _SERVER.set_forkserver_preload(
         ["robust_attention.jobs.planning", "sklearn.datasets", "torch._dynamo", "tests.warm_up"]
     )
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])):
-        forkserver.ensure_running()
-    _CONTEXT.set_forkserver_preload([])
+        _SERVER.ensure_running()
 
 
 class Blow(NamedTuple):
@@ -129,7 +130,8 @@ def launch(command, *words, ranks=1, blow=None, variables=None, **keys):
             processes.append(
                 _CONTEXT.Process(target=_rank, args=(command, words, environment, Path.cwd(), output, own_blow))
             )
-            processes[-1].start()
+            with mock.patch.object(forkserver, "connect_to_new_process", _SERVER.connect_to_new_process):
+                processes[-1].start()
         for process in processes:
             process.join(120)
         codes = [process.exitcode for process in processes]

@@ -32,7 +32,7 @@ def test_its_weights_load_and_give_its_score(old_run):
 def test_its_scores_are_scored_again_under_their_names_and_reported(old_run):
     before = {(one["suite"], one["metrics"]["top1"]) for one in records(old_run)}
     names = sorted(Path(old_run, "records").iterdir())
-    run("eval", checkpoint=old_run, suite="[clean,pgd]")
+    run("eval", "suites.pgd.early_stop=false", checkpoint=old_run, suite="[clean,pgd]")
     assert sorted(Path(old_run, "records").iterdir()) == names
     assert {(one["suite"], one["metrics"]["top1"]) for one in records(old_run)} == before
     assert f"{suites(old_run)['clean']['metrics']['top1']:.2f} (1 seed)" in run("report", old_run)

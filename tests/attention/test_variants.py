@@ -57,7 +57,8 @@ def test_queries_are_projected_only_where_they_are_used(attention, projections):
 def test_every_parameter_gets_a_gradient(name):
     model = VisionTransformer(SHAPE, 2, {"name": name}).eval()
     torch.manual_seed(0)
-    model(torch.randn(2, 3, 16, 16)).square().sum().backward()
+    logits, extras = model.forward_with_extras(torch.randn(2, 3, 16, 16))
+    (logits.square().sum() + (extras.auxiliary_loss or 0)).backward()
     assert all(weight.grad.any() for weight in model.parameters())
 
 

@@ -10,7 +10,7 @@ from tests.layouts import split_folders
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("attention=rcp", "rpc, scaled, softmax, symmetric"),
+        ("attention=rcp", "rpc, scaled, sink, softmax"),
         ("attention=softmax attention.iterations=2", "attention=softmax has no option 'iterations'"),
         ("attention.lambda=2", "its options are layers, share_qk, others, iterations, lam"),
         ("attention.layers=[12]", "choose from 0 to 11"),
@@ -31,7 +31,7 @@ from tests.layouts import split_folders
         ("augment.rand_augment=rand-x3", "rand-m9-mstd0.5-inc1"),
         ("ema.decay=0.9", "ema.enabled=true"),
         ("data.fraction=10", "(0, 1]"),
-        ("suite=imagenet_z", "autoattack, cifar_c, clean"),
+        ("suite=imagenet_z", "cascade, cifar_c, clean"),
         ("suite=pgd suites.pgd.eps=8", "write 8/255"),
         ("suites.pgd.step=8", "suites.pgd has no option 'step'"),
         ("task=digits", "task=imagenet"),
@@ -105,7 +105,7 @@ def test_a_broken_image_is_named_and_the_run_can_go_on_once_it_is_mended(tmp_pat
         ("attention.iteration=2", "its options are layers"),
         ("model=deit_tiny", "from the checkpoint"),
         ("task=imagenet", "of the task digits"),
-        ("data.holdout=0.1", "has seen those images"),
+        ("data.holdout=0.1", "has seen those samples"),
         ("weights=best", "choose from raw, ema"),
     ],
 )

@@ -99,4 +99,4 @@ def test_a_cause_that_all_jobs_share_is_given_once(capsys):
 
 
 def test_every_job_of_the_text_sweep_passes_its_checks():
-    assert len(jobs("sweep=text_classification_family", f"init_from={saved('bert', 'bert')}")) == 13
+    assert len(jobs("sweep=text_classification_family", f"init_from={saved('bert', 'bert')}")) == 20

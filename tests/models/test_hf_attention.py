@@ -76,7 +76,7 @@ def test_generate_is_right_with_a_cache_or_refuses_it(kind, name, options):
         return torch.stack(model.generate(IDS[::2], attention_mask=REAL[::2], **how, **more).logits)
 
     expected = logits(use_cache=False)
-    if name == "twicing" or options.get("queries"):
+    if name in ("twicing", "primal") or options.get("queries"):
         with pytest.raises(UserError, match="give use_cache=False"):
             logits()
     else:

@@ -57,6 +57,10 @@ def test_a_swapped_model_equals_ours_and_trains(name):
     )
     ours.load_state_dict(model.state_dict())
     torch.testing.assert_close(model(IMAGES), ours.eval()(IMAGES))
+    if name == "primal":
+        with pytest.raises(UserError, match="auxiliary loss"):
+            model.train()(IMAGES)
+        return
 
     optimiser = torch.optim.Adam(model.train().parameters(), 1e-2)
     for _ in range(20):

@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 from robust_attention.report import statistics
+from robust_attention.report.columns import Column, Seeds
 from robust_attention.report.experiments import Score
-from robust_attention.report.selection import Column, Seeds, Selection
+from robust_attention.report.selection import Selection
 from robust_attention.report.spec import ColumnSpec, RowSpec, TableSpec
 from robust_attention.report.table import Table
 from robust_attention.runs.metrics import Metric

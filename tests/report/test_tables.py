@@ -73,7 +73,7 @@ def test_names_stay_as_typed_and_the_interval_is_the_default_spread(runs):
 def test_files_are_named_after_the_table_and_earlier_differences_are_removed(runs):
     Path("main.yaml").write_text(TABLE)
     run("report", runs, "--table", "main.yaml")
-    scores = {"table-main.tex", "table-main.md", "table-main.csv"}
+    scores = {"table-main.tex", "table-main.md", "table-main.csv", "table-main-plots"}
     differences = {f"table-main-differences.{suffix}" for suffix in ("tex", "png", "pdf")}
     assert {file.name for file in Path("report").iterdir()} == scores | differences
     Path("main.yaml").write_text(TABLE.replace("baseline: No", ""))
@@ -277,4 +277,4 @@ def test_a_bad_table_is_named(runs, old, new, message):
 @pytest.mark.parametrize("name", group_choices("table"))
 def test_a_shipped_table_is_valid_and_has_a_sweep(name):
     assert TableSpec.from_dict(read_plain_yaml(CONF / f"table/{name}.yaml")).label.startswith("tab:")
-    assert name in group_choices("sweep")
+    assert name in group_choices("sweep") + group_choices("tune")

@@ -207,7 +207,8 @@ def warnings_of(trained_run, tmp_path, alter, names, **options):
 @pytest.mark.parametrize("alter", [lambda x: (x * 64).round() / 64, torch.Tensor.detach], ids=["rounded", "cut"])
 def test_a_model_without_gradients_draws_the_warning(trained_run, tmp_path, alter):
     text = warnings_of(trained_run, tmp_path, alter, ["pgd", "square"])
-    assert "vanish on 28 of 28" in text  # Only the images that were right are attacked.
+    right = round(0.6 * suites(tmp_path)["pgd"]["metrics"]["top1"])
+    assert f"vanish on {right} of {right}" in text  # Of the 60 images, only those that were right take a step.
     assert "square is stronger than pgd at 32/255" in text
 
 

@@ -33,7 +33,7 @@ def test_it_changes_the_words_that_matter_and_counts_its_queries():
     assert broken.sample[1].startswith("The film is ")
     assert 2 <= edit_distance(broken.sample[1], samples[0][1]) <= 4
     assert all("lovely" in query[1] for query in predict.batches[2])  # The stronger word goes first.
-    assert wrong == (("dull",), False, False, 1)
+    assert wrong == (("dull",), False, False, 1, 0)
     assert broken.queries + wrong.queries == sum(map(len, predict.batches))
 
 

@@ -210,8 +210,8 @@ def score(trained_run, alter, *words):
 
 @pytest.mark.parametrize(
     "alter",
-    [lambda x: (x * 64).round() / 64, torch.Tensor.detach, lambda x: 2 * x.detach() - x],
-    ids=["rounded", "cut", "reversed"],
+    [lambda x: (x * 64).round() / 64, torch.Tensor.detach],
+    ids=["rounded", "cut"],
 )
 def test_hidden_gradients_do_not_flatter_the_cascade(trained_run, alter):
     cascade, pgd = score(trained_run, alter, "suites.cascade.queries=300")
@@ -220,6 +220,12 @@ def test_hidden_gradients_do_not_flatter_the_cascade(trained_run, alter):
     assert "gradient-free search broke" in " ".join(cascade["warnings"])
     assert "Report cascade" in " ".join(pgd["warnings"])
     assert is_flattered(cascade)
+
+
+def test_nor_do_reversed_gradients(trained_run):
+    cascade, pgd = score(trained_run, lambda x: 2 * x.detach() - x, "suites.cascade.queries=300")
+    assert cascade["metrics"]["top1"] < pgd["metrics"]["top1"] - 25
+    assert "square" in cascade["cells"]["attacked"]["broken"]
 
 
 def test_a_record_has_the_stages_and_the_passes_and_no_other_budget_changes_it(trained_run):

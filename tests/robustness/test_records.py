@@ -72,7 +72,7 @@ def test_a_holdout_is_not_scored_once_the_training_images_have_changed(tmp_path)
     words = "experiment=imagenet_mini", "batch_size=4", "trainer.max_steps=1", "data.root=data", "data.holdout=0.3"
     run("train", *TINY, *words, run_dir="run")
     Path("data/train/bee/0.JPEG").unlink()
-    assert "training images have changed" in mistake("eval", checkpoint="run")
+    assert "training data has changed" in mistake("eval", checkpoint="run")
 
 
 def test_a_cell_is_reused_only_for_the_same_weights_data_and_options(tmp_path):

@@ -134,7 +134,13 @@ def test_corruptions_and_attacks_lower_the_score_and_are_reported(own_run):
     page = Path("report/report.html").read_text()
     assert all(text in page for text in ("mIoU for each corruption", "IoU for each class", ">flag<", "against budget"))
     with Path("report/report.csv").open() as table:
-        assert {row["metric"] for row in csv.DictReader(table)} == {"miou", "mean_accuracy", "pixel_accuracy"}
+        assert {row["metric"] for row in csv.DictReader(table)} == {
+            "miou",
+            "miou/fog",
+            "miou/contrast",
+            "mean_accuracy",
+            "pixel_accuracy",
+        }
 
 
 @pytest.mark.long

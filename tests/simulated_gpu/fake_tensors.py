@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
 CPU = torch.device("cpu")
@@ -208,6 +209,8 @@ def _run_on_cpu(op, args, kwargs, on_gpu, device):
     if torch.Tag.nondeterministic_seeded in op.tags:
         with _drawing_from(state.default_generators[device.index]):
             result = op(*cpu_args, **cpu_kwargs)
+    elif op is torch.ops.aten._fused_rms_norm_backward.default:  # It has no kernel for a CPU.
+        result = decomposition_table[op](*cpu_args, **cpu_kwargs)
     else:
         result = op(*cpu_args, **cpu_kwargs)
 

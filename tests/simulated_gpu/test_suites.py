@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 # What makes a suite short. One that is not named here runs with its defaults.
 SHORT = {
     "autoattack": ["eps=1/2550"],  # So small that some images withstand it, and reach all four of its attacks.
-    "cascade": ["steps=2", "targets=2"],
+    "cascade": ["steps=2", "targets=2", "eps=1/255"],
     "corruptions": ["corruptions=[contrast]", "severities=[1]"],
     "cw": ["steps=2", "searches=2"],
     "patch_corruption": ["shares=[0.5]"],

@@ -119,9 +119,9 @@ def _named_lines(table: Table) -> list[dict[str, Any]]:
             if entry is None:
                 empty.append(line | {"notes": why_empty(table, row, column)})
             else:
-                line |= _mean_fields(table, entry) | _test_fields(entry) | {"quoted": None, "rank": entry.rank}
+                line |= _mean_fields(table, entry) | _test_fields(entry) | {"quoted": None}
                 line["chosen_on_scored_split"] = entry.seeds.chosen_on_scored_split
-                measured.append(line | {"notes": " ".join(entry.seeds.warnings)})
+                measured.append(line | {"notes": " ".join(entry.seeds.warnings), "rank": entry.rank})
     metrics = {column.title: column.full_metric_name for column in table.columns}
     for spec in table.spec.quoted_rows:
         for title, (value, spread) in spec.values.items():

@@ -1,7 +1,5 @@
 """What an output must not depend on. Inputs are changed and outputs compared, since gradients miss detached paths."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -43,7 +41,8 @@ def _loss(probe: Probe, inputs: Inputs, mask: Tensor | None = None, seed: int = 
 
 def _loss_looks_ahead(probe: Probe, later: Tensor) -> bool:
     """Whether later keys and values change the direction in which the auxiliary loss moves an earlier query."""
-    probe = replace(probe, has_state=False)  # A chain's layers share one q, and their losses may scale it differently.
+    if probe.has_state:  # A chain's layers share one q, and their losses may scale it differently.
+        probe = probe.at(layer=probe.plan.layers[0])
 
     def direction(changes: Inputs) -> Tensor | None:
         inputs = as_leaves(probe.inputs() | {name: changes[name] for name in ("k", "v")})
