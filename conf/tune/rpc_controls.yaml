@@ -14,7 +14,7 @@ variants:
   temperature: {attention: symmetric, attention.layers: "[0]", attention.temperature: 0.25}
   identity: {}
 final:
-  - seed=1,2,3,4,5 trainer.max_epochs=2
+  - seed=1,2,3,4 trainer.max_epochs=2
   - suite=[corruptions,patch_corruption,cascade]
   - suites.corruptions.corruptions=standard suites.corruptions.severities=1 suites.corruptions.samples=1000
   - suites.corruptions.generator=torch
