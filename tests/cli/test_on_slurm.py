@@ -145,3 +145,15 @@ def test_apptainer_gets_the_gpus_of_gres(monkeypatch):
     monkeypatch.setenv("ROBUST_ATTENTION_CODE", "code")
     ask("sbatch", "--wait", "--gres=gpu:1", "--cpus-per-gpu=4", "--output=log", CHECKOUT / "slurm/job.sbatch", "train")
     assert "exec --nv image.sif python" in Path("log").read_text()
+
+
+def test_tune_waits_for_its_trials_and_submits_nothing_again():
+    Path("tune.yaml").write_text(
+        "trials: 2\nsearch: {optim.lr: 'choice(0.01, 1e30)'}\nvariants: [softmax]\nfinal: [seed=1]"
+    )
+    words = "tune.yaml", *TINY, "trainer.max_steps=5", "optim.warmup_epochs=0", "hydra/launcher=slurm"
+    assert "optim.lr=0.01" in run("tune", *words).rpartition("diverged")[2]
+    assert run("status", "runs/final").endswith("1 done\n")
+    assert "True" in Path("runs/trials/trials.csv").read_text()  # The other trial has diverged.
+    assert "submitted" not in run("tune", *words)
+    assert "To finish" not in run("status")

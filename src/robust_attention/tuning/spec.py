@@ -53,8 +53,9 @@ class TuningSpec:
         require_known(str(file), content, ("trials", "shared", "search", "variants", "final"))
         trials = content.get("trials")
         if "trials" in given:
-            text = given.pop("trials").partition("=")[2]
-            trials = int(text) if text.isdecimal() else text
+            trials = given.pop("trials").partition("=")[2]
+        if isinstance(trials, str) and trials.isdecimal():
+            trials = int(trials)
         if trials is None:
             raise UserError(f"{file} has no `trials`; add the number for each variant, as in `trials: 8`.")
         shared, final = (read_lines(as_list(content.get(key) or []), file) for key in ("shared", "final"))
@@ -120,7 +121,7 @@ def _read_keys(owner: str, entry: Any) -> tuple[Line, dict[str, Space]]:
     if not isinstance(entry or {}, Mapping):
         raise UserError(f"{owner} is {entry!r}; give it lines of `key: space`, or {{}}.")
     fixed, spaces = {}, {}
-    flat = {key: spell(value) for key, value in flatten(entry or {}).items()}
+    flat = {key: " ".join(spell(value).split()) for key, value in flatten(entry or {}).items()}
     for key, text in flat.items():
         if text.count("(") != text.count(")"):
             raise UserError(f"{owner} has {key}: {text}; close its brackets, and inside {{ }} put quotes round it.")
