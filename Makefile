@@ -24,7 +24,8 @@ test-quick: .venv/installed-dev
 test-long: .venv/installed-dev
 	$(PYTEST) -m long
 
-# PARTS is some of: kernels main ratios tasks pipelines graphs ranks. REHEARSE=1 runs it at tiny sizes on the CPU.
+# PARTS is some of: kernels main ratios tasks pipelines robustness doctor graphs ranks.
+# REHEARSE=1 runs it at tiny sizes on the CPU.
 test-gpu: .venv/installed-dev
 	$(BIN)/python -m tests.gpu $(PARTS) $(if $(REHEARSE),--rehearse)
 

@@ -28,7 +28,7 @@ init_state: weights # or all: also its optimiser, moving average and step
 batch_size: 1024 # over all devices and accumulation steps
 max_device_batch: 256 # a device accumulates gradients above this
 activation_checkpointing: false # less memory, for a second forward pass
-compile: auto # true, false, or graphs: with CUDA graphs; auto is true on CUDA
+compile: auto # true, false, or graphs: with CUDA graphs; auto is true on CUDA from sm_80 on
 diagnostics: false # log the projection loss and the shrinkage share of each layer, at every validation
 ema:
   enabled: false # keep a moving average of the weights, which weights=ema scores

@@ -27,6 +27,9 @@ def author(monkeypatch):
 def test_report_gives_the_same_tables_from_a_bundle():
     add_swap(write_study("runs") / "softmax/seed0", "pro", [clean(55)])
     run("bundle", "runs", "out", "--table", TABLE)
+    write_study("lab/other/runs")
+    run("bundle", "runs", "lab/other/runs", "both")
+    assert not any("lab" in str(path) for path in Path("both").rglob("*"))
     for format in ("latex", "csv"):
         for ours, theirs in {(): (), ("--table", TABLE): ("--table", "out/table.yaml")}.items():
             assert run("report", "out", *theirs, "--format", format) == run("report", "runs", *ours, "--format", format)
@@ -72,6 +75,8 @@ def test_mathematics_and_addresses_of_papers_stay_and_two_paths_stay_two(author)
     assert anonymiser.source(f"{code}  # by Wombat\n") == f"{code}  # by anonymous\n"
     assert anonymiser.word("trainer.wombat_steps=1") == "trainer.wombat_steps=1"
     assert anonymiser.word("callbacks.x.dirpath=results/lab/x") == "callbacks.x.dirpath=x"
+    assert anonymiser.word("checkpoint=hf//scratch/lab/vit") == "checkpoint=vit"
+    assert anonymiser.text("From ../lab/runs/a and timm//scratch/lab/b") == "From a and b"
     assert anonymiser.content(["/a/data", "/b/data", "/a/data/"]) == ["data", "2-data", "data"]
     assert anonymiser.word("init_from=hf/google/vit") == "init_from=hf/google/vit"
     assert anonymiser.word("plugins=[../lab/a.py,b.py]") == "plugins=[a.py,b.py]"

@@ -154,6 +154,6 @@ def test_tune_waits_for_its_trials_and_submits_nothing_again():
     words = "tune.yaml", *TINY, "trainer.max_steps=5", "optim.warmup_epochs=0", "hydra/launcher=slurm"
     assert "optim.lr=0.01" in run("tune", *words).rpartition("diverged")[2]
     assert run("status", "runs/final").endswith("1 done\n")
-    assert "True" in Path("runs/trials/trials.csv").read_text()  # The other trial has diverged.
+    assert "True" in Path("runs/trials/digits/trials.csv").read_text()  # The other trial has diverged.
     assert "submitted" not in run("tune", *words)
     assert "To finish" not in run("status")

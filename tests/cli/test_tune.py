@@ -37,7 +37,7 @@ def tuning_file(**changes):
 
 
 def trials(root="runs"):
-    return list(csv.DictReader(Path(root, "trials/trials.csv").read_text().splitlines()))
+    return list(csv.DictReader(next(Path(root).glob("trials/*/trials.csv")).read_text().splitlines()))
 
 
 def results(folder):
@@ -105,6 +105,7 @@ def test_a_changed_range_adds_to_the_budget_and_a_deeper_model_is_not_called_tun
     assert "with 2 trials for Softmax; 4 trials for Sharp." in printed
     assert "also differ in model.mlp_ratio" in printed
     assert "6 trial(s) of tune" in printed
+    assert len(trials()) == 6
 
 
 def test_a_bundle_has_the_ranges_and_the_trials(tuned):

@@ -8,7 +8,7 @@ from robust_attention.attention.registry import register
 
 
 @register("identity")
-class Identity(Variant):
+class IdentityAttention(Variant):
     works_with_cache = True
     default_layers = (0,)
     default_share_qk = True

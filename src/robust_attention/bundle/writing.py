@@ -18,7 +18,7 @@ from robust_attention.bundle.anonymiser import Anonymiser
 from robust_attention.errors import UserError
 from robust_attention.files import read_json, read_text, visible_files, write_json, write_text
 from robust_attention.report.load import ScoredRun
-from robust_attention.runs.commands import Command, readable_commands, write_commands
+from robust_attention.runs.commands import Command, readable_commands, trials_file, write_commands
 from robust_attention.runs.folder import RunFolder, unless_damaged
 from robust_attention.runs.records import ResultStore
 from robust_attention.runs.settings import flatten
@@ -72,11 +72,15 @@ class _Bundle:
         self.folder, self.anonymiser = folder, anonymiser
         self.changed: list[str] = []
         self._commands: list[tuple[str, Command]] = []  # each after its run's name
+        self._trees: dict[tuple[str, ...], int] = {}
         self._files: dict[str, list[str]] = {}
         self._versions: dict[str, set[str]] = {}
 
     def add_run(self, run: ScoredRun, with_weights: bool) -> None:
-        name = self.anonymiser.text(run.name)
+        # Above <task>/<settings>/<seed> lie the user's own folders. Runs from several trees are kept apart by number.
+        parts, depth = Path(run.name).parts, 5 if RunFolder(run.path).is_swap else 3
+        tree = [f"tree{self._trees.setdefault(parts[:-depth], len(self._trees) + 1)}"] if parts[:-depth] else []
+        name = self.anonymiser.text("/".join([*tree, *parts[-depth:]]))
         source, copy = RunFolder(run.path), RunFolder(self.folder / "runs" / name)
         if copy.exists():
             raise UserError(f"{run.path} differs from another run only by a person's name; rename its folder.")
@@ -94,7 +98,11 @@ class _Bundle:
         for file in (file for plugins in source.path.glob("plugins*") for file in visible_files(plugins)):
             if file.suffix == ".py":
                 self.copy_text(file, copy.path / self.anonymiser.text(str(file.relative_to(source.path))))
-        if run.tunings and not source.is_swap and (trials := run.path / "../../../../trials/trials.csv").is_file():
+        if (
+            run.tunings
+            and not source.is_swap
+            and (trials := trials_file(run.path / "../../../..", run.results["task"])).is_file()
+        ):
             self._add_trials(trials)
         if with_weights and not run.lost and not source.is_swap and "training" in run.results:
             self._add_weights(source, copy)

@@ -91,7 +91,7 @@ def _joins_its_run(job: WaitingJob, commands: Mapping[RunFolder, list[Command]])
     """A sweep that is run again also waits for the jobs that have a folder. Their runs are given its command."""
     for run, own in commands.items():
         is_same = any(one.name == "train" and _settings(one) == _settings(job.command) for one in own)
-        if is_same and job.run is None and run.path.resolve().is_relative_to(job.file.resolve().parents[1]):
+        if is_same and not (job.run or job.error) and run.path.resolve().is_relative_to(job.file.resolve().parents[1]):
             own.append(replace(job.command, time=""))  # Any score of its suites will do.
             return True
     return job.has_run

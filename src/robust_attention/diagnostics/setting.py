@@ -60,7 +60,7 @@ SIZES = {
 
 
 @dataclass(frozen=True)
-class Attacked:
+class AttackSetting:
     """What the attacks are timed on."""
 
     checkpoints: Sequence[str] = ()
@@ -78,7 +78,7 @@ class Setting:
     tasks: tuple[str, ...] = TASKS
     variants: tuple[str, ...] | None = None  # whose steps are timed; None for all
     scenes: Path | None = None  # a folder of the user's, in place of made-up scenes
-    attacked: Attacked = Attacked()
+    attacked: AttackSetting = AttackSetting()
     clock: Callable[[], float] = time.perf_counter
 
     @property
@@ -151,10 +151,10 @@ def setting_here(
     require("size", size, Literal["auto", "full", "small", "smoke"])
     require("rounds", rounds, Count | None)
     tasks = tuple(as_list(require("tasks", tasks or TASKS, _TaskNames)))
-    attacked = Attacked(
+    attacked = AttackSetting(
         [str(one) for one in as_list(checkpoints or [])],
-        Attacked.eps if eps is None else parse_budget("eps", eps),
-        require("samples", samples, Count | None) or Attacked.samples,
+        AttackSetting.eps if eps is None else parse_budget("eps", eps),
+        require("samples", samples, Count | None) or AttackSetting.samples,
     )
     load_plugins(as_list(plugins or []))
     on_gpu = torch.cuda.is_available()

@@ -22,6 +22,9 @@ def launch(command: str, jobs: Sequence[Composed]) -> Launched:
 
         return submit(command, jobs)
     configs, waiting = [job.config for job in jobs], []
+    if jobs[0].joblib is not None:  # Each of its processes would give the same error.
+        for config in configs:
+            check_config(command, config)
     if command == "train":
         waiting = [WaitingJob.of(config, Command.from_stored(config["command"])) for config in configs]
         configs = [config | {"waiting_file": str(one.file)} for config, one in zip(configs, waiting, strict=True)]
@@ -51,8 +54,6 @@ def _side_by_side(
 ) -> Iterator[str | None]:
     from joblib import Parallel, delayed
 
-    for config in configs:
-        check_config(command, config)
     # Hydra's config has some of joblib's numbers as text. Its launcher also insists on this backend.
     options = {key: int(value) if str(value).isdecimal() else value for key, value in launcher.items()}
     options |= {"backend": "loky"}

@@ -193,8 +193,8 @@ def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
 def _tunings_of(folder: RunFolder, damaged: list[str]) -> Tunings:
     try:
         return read_tunings(folder)
-    except DamagedFile as error:
-        damaged.append(str(error))
+    except (UserError, OSError) as error:
+        damaged.append(explain(error))
         return {}
 
 
@@ -202,8 +202,7 @@ def _without_superseded(runs: list[ScoredRun], left_out: list[str]) -> list[Scor
     """A larger budget may choose other settings, and leave the earlier final runs in the same `final` folder."""
     by_root, dropped = defaultdict(list), []
     for run in (run for run in runs if run.tunings):
-        trained = run.path.parents[1] if RunFolder(run.path).is_swap else run.path
-        by_root[trained.parent.parent].append(run)
+        by_root[RunFolder(run.path).trained_run.path.parent.parent].append(run)
     for own in by_root.values():
         for run, names in zip(
             own, superseded_names([(one.results["settings"], one.tunings) for one in own]), strict=True
@@ -290,9 +289,8 @@ def _split_by_weights(
     """Current scores, and superseded ones. Where the checkpoint is absent, the latest weights are current."""
     latest = {weights_name(one): one["weights"] for one in sorted(records, key=lambda r: r["weights"].get("step", 0))}
     hashes: dict[str, str | None] = {}
-    run = RunFolder(folder.path.absolute().parents[1]) if folder.is_swap else folder
     for name, weights in latest.items():
-        file = run.last_checkpoint.with_stem(kept_as(weights) or "last")
+        file = folder.trained_run.last_checkpoint.with_stem(kept_as(weights) or "last")
         hashes[name] = _trained_hash(weights)
         if file.is_file():
             try:

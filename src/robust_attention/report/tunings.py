@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from robust_attention.runs.commands import read_commands, readable_commands
+from robust_attention.errors import UserError
+from robust_attention.runs.commands import read_commands
 from robust_attention.runs.folder import RunFolder
 from robust_attention.runs.migrations import changed_attention
 from robust_attention.runs.schemas import Tuning
@@ -14,12 +15,15 @@ Tunings = dict[str, tuple[str, Tuning]]  # by name, each after the time at which
 
 
 def read_tunings(folder: RunFolder) -> Tunings:
-    run = RunFolder(folder.path.absolute().parents[1]) if folder.is_swap else folder
-    return {one["name"]: (command.time, one) for command in read_commands(run) for one in command.tunings}
+    commands = read_commands(folder.trained_run)
+    return {one["name"]: (command.time, one) for command in commands for one in command.tunings}
 
 
 def is_trial(folder: RunFolder) -> bool:
-    return any(command.trial_of for command in readable_commands(folder))
+    try:
+        return any(command.trial_of for command in read_commands(folder.trained_run))
+    except (UserError, OSError):  # `read_tunings` says so.
+        return False
 
 
 def is_tuned(key: str, tunings: Iterable[Tuning]) -> bool:

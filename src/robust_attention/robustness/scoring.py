@@ -86,7 +86,7 @@ def _score_own_samples(
     own = first.cell.indices()[ranks.index :: ranks.count]  # No sample is repeated to even out the ranks.
     cells = [group[0].cell for group in groups]
     models = [[_wrapped(request, context) for request in group] for group in groups]
-    collected = [[_Values(request, len(own)) for request in group] for group in groups]
+    collected = [[_GatheredValues(request, len(own)) for request in group] for group in groups]
 
     # The groups that the workers do not distort all take one and the same batch.
     takers = [[number] for number, cell in enumerate(cells) if cell.distort is not None]
@@ -153,7 +153,7 @@ def distorted_sample(sample: Any, distort: Callable[[Tensor, int], Tensor] | Non
     return distorted(distort, pixels.clone(), index), target, index, *details  # It may work in place.
 
 
-class _Values:
+class _GatheredValues:
     """What one request's `step` has returned on this rank.
 
     Tensors stay on their device, so that no batch waits for it. Each is made at its full size at once, because small

@@ -36,6 +36,11 @@ class Command:
         return cls(**{key: stored[key] for key in cls.__dataclass_fields__})
 
 
+def trials_file(runs_root: Path, task: str) -> Path:
+    """Where `tune` lists that task's trials."""
+    return runs_root / "trials" / task / "trials.csv"
+
+
 def read_commands(folder: RunFolder) -> list[Command]:
     """The latest comes last."""
     if not folder.commands_file.is_file():

@@ -167,6 +167,11 @@ class RunFolder:
         path = self.path.absolute()
         return path.parent.name == _SWAPS and path.name.startswith("to-") and not self.status_file.is_file()
 
+    @property
+    def trained_run(self) -> "RunFolder":
+        """The run that a swap's folder belongs to, or else this one."""
+        return RunFolder(self.path.absolute().parents[1]) if self.is_swap else self
+
     def require_same_run(self, owner: dict[str, Any], run: dict[str, Any], shown: int = 3, advice: str = "") -> None:
         """Two runs never share a folder. Both are given by their `seed` and `settings`."""
         if changes := run_differences(owner, run):

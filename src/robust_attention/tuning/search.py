@@ -3,11 +3,14 @@
 It keeps no state of its own. The same command draws the same trials again, and finds their scores in their folders.
 """
 
+import csv
+import io
 import logging
 import math
+import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,32 +29,36 @@ from robust_attention.launch.run import Composed, with_group
 from robust_attention.launch.sweep import launch
 from robust_attention.printing import aligned
 from robust_attention.report.writers import csv_text
-from robust_attention.runs.commands import Command, readable_commands
+from robust_attention.runs.commands import Command, readable_commands, trials_file
 from robust_attention.runs.folder import RunFolder, find_runs, unless_damaged
 from robust_attention.runs.schemas import Tuning
 from robust_attention.runs.settings import settings_hash
-from robust_attention.tuning.spaces import RANDOM_TRIALS, Values, draw
+from robust_attention.tuning.spaces import RANDOM_TRIALS, TrialValues, draw
 from robust_attention.tuning.spec import TuningSpec, VariantSpec
 
 log = logging.getLogger(__name__)
 
 _HOLDOUT = 0.1
+_AT_AN_EDGE = (
+    "%s: the best %s, %s, is at the %s edge of its range, so a better one may lie beyond. "
+    "Widen the range for every variant that has it, and run this again."
+)
 
 
 @dataclass
-class _Trial:
-    values: Values
+class _TuningTrial:
+    values: TrialValues
     folder: Path | None = None
     score: float | None = None  # None if it has diverged
 
 
 @dataclass
-class _Search:
+class _VariantSearch:
     """One variant's."""
 
     variant: VariantSpec
     budget: int
-    trials: list[_Trial] = field(default_factory=list)
+    trials: list[_TuningTrial] = field(default_factory=list)
     earlier: int = 0  # its trials in the same folder that had other ranges, settings or code
 
 
@@ -59,7 +66,7 @@ class Tuner:
     def __init__(self, spec: TuningSpec, line: Sequence[str], flags: Sequence[str]) -> None:
         """`line` is the whole command, and `flags` has any `--config-dir`."""
         self.spec, self.line, self.flags = spec, line, flags
-        self.searches = [_Search(one, int(min(spec.trials, one.size))) for one in spec.variants]
+        self.searches = [_VariantSearch(one, int(min(spec.trials, one.size))) for one in spec.variants]
         first = self._one_job(spec.for_trials(spec.variants[0]))
         self.root, self.seed = Path(str(first.config["runs_root"])).expanduser(), first.config["seed"]
         self.task, self.data = first.config["task"], first.config["data"]
@@ -80,12 +87,12 @@ class Tuner:
         best = [self._best(search) for search in self.searches]
         summary = self._summary(best)
         log.info("\n%s\n", summary)
+        for search, trial in zip(self.searches, best, strict=True):
+            for key, edge in _edges(search, trial).items():
+                log.warning(_AT_AN_EDGE, search.variant.name, key, trial.values[key], edge)
         jobs = [job for search, trial in zip(self.searches, best, strict=True) for job in self._final(search, trial)]
         failure = launch("train", _merged(jobs)).failure
         log.info("\n%s\n\nTo compare the final runs:\n  %s", summary, self._report_command())
-        for search, trial in zip(self.searches, best, strict=True):
-            for text in _edges(search, trial):
-                log.warning("%s", text)
         if failure is not None:
             raise failure
 
@@ -101,7 +108,7 @@ class Tuner:
             raise UserError(f"{swept or 'A key'} has several values in the trials; move it to `search` or `final`.")
         return jobs[0]
 
-    def _trial(self, variant: VariantSpec, values: Values) -> Composed:
+    def _trial(self, variant: VariantSpec, values: TrialValues) -> Composed:
         own = {"runs_root": _as_value(self.root / "trials"), **values}
         line = self.spec.for_trials(variant)
         if self.holdout is not None:
@@ -111,7 +118,7 @@ class Tuner:
             own["data.test_split"] = quoted(str(self.data["val_split"] or "validation"))
         return self._one_job(line | _as_line(own | {"suite": "clean"}), trial_of=[variant.name])
 
-    def _final(self, search: _Search, best: _Trial) -> list[Composed]:
+    def _final(self, search: _VariantSearch, best: _TuningTrial) -> list[Composed]:
         variant = search.variant
         own = {"runs_root": _as_value(self.root / "final"), **best.values}
         line = self.spec.for_final(variant) | _as_line(own | ({"data.holdout": "0"} if self.holdout else {}))
@@ -131,7 +138,7 @@ class Tuner:
             first = {key: space.examples[0] for key, space in variant.spaces.items()}
             others = (first | {key: one} for key, space in variant.spaces.items() for one in space.examples[1:])
             try:
-                finals = self._final(search, _Trial(first))
+                finals = self._final(search, _TuningTrial(first))
                 for job in (*(self._trial(variant, values) for values in (first, *others)), *finals):
                     check_options(TrainConfig.from_dict(job.config))
             except UserError as error:
@@ -150,18 +157,20 @@ class Tuner:
         with reading_data_once():
             plan("train", config | {"trainer": config["trainer"] | on_a_cpu, "attention": attention}, False)
 
-    def _draw_round(self, search: _Search) -> list[_Trial]:
+    def _draw_round(self, search: _VariantSearch) -> list[_TuningTrial]:
         """Adds those trials that need no further score."""
         before = len(search.trials)
         losses = [self._loss(trial) for trial in search.trials]
         for _ in range(before, min(search.budget, max(RANDOM_TRIALS, before + 1))):
-            search.trials.append(_Trial(draw(search.variant.spaces, [one.values for one in search.trials], losses)))
+            search.trials.append(
+                _TuningTrial(draw(search.variant.spaces, [one.values for one in search.trials], losses))
+            )
         return search.trials[before:]
 
-    def _loss(self, trial: _Trial) -> float:
+    def _loss(self, trial: _TuningTrial) -> float:
         return math.inf if trial.score is None else self.sign * trial.score
 
-    def _run_trials(self, pending: list[tuple[_Search, _Trial]]) -> bool:
+    def _run_trials(self, pending: list[tuple[_VariantSearch, _TuningTrial]]) -> bool:
         """Whether all have ended. Only a trial that diverges may fail, since no other failure is a score."""
         jobs = [self._trial(search.variant, trial.values) for search, trial in pending]
         distinct = _merged(jobs)
@@ -189,7 +198,7 @@ class Tuner:
             own = {trial.folder.resolve() for trial in search.trials if trial.folder}
             search.earlier = sum(search.variant.name in found for path, found in names.items() if path not in own)
 
-    def _best(self, search: _Search) -> _Trial:
+    def _best(self, search: _VariantSearch) -> _TuningTrial:
         best = min(search.trials, key=self._loss)
         if best.score is None:
             raise UserError(f"Every trial of {search.variant.name} diverged; search lower rates, or raise trials.")
@@ -198,18 +207,30 @@ class Tuner:
     def _write_trials(self) -> None:
         rows: list[dict[str, Any]] = [
             {"variant": search.variant.name, "trial": number, self.metric: trial.score, "diverged": trial.score is None}
-            | {"run": str(trial.folder), **trial.values}
+            | {"run": os.path.relpath(str(trial.folder), self.root), **trial.values}
             for search in self.searches
             for number, trial in enumerate(search.trials)
         ]
-        write_text(self.root / "trials" / "trials.csv", csv_text(rows))
+        file, runs = trials_file(self.root, self.task), {(row["variant"], row["run"]) for row in rows}
+        listed = csv.DictReader(io.StringIO(read_text(file) if file.is_file() else ""))
+        earlier = [row for row in listed if (row.get("variant"), row.get("run")) not in runs]
+        write_text(file, csv_text([*earlier, *rows]))
 
-    def _summary(self, best: Sequence[_Trial]) -> str:
-        rows = [["variant", "trials", "diverged", f"best {self.metric}", "settings"]]
+    def _summary(self, best: Sequence[_TuningTrial]) -> str:
+        rows = [["variant", "trials", "diverged", f"best {self.metric}", "settings", "at an edge"]]
         for search, trial in zip(self.searches, best, strict=True):
             diverged, words = sum(one.score is None for one in search.trials), _as_line(trial.values).values()
             count = f"{search.budget} and {search.earlier} earlier" if search.earlier else str(search.budget)
-            rows.append([search.variant.name, count, str(diverged), f"{trial.score:.2f}", " ".join(words)])
+            rows.append(
+                [
+                    search.variant.name,
+                    count,
+                    str(diverged),
+                    f"{trial.score:.2f}",
+                    " ".join(words),
+                    " ".join(_edges(search, trial)),
+                ]
+            )
         return aligned(rows)
 
     def _report_command(self) -> str:
@@ -226,7 +247,7 @@ def _with_hint(text: str) -> str:
     return f"{text} To search whole numbers, write int(interval(a, b))." if "whole number" in text else text
 
 
-def _as_line(values: Values) -> Line:
+def _as_line(values: TrialValues) -> Line:
     return {key: f"{key}={value}" for key, value in values.items()}
 
 
@@ -249,10 +270,8 @@ def _merged(jobs: Sequence[Composed]) -> list[Composed]:
     return [with_group(job._replace(sweep=jobs[0].sweep)) for job in distinct.values()]
 
 
-def _edges(search: _Search, best: _Trial) -> Iterator[str]:
-    for key, space in search.variant.spaces.items():
-        if edge := space.edge(best.values[key], [one.values[key] for one in search.trials]):
-            yield (
-                f"{search.variant.name}: the best {key}, {best.values[key]}, is at the {edge} edge of its range, "
-                "so a better one may lie beyond. Widen the range for every variant that has it, and run this again."
-            )
+def _edges(search: _VariantSearch, best: _TuningTrial) -> dict[str, str]:
+    """The keys whose best value is at the "lower" or the "upper" edge."""
+    spaces = search.variant.spaces.items()
+    found = {key: space.edge(best.values[key], [one.values[key] for one in search.trials]) for key, space in spaces}
+    return {key: edge for key, edge in found.items() if edge}

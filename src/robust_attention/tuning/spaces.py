@@ -18,7 +18,7 @@ from robust_attention.config.overrides import exact_ranges, require_shallow
 from robust_attention.errors import UserError
 from robust_attention.hashing import derive_seed
 
-Values = dict[str, str]  # of one trial, by key, as they are typed
+TrialValues = dict[str, str]  # of one trial, by key, as they are typed
 
 RANDOM_TRIALS = 4  # TPE starts with so many. They need no earlier score, and so run at once.
 _TPE_DRAWS, _MOST_DRAWS = 5, 1000
@@ -129,7 +129,7 @@ def parse_space(key: str, text: str) -> Space | None:
     return Choices(values)
 
 
-def draw(spaces: Mapping[str, Space], tried: Sequence[Values], losses: Sequence[float]) -> Values:
+def draw(spaces: Mapping[str, Space], tried: Sequence[TrialValues], losses: Sequence[float]) -> TrialValues:
     """The next trial, which repeats none. It follows from the earlier ones alone, so a search can be replayed.
 
     Args:
@@ -161,10 +161,12 @@ def _at_random(key: str, space: Space, number: int, attempt: int) -> str:
     return space.suggest(optuna.create_study(sampler=sampler).ask(), key)
 
 
-def _by_tpe(spaces: Mapping[str, Space], tried: Sequence[Values], losses: Sequence[float], seed: int) -> Values:
+def _by_tpe(
+    spaces: Mapping[str, Space], tried: Sequence[TrialValues], losses: Sequence[float], seed: int
+) -> TrialValues:
     import optuna
 
-    def suggest(trial: Any) -> Values:
+    def suggest(trial: Any) -> TrialValues:
         return {key: space.suggest(trial, key) for key, space in spaces.items()}
 
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed))

@@ -42,7 +42,7 @@ _JPEG_REDUCTIONS = (8, 4, 2, 1)
 _MOST_SHRINKING = 16  # CUDA's resize runs out of shared memory at larger factors.
 
 
-class _Encoded(NamedTuple):
+class _EncodedImage(NamedTuple):
     index: int  # type: ignore[assignment]
     content: bytes
     box: Box
@@ -54,7 +54,7 @@ class _Resident(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    image: Tensor | _Encoded | _Resident  # a tensor is uint8 [S, S, 3]
+    image: Tensor | _EncodedImage | _Resident  # a tensor is uint8 [S, S, 3]
     operations: list[Operation]  # those that are left to the device
     erased: Box
     label: int
@@ -161,7 +161,7 @@ class Pipeline(Dataset[_Sample]):
 
     def _sample(self, file: _File, seed: int) -> _Sample:
         seed_all(seed)
-        image: Tensor | _Encoded | _Resident
+        image: Tensor | _EncodedImage | _Resident
         if self.name == "resident":
             header = self._resident.header
             image, operations = _Resident(file.index, self._draws.crop(header)), self._draws.operations()
@@ -176,7 +176,7 @@ class Pipeline(Dataset[_Sample]):
             elif self.name == "gpu" and self._device_can_decode(file, box):
                 if self._replace_broken:  # On the device, it would be too late to replace it.
                     file.array(_JPEG_REDUCTIONS[0])
-                image = _Encoded(file.index, file.content, box)
+                image = _EncodedImage(file.index, file.content, box)
             else:
                 image = self._cropped(file, box, self._reduction(box) if header.format == "JPEG" else 1)
         return _Sample(image, operations, self._draws.erased(), int(self._images.labels[file.index]))
@@ -220,7 +220,7 @@ class Pipeline(Dataset[_Sample]):
 
     def collate(self, samples: Sequence[_Sample]) -> LoadedBatch:
         ready = [sample.image for sample in samples if isinstance(sample.image, Tensor)]
-        encoded = {row: sample.image for row, sample in enumerate(samples) if isinstance(sample.image, _Encoded)}
+        encoded = {row: sample.image for row, sample in enumerate(samples) if isinstance(sample.image, _EncodedImage)}
         contents = {image.index: image.content for image in encoded.values()}
         resident = [[one.image.index, *one.image.box] for one in samples if isinstance(one.image, _Resident)]
         return LoadedBatch(

@@ -40,7 +40,7 @@ class MaskedClassifier(nn.Module):
 
 
 @dataclass(frozen=True)
-class _Samples(Dataset[tuple[Tensor, int, int, int, bool]]):
+class _ImageSamples(Dataset[tuple[Tensor, int, int, int, bool]]):
     """The pixels, the label, the index, a checksum, and whether a viewer would turn the image."""
 
     images: LabelledImages
@@ -134,7 +134,7 @@ class ImageCell(PixelCell):
 
         return checksum
 
-    def samples(self, model: ImageClassifier) -> _Samples | _ArraySamples:
+    def samples(self, model: ImageClassifier) -> _ImageSamples | _ArraySamples:
         images, view = self.images(), model.preprocessing
         source, is_whole = images.source, self.crop is None and view.crop_fraction == 1
         if (
@@ -143,7 +143,7 @@ class ImageCell(PixelCell):
             and source.pixels.shape[1:] == (view.image_size, view.image_size, 3)
         ):
             return _ArraySamples(images, source)
-        return _Samples(images, self.crop or model_crop(model))
+        return _ImageSamples(images, self.crop or model_crop(model))
 
     def samples_identity(self, model: ImageClassifier) -> Any:
         view = model.preprocessing

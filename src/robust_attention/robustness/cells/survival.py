@@ -45,7 +45,7 @@ class SurvivalOutcome(ImageOutcome):
         return super().summary() | gradients | {"broken": self.broken, "passes": self.passes}
 
 
-class _Attack:
+class _ResumablePool:
     """One rank's part of a pass. It saves the fates as it goes, and skips the images whose fates were saved."""
 
     def __init__(self, pool: Pool, folder: Path | None) -> None:
@@ -91,19 +91,19 @@ class SurvivalCell(ImageCell):
     def sharing_keys(self, model: Any, trial: Trial) -> None:
         return None
 
-    def wrap(self, model: Any, context: EvalContext) -> Any:
+    def wrap(self, model: Any, context: EvalContext) -> _ResumablePool:
         pool = Pool(
             super().wrap(model, context), self.search, context.batch_size, self.seed, context.is_random, self.draws
         )
-        return _Attack(pool, context.progress and context.progress / self.name)
+        return _ResumablePool(pool, context.progress and context.progress / self.name)
 
-    def step(self, model: Any, inputs: Any, context: EvalContext) -> dict[str, Tensor]:
+    def step(self, model: _ResumablePool, inputs: Any, context: EvalContext) -> dict[str, Tensor]:
         images, labels, indices, checksums, oriented = inputs
         with torch.autocast(images.device.type, enabled=False):  # The wrapped model has its own.
             model.add(images, labels, indices.tolist(), checksums.tolist())
         return {"checksum": checksums, "oriented": oriented}
 
-    def finish(self, model: _Attack) -> dict[str, list[Fate]]:
+    def finish(self, model: _ResumablePool) -> dict[str, list[Fate]]:
         fates = model.fates()
         return {"fate": fates} if fates else {}
 

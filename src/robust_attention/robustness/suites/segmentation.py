@@ -103,7 +103,7 @@ class SegmentationClean(SceneSuite, Clean):
     pass
 
 
-class _Attack(SceneSuite):
+class _SceneAttack(SceneSuite):
     source: Name | None
     model_title = "segmenter"
 
@@ -118,19 +118,19 @@ class _Attack(SceneSuite):
 
 @register_suite("fgsm")
 @dataclass(frozen=True, kw_only=True)
-class SegmentationFGSM(_Attack, adversarial.FGSM):
+class SegmentationFGSM(_SceneAttack, adversarial.FGSM):
     pass
 
 
 @register_suite("noise")
 @dataclass(frozen=True, kw_only=True)
-class SegmentationNoise(_Attack, adversarial.Noise):
+class SegmentationNoise(_SceneAttack, adversarial.Noise):
     pass
 
 
 @register_suite("pgd")
 @dataclass(frozen=True, kw_only=True)
-class SegmentationPGD(_Attack, adversarial.PGD):
+class SegmentationPGD(_SceneAttack, adversarial.PGD):
     pass
 
 
