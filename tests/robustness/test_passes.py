@@ -50,7 +50,7 @@ def assert_scored_as_alone(names, *words):
 
 
 def test_each_image_is_decoded_and_corrupted_once_for_each_preprocessing(sweep, monkeypatch):
-    decoded = count_calls(monkeypatch, image_cells._Samples, "__getitem__")
+    decoded = count_calls(monkeypatch, image_cells._ImageSamples, "__getitem__")
     corrupted = count_calls(monkeypatch, Corrupt, "__call__")
     assert "for 2 models" in run("eval", *DIGITS, checkpoint=sweep)
     assert (len(decoded), len(corrupted)) == (2 * 30, 2 * 30 * 4)
