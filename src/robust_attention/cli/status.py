@@ -146,7 +146,7 @@ def _described(run: RunFolder, status: dict[str, Any] | None, commands: list[Com
         seconds = status.get("seconds", results.get("training", {}).get("seconds"))
         row = replace(
             row,
-            settings=own | row.settings,
+            settings={**own, **row.settings},
             step=f"{status['step']:,} of {status['total_steps']:,}",
             date=_date(run.status_file),
             duration="" if seconds is None else str(timedelta(seconds=round(seconds))),

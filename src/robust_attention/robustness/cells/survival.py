@@ -97,10 +97,11 @@ class SurvivalCell(ImageCell):
         )
         return _ResumablePool(pool, context.progress and context.progress / self.name)
 
-    def step(self, model: _ResumablePool, inputs: Any, context: EvalContext) -> dict[str, Tensor]:
+    def step(self, model: Any, inputs: Any, context: EvalContext) -> dict[str, Tensor]:
+        pool: _ResumablePool = model  # from `wrap`
         images, labels, indices, checksums, oriented = inputs
         with torch.autocast(images.device.type, enabled=False):  # The wrapped model has its own.
-            model.add(images, labels, indices.tolist(), checksums.tolist())
+            pool.add(images, labels, indices.tolist(), checksums.tolist())
         return {"checksum": checksums, "oriented": oriented}
 
     def finish(self, model: _ResumablePool) -> dict[str, list[Fate]]:
