@@ -164,7 +164,7 @@ def test_the_temperature_is_in_a_hash_only_when_it_is_set_and_stays_in_the_other
     assert AttentionPlan(2, "quest", layers=[0], others={"name": "softmax", "temperature": 1}).others is None
     plan = AttentionPlan(2, "quest", layers=[0], others={"name": "softmax", "temperature": 2})
     assert plan.hashed_settings()["others"] == {"name": "softmax", "temperature": 2}
-    with pytest.raises(UserError, match=r"temperature is 0; give a number in \(0, inf\]"):
+    with pytest.raises(UserError, match=r"temperature is 0.0; give a number in \(0, inf\]"):
         AttentionPlan(2, "softmax", temperature=0).build(Site(H, D, N, 1))
     q, k, v = torch.randn(3, 1, H, N, D)
     torch.testing.assert_close(plan.build(Site(H, D, N, 1))(q, k, v, Context()), softmax_attention(q / 2, k, v))
