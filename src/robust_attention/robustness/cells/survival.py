@@ -91,7 +91,7 @@ class SurvivalCell(ImageCell):
     def sharing_keys(self, model: Any, trial: Trial) -> None:
         return None
 
-    def wrap(self, model: Any, context: EvalContext) -> _ResumablePool:
+    def wrap(self, model: Any, context: EvalContext) -> Any:
         pool = Pool(
             super().wrap(model, context), self.search, context.batch_size, self.seed, context.is_random, self.draws
         )
