@@ -13,15 +13,17 @@ from pathlib import PurePath
 from typing import Any
 
 from robust_attention.config.overrides import PATH_KEY
+from robust_attention.runs.weight_source import PREFIXES
 from robust_attention.version import PACKAGE
 
 _ANONYMOUS = "anonymous"
 _NOBODY = ("root", "localhost", "user", "admin")  # They name no one, and are words of our own files.
+_MODEL_PREFIX = "|".join(PREFIXES)
 _PART = r"""/[^\s/'"`,;:=()\[\]{}]+"""
-# In running text: one that starts at the root, at ~ or at a dot, perhaps as a local model's folder.
-_PATH = re.compile(rf"(?<![\w./~*)\]}}>-])(?:hf/|timm/)?(?:~|\.\.?|{_PART})(?:{_PART})+/?")
+# A path in running text. It starts with /, ~ or a dot, perhaps after hf/ or timm/.
+_PATH = re.compile(rf"(?<![\w./~*)\]}}>-])(?:{_MODEL_PREFIX})?(?:~|\.\.?|{_PART})(?:{_PART})+/?")
 _PATH_ENDINGS = ("path", "dir", "root", "folder", "file", "filename")  # of keys, also of plug-ins and callbacks
-_ON_THE_HUB = re.compile(r"(hf:|hf/|timm/)\w[\w.-]*(/[\w.-]+)?([:@][\w.-]+)?")
+_ON_THE_HUB = re.compile(rf"(hf:|{_MODEL_PREFIX})\w[\w.-]*(/[\w.-]+)?([:@][\w.-]+)?")
 _HOME = re.compile(r"/(?:home|Users)/([\w.-]+)")
 # With a known ending, since q@k.mT is a matrix product.
 _ADDRESS = re.compile(r"[\w.+-]+@(?!self\.)([\w-]+\.)+([a-z]{2}|com|org|edu|net|gov|dev|info|example)\b(:[\w./-]+)?")
@@ -46,7 +48,7 @@ class Anonymiser:
         if isinstance(value, list):
             return [self.content(inner, key) for inner in value]
         if isinstance(value, str):
-            if value.removeprefix("hf/").removeprefix("timm/").startswith(("/", "~/")):
+            if re.match(f"({_MODEL_PREFIX})*~?/", value):
                 return self.text(self._short_name(value))
             return self.text(_last_part(value) if key.endswith(_PATH_ENDINGS) else value)
         return value

@@ -77,10 +77,7 @@ class _Bundle:
         self._versions: dict[str, set[str]] = {}
 
     def add_run(self, run: ScoredRun, with_weights: bool) -> None:
-        # Above <task>/<settings>/<seed> lie the user's own folders. Runs from several trees are kept apart by number.
-        parts, depth = Path(run.name).parts, 5 if RunFolder(run.path).is_swap else 3
-        tree = [f"tree{self._trees.setdefault(parts[:-depth], len(self._trees) + 1)}"] if parts[:-depth] else []
-        name = self.anonymiser.text("/".join([*tree, *parts[-depth:]]))
+        name = self._name_in_bundle(run)
         source, copy = RunFolder(run.path), RunFolder(self.folder / "runs" / name)
         if copy.exists():
             raise UserError(f"{run.path} differs from another run only by a person's name; rename its folder.")
@@ -98,14 +95,21 @@ class _Bundle:
         for file in (file for plugins in source.path.glob("plugins*") for file in visible_files(plugins)):
             if file.suffix == ".py":
                 self.copy_text(file, copy.path / self.anonymiser.text(str(file.relative_to(source.path))))
-        if (
-            run.tunings
-            and not source.is_swap
-            and (trials := trials_file(run.path / "../../../..", run.results["task"])).is_file()
-        ):
-            self._add_trials(trials)
+        if run.tunings and not source.is_swap:
+            runs_root = run.path / "../../../.."  # The run is in final/<task>/<settings>/<seed>.
+            if (trials := trials_file(runs_root, run.results["task"])).is_file():
+                self._add_trials(trials)
         if with_weights and not run.lost and not source.is_swap and "training" in run.results:
             self._add_weights(source, copy)
+
+    def _name_in_bundle(self, run: ScoredRun) -> str:
+        """Keeps <task>/<settings>/<seed>, and a swap's two folders. The user's folders above them become tree<n>."""
+        parts, depth = Path(run.name).parts, 5 if RunFolder(run.path).is_swap else 3
+        above, own = parts[:-depth], parts[-depth:]
+        if above:
+            number = self._trees.setdefault(above, len(self._trees) + 1)
+            own = (f"tree{number}", *own)
+        return self.anonymiser.text("/".join(own))
 
     def _stored(self, content: Any) -> Any:
         return self.anonymiser.content(_without_commit(content))

@@ -22,7 +22,7 @@ def launch(command: str, jobs: Sequence[Composed]) -> Launched:
 
         return submit(command, jobs)
     configs, waiting = [job.config for job in jobs], []
-    if jobs[0].joblib is not None:  # Each of its processes would give the same error.
+    if jobs[0].joblib is not None:  # A bad option is reported once, before any job is listed as waiting.
         for config in configs:
             check_config(command, config)
     if command == "train":

@@ -162,9 +162,8 @@ def collect(patterns: Sequence[str]) -> tuple[list[ScoredRun], list[str]]:
     for folder, path in zip(folders, paths, strict=True):
         name = os.path.relpath(path, top)
         damaged: list[str] = []
-        tunings: Tunings = {}
+        tunings = _tunings_of(folder, damaged)
         try:
-            tunings = _tunings_of(folder, damaged)
             results = _finished_results(folder, damaged)
             records, superseded = _split_by_weights(folder, ResultStore(folder).records(damaged), damaged)
         except (UserError, OSError) as error:
